@@ -1,0 +1,203 @@
+// The C boundary that the loader puts behind every template. Not for use in a template.
+//
+// Each entry point exports two functions. vortex_describe_N reports its parameter types, so that
+// Python can check a call. vortex_call_N takes two arrays of 64-bit words:
+//   fixed: device, grid[3], block[3], shared bytes, then each scalar and each view's sizes and strides
+//   live:  stream, then each tensor's address
+// The Python half is vortex_kernels/jit/parameters.py.
+#pragma once
+
+#include <cstring>
+#include <type_traits>
+#include <utility>
+
+#include <vortex/launch.cuh>
+#include <vortex/view.cuh>
+
+// Declared here because their headers take longer to compile than a small kernel does.
+struct __half;
+struct __nv_bfloat16;
+struct __nv_fp8_e4m3;
+struct __nv_fp8_e5m2;
+
+namespace vortex::bind {
+
+enum Kind { kUnsupported, kScalar, kPointer, kView, kOptionalView };
+
+struct Description {
+  const char* dtype;  // torch's name for it, or null for any
+  int kind;
+  int element_bytes;  // 0 for any
+  int rank;
+  int writable;
+};
+
+template <typename Type>
+constexpr const char* dtype_name() {
+  if constexpr (std::is_same_v<Type, bool>) {
+    return "bool";
+  } else if constexpr (std::is_integral_v<Type> && sizeof(Type) <= 8) {
+    constexpr const char* kNames[2][4] = {{"uint8", "uint16", "uint32", "uint64"},
+                                          {"int8", "int16", "int32", "int64"}};
+    return kNames[std::is_signed_v<Type>][sizeof(Type) == 8 ? 3 : sizeof(Type) / 2];
+  } else {
+    return std::is_same_v<Type, float>           ? "float32"
+           : std::is_same_v<Type, double>        ? "float64"
+           : std::is_same_v<Type, __half>        ? "float16"
+           : std::is_same_v<Type, __nv_bfloat16> ? "bfloat16"
+           : std::is_same_v<Type, __nv_fp8_e4m3> ? "float8_e4m3fn"
+           : std::is_same_v<Type, __nv_fp8_e5m2> ? "float8_e5m2"
+                                                 : nullptr;
+  }
+}
+
+template <typename Type>
+constexpr int kOpaqueBytes = 0;
+template <int Size>
+constexpr int kOpaqueBytes<Bytes<Size>> = Size;
+
+template <typename Element>
+constexpr Description describe_tensor(Kind kind, int rank) {
+  using Plain = std::remove_cv_t<Element>;
+  const bool known = dtype_name<Plain>() || kOpaqueBytes<Plain> || std::is_void_v<Plain>;
+  return {dtype_name<Plain>(), known ? kind : kUnsupported, kOpaqueBytes<Plain>, rank,
+          !std::is_const_v<Element>};
+}
+
+struct Words {
+  const int64_t* fixed;
+  const int64_t* live;
+};
+
+template <typename Type>
+struct Parameter {
+  static constexpr Description kDescription = {dtype_name<Type>(),
+                                               dtype_name<Type>() ? kScalar : kUnsupported};
+  static Type read(Words& words) {
+    if constexpr (std::is_integral_v<Type>) {
+      return static_cast<Type>(*words.fixed++);
+    } else {
+      double value;
+      std::memcpy(&value, words.fixed++, sizeof(value));
+      return static_cast<Type>(value);
+    }
+  }
+};
+
+template <typename Element>
+struct Parameter<Element*> {
+  static constexpr Description kDescription = describe_tensor<Element>(kPointer, 0);
+  static Element* read(Words& words) { return reinterpret_cast<Element*>(*words.live++); }
+};
+
+template <typename Element, int Rank>
+struct Parameter<View<Element, Rank>> {
+  static constexpr Description kDescription = describe_tensor<Element>(kView, Rank);
+  static View<Element, Rank> read(Words& words) {
+    View<Element, Rank> view;
+    view.data = Parameter<Element*>::read(words);
+    for (int64_t& size : view.size) size = *words.fixed++;
+    for (int64_t& stride : view.stride) stride = *words.fixed++;
+    return view;
+  }
+};
+
+template <typename Element, int Rank>
+struct Parameter<OptionalView<Element, Rank>> {
+  static constexpr Description kDescription = describe_tensor<Element>(kOptionalView, Rank);
+  static OptionalView<Element, Rank> read(Words& words) {
+    return {Parameter<View<Element, Rank>>::read(words)};
+  }
+};
+
+template <typename Type>
+using ParameterFor = Parameter<std::remove_cv_t<std::remove_reference_t<Type>>>;
+
+// Makes `device` current for one call. A negative one means that the machine has no GPU.
+template <typename Call>
+cudaError_t on_device(int device, const Call& call) {
+  if (device < 0) return call();
+  int previous;
+  VORTEX_TRY(cudaGetDevice(&previous));
+  if (previous != device) VORTEX_TRY(cudaSetDevice(device));
+  const cudaError_t status = call();
+  // A failed launch is reported here. Left set, it would be blamed on torch's next kernel.
+  const cudaError_t unreported = cudaGetLastError();
+  if (previous != device) VORTEX_TRY(cudaSetDevice(previous));
+  return status != cudaSuccess ? status : unreported;
+}
+
+template <auto Function, bool IsKernel, typename... Types>
+struct Binding {
+  static int describe(Description* out) {
+    if (out) ((*out++ = ParameterFor<Types>::kDescription), ...);
+    return sizeof...(Types);
+  }
+
+  static cudaError_t call(const int64_t* fixed, const int64_t* live) {
+    if constexpr (((ParameterFor<Types>::kDescription.kind != kUnsupported) && ...)) {
+      return on_device(static_cast<int>(fixed[0]), [&] {
+        [[maybe_unused]] Words words = {fixed + 8, live + 1};
+        // Braces, because only they fix the order in which the arguments are read.
+        return Invoke{fixed, reinterpret_cast<cudaStream_t>(live[0]),
+                      ParameterFor<Types>::read(words)...}
+            .status;
+      });
+    } else {
+      return cudaErrorNotSupported;
+    }
+  }
+
+ private:
+  struct Invoke {
+    template <typename... Values>
+    Invoke(const int64_t* fixed, cudaStream_t stream, Values... values) {
+      if constexpr (IsKernel) {
+        const LaunchShape shape = {dim3(fixed[1], fixed[2], fixed[3]),
+                                   dim3(fixed[4], fixed[5], fixed[6]), static_cast<int>(fixed[7])};
+        status = launch<Function>(shape, stream, values...);
+      } else {
+        status = Function(values..., stream);
+      }
+    }
+    cudaError_t status;
+  };
+};
+
+template <auto Kernel, typename... Types>
+Binding<Kernel, true, Types...> bind_kernel(void (*)(Types...));
+
+// Moves parameter types from Rest to Taken until only the stream is left.
+template <auto Function, typename Taken, typename... Rest>
+struct WithoutStream {
+  static_assert(sizeof(Taken*) == 0, "the last parameter of a VORTEX_ENTRY must be a cudaStream_t");
+};
+template <auto Function, typename... Taken>
+struct WithoutStream<Function, void(Taken...), cudaStream_t> : Binding<Function, false, Taken...> {};
+template <auto Function, typename... Taken, typename First, typename Second, typename... Rest>
+struct WithoutStream<Function, void(Taken...), First, Second, Rest...>
+    : WithoutStream<Function, void(Taken..., First), Second, Rest...> {};
+
+template <auto Function, typename Result, typename... Types>
+auto bind_host(Result (*)(Types...)) {
+  static_assert(std::is_same_v<Result, cudaError_t>, "a VORTEX_ENTRY must return cudaError_t");
+  return WithoutStream<Function, void(), Types...>{};
+}
+
+}  // namespace vortex::bind
+
+#define VORTEX_EXPORT extern "C" __attribute__((visibility("default")))
+
+#define VORTEX_BIND(index, ...)                                                      \
+  VORTEX_EXPORT int vortex_describe_##index(vortex::bind::Description* out) {        \
+    return decltype(__VA_ARGS__)::describe(out);                                     \
+  }                                                                                  \
+  VORTEX_EXPORT int vortex_call_##index(const int64_t* fixed, const int64_t* live) { \
+    return decltype(__VA_ARGS__)::call(fixed, live);                                 \
+  }
+#define VORTEX_BIND_KERNEL(index, name) VORTEX_BIND(index, vortex::bind::bind_kernel<name>(name))
+#define VORTEX_BIND_HOST(index, name) VORTEX_BIND(index, vortex::bind::bind_host<name>(name))
+
+VORTEX_EXPORT const char* vortex_error_text(int status) {
+  return cudaGetErrorString(static_cast<cudaError_t>(status));
+}

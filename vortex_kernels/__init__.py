@@ -1,0 +1,2 @@
+from vortex_kernels.errors import CompileError, UnsupportedInput
+from vortex_kernels.jit import Template

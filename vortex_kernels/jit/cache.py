@@ -1,0 +1,169 @@
+"""Returns the library for a job: from the cache, or else by one build under a lock."""
+
+from __future__ import annotations
+
+import contextlib
+import errno
+import functools
+import hashlib
+import json
+import os
+import sys
+import tempfile
+import threading
+import time
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+
+from vortex_kernels.errors import CompileError
+from vortex_kernels.jit import compiler, store, toolchain
+
+_BUILD_PREFIX = "vortex-build-"
+_ABANDONED_AFTER_S = 24 * 3600
+_FAILURE_LOG = "failure.log"
+_READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
+# nvcc adds these to every command.
+_NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+
+_stand_ins: dict[Path, tempfile.TemporaryDirectory[str]] = {}
+_stand_ins_lock = threading.Lock()
+
+
+def library_for(job: compiler.Job, description: str) -> Path:
+    """The path of a checked binary for `job`. `description` names it in messages."""
+    root = store.cache_root()
+    slot_under = functools.partial(store.Slot, arch=job.arch, name=job.name, key=_key(job))
+    slot = slot_under(root)
+    if library := _look_up(slot):
+        return library
+    if never_compile():
+        raise CompileError(
+            f"{description} is not in the cache at {root}, and VORTEX_NO_COMPILE is set. "
+            "Build it beforehand, or unset the variable."
+        )
+    toolkit = toolchain.find_toolkit()
+    try:
+        if not _can_write(slot):
+            slot = slot_under(_stand_in_for(root))
+            slot.create()
+        with _locked(slot, description):
+            return slot.find(compiler=toolkit.version) or _build(job, toolkit, slot, description)
+    except OSError as error:
+        full = error.errno in (errno.ENOSPC, errno.EDQUOT)
+        remedy = "Free some space" if full else "Try again"
+        raise CompileError(
+            f"could not store {description} in {root}: {error}. "
+            f"{remedy}, or set VORTEX_CACHE_DIR to another folder."
+        ) from error
+
+
+def never_compile() -> bool:
+    return os.environ.get("VORTEX_NO_COMPILE", "").lower() not in ("", "0", "false")
+
+
+def _key(job: compiler.Job) -> str:
+    added_flags = [os.environ.get(name, "") for name in _NVCC_VARIABLES]
+    major = toolchain.cuda_major()
+    parts = [store.FORMAT, job.unit, job.snapshot.digest, job.flags, added_flags, major]
+    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
+
+
+def _look_up(slot: store.Slot) -> Path | None:
+    """An entry from this machine's compiler or, where it has none, from any."""
+    for nvcc in toolchain.candidates():
+        fingerprint = toolchain.fingerprint(nvcc)
+        if fingerprint and (library := slot.find(compiler_fingerprint=fingerprint)):
+            return library
+    if (any_library := slot.find()) is None:
+        return None
+    try:
+        version = toolchain.find_toolkit().version
+        toolchain.find_host_compiler()
+    except CompileError:
+        return any_library
+    return slot.find(compiler=version) or (any_library if never_compile() else None)
+
+
+def _can_write(slot: store.Slot) -> bool:
+    try:
+        slot.create()
+    except OSError as error:
+        if error.errno not in _READ_ONLY:
+            raise
+        return False
+    return os.access(slot.folder, os.W_OK)
+
+
+def _stand_in_for(root: Path) -> Path:
+    """A private cache that lasts as long as the process."""
+    with _stand_ins_lock:
+        if root not in _stand_ins:
+            _stand_ins[root] = tempfile.TemporaryDirectory(
+                prefix="vortex-cache-", ignore_cleanup_errors=True
+            )
+            warnings.warn(
+                f"the kernel cache {root} is read-only, so new kernels go to a temporary folder "
+                "and are compiled again by each process. Set VORTEX_CACHE_DIR to keep them.",
+                RuntimeWarning,
+                stacklevel=2,
+            )
+        return Path(_stand_ins[root].name)
+
+
+@contextlib.contextmanager
+def _locked(slot: store.Slot, description: str) -> Iterator[None]:
+    import filelock  # It brings asyncio with it, which a warm load need not pay for.
+
+    lock = filelock.FileLock(slot.folder / "build.lock")
+    try:
+        lock.acquire(timeout=0)
+    except filelock.Timeout:
+        _say(f"waiting for another build of {description} (lock: {lock.lock_file})")
+        lock.acquire()
+    try:
+        yield
+    finally:
+        lock.release()
+
+
+def _build(
+    job: compiler.Job, toolkit: toolchain.Toolkit, slot: store.Slot, description: str
+) -> Path:
+    prefix = f"{_BUILD_PREFIX}{hashlib.sha256(bytes(slot.folder)).hexdigest()[:12]}-"
+    store.remove_all(_abandoned_builds(prefix))
+    _say(f"compiling {description}")
+    started = time.perf_counter()
+    log = slot.folder / _FAILURE_LOG
+    with tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True) as folder:
+        try:
+            build = compiler.run(job, toolkit, Path(folder))
+        except compiler.BuildFailed as failure:
+            message = f"could not compile {description}: {failure.summary}"
+            try:
+                log.write_text(failure.output, encoding="utf-8", errors="replace")
+            except OSError:
+                raise CompileError(message) from None
+            raise CompileError(f"{message}\nThe whole log is in {log}", log) from None
+        notes = {"source.cu": job.unit, "command.txt": build.command, store.REPORT: build.report}
+        fingerprint = toolchain.fingerprint(toolkit.nvcc)
+        library = slot.publish(build.library, toolkit.version, fingerprint, notes)
+    log.unlink(missing_ok=True)
+    _say(f"compiled {job.name} in {time.perf_counter() - started:.1f} s")
+    return library
+
+
+def _abandoned_builds(locked_prefix: str) -> Iterator[Path]:
+    """Folders of killed builds: any for the key whose lock is held, and old ones for the rest."""
+    for folder in Path(tempfile.gettempdir()).glob(f"{_BUILD_PREFIX}*"):
+        try:
+            status = folder.lstat()
+        except OSError:
+            continue
+        old = time.time() - status.st_mtime > _ABANDONED_AFTER_S
+        if status.st_uid == os.getuid() and (old or folder.name.startswith(locked_prefix)):
+            yield folder
+
+
+def _say(message: str) -> None:
+    print(f"vortex_kernels: {message}\n", end="", file=sys.stderr, flush=True)

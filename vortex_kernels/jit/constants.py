@@ -1,0 +1,72 @@
+"""Renders Python values as typed C++ declarations. A value is never pasted as text."""
+
+from __future__ import annotations
+
+import math
+import re
+import struct
+from collections.abc import Mapping
+
+import torch
+
+from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.jit.dtypes import C_TYPES
+
+Constant = int | float | bool | torch.dtype
+
+_NAME = re.compile(r"[A-Z][A-Z0-9_]*")
+
+
+def prelude(constants: Mapping[str, Constant]) -> str:
+    """The declarations that stand before a template's first line."""
+    declarations = [_declare(name, constants[name]) for name in sorted(constants)]
+    headers = {C_TYPES[v].header for v in constants.values() if isinstance(v, torch.dtype)}
+    includes = [f"#include <{header}>" for header in sorted(filter(None, headers))]
+    lines = ["#define VORTEX_JIT 1", "#include <vortex/bind.cuh>", *includes, *declarations]
+    return "\n".join(lines) + "\n"
+
+
+def _declare(name: str, value: object) -> str:
+    if not _NAME.fullmatch(name):
+        raise UnsupportedInput(
+            f"{name!r} is neither a known option nor a constant; constants are named in UPPER_CASE"
+        )
+    if isinstance(value, torch.dtype):
+        if value not in C_TYPES:
+            accepted = ", ".join(map(str, C_TYPES))
+            raise UnsupportedInput(f"constant {name} is {value}; accepted dtypes: {accepted}")
+        return f"using {name} = {C_TYPES[value].name};"
+    if isinstance(value, bool):
+        kind, literal = "bool", "true" if value else "false"
+    elif isinstance(value, int):
+        kind, literal = _integer(name, int.__index__(value))
+    elif isinstance(value, float):
+        kind, literal = "float", _float(name, value)
+    else:
+        raise UnsupportedInput(
+            f"constant {name} is a {type(value).__name__}; accepted: int, float, bool, torch.dtype"
+        )
+    return f"[[maybe_unused]] constexpr {kind} {name} = {literal};"
+
+
+def _integer(name: str, value: int) -> tuple[str, str]:
+    if not -(2**63) <= value < 2**63:
+        raise UnsupportedInput(
+            f"constant {name} has {value.bit_length()} bits; it must fit a signed 64-bit integer"
+        )
+    if -(2**31) <= value < 2**31:
+        return "int", f"{value:d}"
+    # C++ reads the lowest value as minus a literal that is itself out of range.
+    return "int64_t", "INT64_MIN" if value == -(2**63) else f"{value:d}LL"
+
+
+def _float(name: str, value: float) -> str:
+    if math.isnan(value):
+        return '__builtin_nanf("")'
+    if math.isinf(value):
+        return "__builtin_huge_valf()" if value > 0 else "-__builtin_huge_valf()"
+    try:
+        (rounded,) = struct.unpack("<f", struct.pack("<f", value))
+    except OverflowError:
+        raise UnsupportedInput(f"constant {name} is {value}; it must fit a 32-bit float") from None
+    return f"{rounded.hex()}f"

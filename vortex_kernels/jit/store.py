@@ -1,0 +1,133 @@
+"""Cache entries on disk: where they lie, how they are checked, and how they are published.
+
+    <root>/v1/<arch>/<name>-<key>/nvcc-<version>/{module.so, manifest.json, source.cu, ...}
+
+An entry appears whole, by one rename, or not at all.
+"""
+
+from __future__ import annotations
+
+import errno
+import hashlib
+import json
+import os
+import shutil
+import stat
+import tempfile
+import time
+from collections.abc import Callable, Iterable, Mapping
+from pathlib import Path
+from typing import TypeVar
+
+import platformdirs
+
+from vortex_kernels.errors import CompileError
+
+FORMAT = 1
+LIBRARY = "module.so"
+REPORT = "ptxas.txt"
+_MANIFEST = "manifest.json"
+_STAGING = ".staging-"
+
+_T = TypeVar("_T")
+
+
+def cache_root() -> Path:
+    chosen = os.environ.get("VORTEX_CACHE_DIR") or platformdirs.user_cache_dir("vortex_kernels")
+    return Path(chosen).expanduser().absolute()
+
+
+def refuse_if_world_writable(path: Path) -> None:
+    try:
+        mode = path.stat().st_mode
+    except OSError:
+        return
+    if mode & stat.S_IWOTH:
+        raise CompileError(
+            f"any user can write to {path}, and the binaries in the cache are executed. "
+            "Remove that permission with `chmod o-w`, or set VORTEX_CACHE_DIR to a private folder."
+        )
+
+
+class Slot:
+    """The folder for one key. It holds an entry for each compiler version that has built it."""
+
+    def __init__(self, root: Path, arch: str, name: str, key: str) -> None:
+        self.key = key
+        self.folder = root / f"v{FORMAT}" / arch / f"{name}-{key[:24]}"
+        self._levels = (root, self.folder.parents[1], self.folder.parent, self.folder)
+        for level in self._levels:
+            refuse_if_world_writable(level)
+
+    def create(self) -> None:
+        self._levels[0].parent.mkdir(parents=True, exist_ok=True)
+        for level in self._levels:
+            level.mkdir(mode=0o755, exist_ok=True)
+
+    def find(self, **wanted: object) -> Path | None:
+        """The library of an intact entry whose manifest has the `wanted` values."""
+        try:
+            entries = _retrying(lambda: sorted(self.folder.glob("nvcc-*"), reverse=True))
+        except OSError:
+            return None
+        expected = {"format": FORMAT, "key": self.key, **wanted}
+        return next((e / LIBRARY for e in entries if _is_intact(e, expected)), None)
+
+    def publish(
+        self, library: Path, compiler: str, fingerprint: str | None, notes: Mapping[str, str]
+    ) -> Path:
+        """Stores a copy of `library`, with `notes` as text files. The caller holds the lock."""
+        remove_all(self.folder.glob(f"{_STAGING}*"))
+        entry = self.folder / f"nvcc-{compiler}"
+        binary = library.read_bytes()
+        manifest = {
+            "format": FORMAT,
+            "key": self.key,
+            "compiler": compiler,
+            "compiler_fingerprint": fingerprint,
+            "sha256": hashlib.sha256(binary).hexdigest(),
+        }
+        texts = {**notes, _MANIFEST: json.dumps(manifest, indent=2) + "\n"}
+        files = {name: text.encode("utf-8", "replace") for name, text in texts.items()}
+        staging = Path(tempfile.mkdtemp(prefix=_STAGING, dir=self.folder))
+        try:
+            for name, data in {**files, LIBRARY: binary}.items():
+                (staging / name).write_bytes(data)
+                (staging / name).chmod(0o644)
+            staging.chmod(0o755)
+            if os.path.lexists(entry):
+                _retrying(lambda: os.rename(entry, f"{staging}-damaged"))
+            _retrying(lambda: os.rename(staging, entry))
+        finally:
+            remove_all(self.folder.glob(f"{_STAGING}*"))
+        return entry / LIBRARY
+
+
+def remove_all(folders: Iterable[Path]) -> None:
+    for folder in folders:
+        shutil.rmtree(folder, ignore_errors=True)
+
+
+def _is_intact(entry: Path, expected: Mapping[str, object]) -> bool:
+    try:
+        manifest = json.loads(_retrying((entry / _MANIFEST).read_bytes))
+        if not isinstance(manifest, dict) or any(manifest.get(k) != v for k, v in expected.items()):
+            return False
+        binary = _retrying((entry / LIBRARY).read_bytes)
+    except (OSError, ValueError):
+        return False
+    refuse_if_world_writable(entry)
+    refuse_if_world_writable(entry / LIBRARY)
+    return hashlib.sha256(binary).hexdigest() == manifest.get("sha256")
+
+
+def _retrying(action: Callable[[], _T]) -> _T:
+    """Rides out the stale handles that NFS returns while another machine renames an entry."""
+    for pause in (0.01, 0.1, 0.5):
+        try:
+            return action()
+        except OSError as error:
+            if error.errno != errno.ESTALE:
+                raise
+            time.sleep(pause)
+    return action()

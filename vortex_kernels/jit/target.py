@@ -1,0 +1,44 @@
+"""Which GPU architecture to compile for."""
+
+from __future__ import annotations
+
+import functools
+import os
+import re
+
+import torch
+
+from vortex_kernels.errors import UnsupportedInput
+
+DEFAULT_ARCH = "sm_90a"
+
+
+def checked_arch(arch: object, given_as: str = "arch") -> str:
+    if not isinstance(arch, str) or not re.fullmatch(r"sm_[0-9]{2,3}[af]?", arch):
+        raise UnsupportedInput(f"{given_as} is {arch!r}; accepted: a name such as sm_90a or sm_80")
+    return arch
+
+
+@functools.cache
+def device_arch(index: int) -> str:
+    major, minor = torch.cuda.get_device_capability(index)
+    # wgmma and setmaxnreg exist only in Hopper's architecture-specific target.
+    return "sm_90a" if (major, minor) == (9, 0) else f"sm_{major}{minor}"
+
+
+@functools.cache
+def has_gpu() -> bool:
+    return torch.cuda.is_available()
+
+
+def current_arch(device: torch.device | str | int | None = None) -> str:
+    """The architecture of `device` or the current GPU; with no GPU, VORTEX_ARCH or sm_90a."""
+    if device is not None:
+        device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
+        if device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count():
+            raise UnsupportedInput(f"device is {device}; accepted: a CUDA GPU of this machine")
+        if device.index is not None:
+            return device_arch(device.index)
+    if has_gpu():
+        return device_arch(torch.cuda.current_device())
+    return checked_arch(os.environ.get("VORTEX_ARCH") or DEFAULT_ARCH, "VORTEX_ARCH")
