@@ -1,2 +1,20 @@
+"""JIT-compiled CUDA kernels for PyTorch."""
+
+from vortex_kernels._version import __version__
 from vortex_kernels.errors import CompileError, UnsupportedInput
+from vortex_kernels.integrations.model_new import ModelNew
 from vortex_kernels.jit import Template
+from vortex_kernels.ops.attention import attention, attention_varlen, merge_attention
+from vortex_kernels.ops.mla import concat_mla_k
+
+__all__ = [
+    "CompileError",
+    "ModelNew",
+    "Template",
+    "UnsupportedInput",
+    "__version__",
+    "attention",
+    "attention_varlen",
+    "concat_mla_k",
+    "merge_attention",
+]

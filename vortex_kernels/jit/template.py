@@ -117,7 +117,8 @@ class Template:
     def _library(self, snapshot: Snapshot, arch: str, constants: Mapping[str, Constant]) -> Path:
         shown_as = str(self._origin) if isinstance(self._origin, Path) else f"{self.name}.cu"
         job = Job(self.name, shown_as, snapshot, snapshot.render(constants), arch, self._flags)
-        values = ", ".join(f"{name}={value}" for name, value in constants.items())
+        # Switches that are off would bury the rest in a kernel that has many.
+        values = ", ".join(f"{k}={v}" for k, v in constants.items() if v is not False)
         return cache.library_for(job, f"{self.name}({values}) for {arch}")
 
 

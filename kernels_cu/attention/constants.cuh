@@ -1,0 +1,40 @@
+// What the loader bakes into an attention kernel. The values here are for editors.
+#pragma once
+
+#ifndef VORTEX_JIT
+#include <cuda_bf16.h>
+
+// The problem.
+using T = __nv_bfloat16;
+constexpr int HEAD_DIM = 128;   // of Q and K; a multiple of 8
+constexpr int VALUE_DIM = 128;  // of V and the output; a multiple of 8
+constexpr int QUERY_LEN = 0;    // 0: known at run time
+constexpr int KEY_LEN = 0;
+constexpr bool VARLEN = false;       // sequences are packed end to end
+constexpr bool LEFT_BOUND = false;   // a window hides keys far behind the diagonal
+constexpr bool RIGHT_BOUND = false;  // causality or a window hides keys ahead of it
+constexpr bool SOFTCAP = false;
+constexpr bool SCALE_FIRST = false;  // scores are scaled before their maximum is taken
+constexpr bool SINKS = false;
+using SINK_T = float;
+constexpr bool MASK = false;
+using MASK_T = bool;
+constexpr bool MASK_PER_ROW = false;  // the rows of a tile may differ in their mask
+constexpr int MASK_RUN = 1;  // keys read at once: 2 or 1, or 0 where one value serves every key
+
+// The division of work.
+constexpr int TILE_ROWS = 128;
+constexpr int TILE_KEYS = 128;
+constexpr int PACKED_HEADS = 1;  // query heads of one GQA group that share a tile
+constexpr bool SPLIT = false;    // a tile covers part of the keys, and writes an fp32 partial result
+
+// The Hopper pipeline.
+constexpr int STAGES = 2;        // buffers for K, and as many for V
+constexpr int QUERY_STAGES = 1;
+constexpr int CLUSTER = 1;       // thread blocks that share each load of K and V
+constexpr bool QUERY_IN_REGISTERS = false;
+constexpr bool OVERLAP = true;   // a block's softmax runs under the previous block's P * V
+constexpr bool TAKE_TURNS = true;  // warpgroups start their products in a fixed order
+constexpr bool STAGED_OUTPUT = false;  // the output leaves through shared memory and TMA
+constexpr bool STREAMED_KEYS = false;  // K and V are read once, so L2 need not keep them
+#endif

@@ -1,0 +1,90 @@
+// Normalises a thread's two rows of output, and writes them and their LSE to global memory.
+#pragma once
+
+#include <vortex/numeric.cuh>
+
+#include "problem.cuh"
+#include "softmax.cuh"
+
+namespace attention {
+
+using Accumulator = float[VALUE_DIM / 2];
+
+__device__ inline int output_batch(const Problem& problem, const Tile& tile) {
+  return SPLIT ? tile.split * (VARLEN ? 1 : problem.batch) + tile.batch : tile.batch;
+}
+
+__device__ inline int output_query(const Tile& tile, int row) {
+  return (VARLEN ? tile.query_start : 0) + tile.query_of(row);
+}
+
+__device__ inline void normalise(Accumulator& output, const Softmax& softmax,
+                                 const Problem& problem, const Tile& tile, int first_row) {
+  float factor[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = first_row + 8 * half;
+    float sink = -vortex::kInfinity;
+    if (SINKS && tile.split == 0) sink = static_cast<float>(problem.sinks(tile.head_of(row)));
+    const RowTotal total = softmax.finish(half, sink);
+    factor[half] = total.factor;
+    if (problem.lse.data && first_column() == 0 && tile.has_row(row)) {
+      problem.lse(output_batch(problem, tile), tile.head_of(row), output_query(tile, row)) =
+          total.lse;
+    }
+  }
+#pragma unroll
+  for (int i = 0; i < VALUE_DIM / 2; ++i) output[i] *= factor[half_of(i)];
+}
+
+// Transposes a 4 x 4 matrix of words, of which each of four neighbouring lanes holds a row.
+__device__ inline void transpose_among_four_lanes(uint32_t (&words)[4]) {
+#pragma unroll
+  for (int distance = 1; distance <= 2; distance *= 2) {
+    const bool upper = threadIdx.x & distance;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i & distance) continue;
+      uint32_t &low = words[i], &high = words[i + distance];
+      const uint32_t received = __shfl_xor_sync(vortex::kWholeWarp, upper ? low : high, distance);
+      low = upper ? received : low;
+      high = upper ? high : received;
+    }
+  }
+}
+
+__device__ inline void store_from_registers(const Accumulator& output, const Problem& problem,
+                                            const Tile& tile, int first_row) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = first_row + 8 * half;
+    const bool exists = tile.has_row(row);
+    Output* to =
+        &problem.out(output_batch(problem, tile), tile.head_of(row), output_query(tile, row), 0);
+    // Lanes trade pairs, so that each stores 16 bytes. What is left over goes as it lies.
+    constexpr int kTraded = SPLIT ? 0 : VALUE_DIM / 32 * 32;
+#pragma unroll
+    for (int column = 0; column < kTraded; column += 32) {
+      uint32_t words[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const int i = column / 2 + 4 * j + 2 * half;
+        words[j] = vortex::pack_pair<T>(output[i], output[i + 1]);
+      }
+      transpose_among_four_lanes(words);
+      if (exists) {
+        *reinterpret_cast<uint4*>(to + column + 4 * first_column()) = {words[0], words[1], words[2],
+                                                                       words[3]};
+      }
+    }
+#pragma unroll
+    for (int column = kTraded; column < VALUE_DIM; column += 8) {
+      const float low = output[column / 2 + 2 * half], high = output[column / 2 + 2 * half + 1];
+      Output* pair = to + column + first_column();
+      if (exists && SPLIT) *reinterpret_cast<float2*>(pair) = {low, high};
+      if (exists && !SPLIT) *reinterpret_cast<uint32_t*>(pair) = vortex::pack_pair<T>(low, high);
+    }
+  }
+}
+
+}  // namespace attention

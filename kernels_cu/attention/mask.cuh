@@ -1,0 +1,153 @@
+// Which keys a query sees: the band that lengths, causality and windows leave, and mask tensors.
+#pragma once
+
+#include <vortex/barrier.cuh>
+#include <vortex/numeric.cuh>
+
+#include "block_kind.cuh"
+#include "problem.cuh"
+
+namespace attention {
+
+struct Range {
+  int begin;
+  int end;
+};
+
+// The keys inside the band of `query`. Neither bound ever falls as the query rises.
+__device__ inline Range band_of(const Problem& problem, const Tile& tile, int query) {
+  const int centre = query + tile.diagonal;
+  return {LEFT_BOUND ? max(0, centre - problem.left) : 0,
+          RIGHT_BOUND ? max(0, min(tile.keys(), centre + problem.right + 1)) : tile.keys()};
+}
+
+struct BlockRanges {
+  Range touched;  // some row sees some key
+  Range inner;    // every row sees every key
+};
+
+// The key blocks in the band of `rows` rows of a tile.
+__device__ inline BlockRanges blocks_of(const Problem& problem, const Tile& tile, int first_row,
+                                        int rows) {
+  const int last_query = min(tile.query_of(first_row + rows - 1), tile.queries() - 1);
+  const Range top = band_of(problem, tile, tile.query_of(first_row));
+  const Range bottom = band_of(problem, tile, last_query);
+  const auto below = [](unsigned key) { return static_cast<int>(key / TILE_KEYS); };
+  const auto above = [&](int key) { return below(key + TILE_KEYS - 1); };
+  return {{below(top.begin), above(bottom.end)}, {above(bottom.begin), below(top.end)}};
+}
+
+// Steps through a tile's key blocks, past those that the mask tensor hides. A whole warp does so
+// together, and every warp that works on the tile meets the same blocks.
+class BlockWalk {
+ public:
+  __device__ BlockWalk(const Problem& problem, const Tile& tile)
+      : block_(vortex::warp_uniform(tile.first_block)), end_(vortex::warp_uniform(tile.end_block)) {
+    if constexpr (MASK) {
+      read_summary(problem, tile);
+      skip_hidden(problem, tile);
+    }
+  }
+
+  __device__ int block() const { return block_; }
+  __device__ int end() const { return end_; }
+  __device__ bool done() const { return block_ >= end_; }
+  __device__ bool needs_mask() const { return MASK && (needs_mask_ >> (block_ & 31) & 1); }
+
+  __device__ void advance(const Problem& problem, const Tile& tile) {
+    ++block_;
+    if constexpr (MASK) {
+      if ((block_ & 31) == 0) read_summary(problem, tile);
+      skip_hidden(problem, tile);
+    }
+  }
+
+ private:
+  __device__ void read_summary(const Problem& problem, const Tile& tile) {
+    const int block = (block_ & ~31) + vortex::lane_index();
+    const int kind = block < end_ ? problem.mask_summary(tile.sequence, tile.head / PACKED_HEADS,
+                                                         tile.first_query / kTileQueries, block)
+                                  : kHidden;
+    visible_ = __ballot_sync(vortex::kWholeWarp, kind & kHasVisible);
+    needs_mask_ = __ballot_sync(vortex::kWholeWarp, kind & kNeedsMask);
+  }
+
+  __device__ void skip_hidden(const Problem& problem, const Tile& tile) {
+    while (!done()) {
+      if (const unsigned ahead = visible_ >> (block_ & 31)) {
+        block_ += __ffs(ahead) - 1;
+        return;
+      }
+      block_ = (block_ | 31) + 1;
+      read_summary(problem, tile);
+    }
+  }
+
+  int block_;
+  int end_;
+  unsigned visible_ = 0;  // one bit for each of the 32 blocks around block_
+  unsigned needs_mask_ = 0;
+};
+
+// Whether any block can cross the edge of the band.
+constexpr bool kBandHasEdges = LEFT_BOUND || RIGHT_BOUND || !KEY_LEN || KEY_LEN % TILE_KEYS;
+
+template <int Count>
+__device__ void hide_outside_band(float (&scores)[Count], const Problem& problem, const Tile& tile,
+                                  int row, int block) {
+  const int first_key = block * TILE_KEYS + first_column();
+  Range band[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    band[half] = band_of(problem, tile, tile.query_of(row + 8 * half));
+    band[half] = {band[half].begin - first_key, band[half].end - first_key};
+  }
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    const Range& visible = band[half_of(i)];
+    if (column_of(i) >= visible.end || (LEFT_BOUND && column_of(i) < visible.begin)) {
+      scores[i] = -vortex::kInfinity;
+    }
+  }
+}
+
+template <typename Value>
+__device__ float masked(float score, Value value) {
+  if constexpr (std::is_same_v<Value, bool>) {
+    return value ? score : -vortex::kInfinity;
+  } else {
+    // A hidden key stays hidden even where its score has overflowed.
+    const float bias = static_cast<float>(value);
+    return bias == -vortex::kInfinity ? bias : score + bias;
+  }
+}
+
+// Keys past the end get an arbitrary bias here, so hide_outside_band must follow.
+template <int Count>
+__device__ void apply_mask_tensor(float (&scores)[Count], const Problem& problem, const Tile& tile,
+                                  int row, int block) {
+  constexpr int kRun = MASK_RUN == 2 ? 2 : 1;
+  struct alignas(kRun * sizeof(MASK_T)) Run {
+    MASK_T values[kRun];
+  };
+  const int first_key = block * TILE_KEYS + first_column();
+  const int keys_left = tile.keys() - first_key;
+  const MASK_T* rows[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int at = MASK_PER_ROW && tile.has_row(row + 8 * half) ? row + 8 * half : 0;
+    rows[half] = &problem.mask(tile.sequence, tile.head_of(at), tile.query_of(at), 0);
+    if (MASK_RUN) rows[half] += first_key;
+  }
+#pragma unroll
+  for (int i = 0; i < Count; i += kRun) {
+    Run run = {};
+    if (column_of(i) < keys_left) {
+      run = *reinterpret_cast<const Run*>(rows[half_of(i)] + (MASK_RUN ? column_of(i) : 0));
+    }
+#pragma unroll
+    for (int j = 0; j < kRun; ++j) scores[i + j] = masked(scores[i + j], run.values[j]);
+  }
+}
+
+}  // namespace attention

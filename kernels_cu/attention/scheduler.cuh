@@ -1,0 +1,120 @@
+// The order in which a persistent grid takes tiles.
+//
+// Heads are taken a section at a time, so that the K and V in use fit in L2. Within a section the
+// last rows go first: under a causal mask they are the longest, and the short ones fill the gaps.
+#pragma once
+
+#include "mask.cuh"
+#include "problem.cuh"
+
+namespace attention {
+
+// Packed sequence s owns the row tiles from slot_of(s) to slot_of(s + 1). That is never too few,
+// and needs no prefix sum. At most one of them is empty.
+__host__ __device__ inline int slot_of(int sequence, unsigned query_start) {
+  return query_start / kTileQueries + sequence;
+}
+
+// The blocks of a cluster take neighbouring row tiles, as one unit of work.
+__host__ __device__ inline int row_units(const Problem& problem) {
+  if (VARLEN) return slot_of(problem.batch, problem.query_len);
+  return ceil_div(QUERY_LEN ? QUERY_LEN : problem.query_len, CLUSTER * kTileQueries);
+}
+
+__host__ __device__ inline int unit_count(const Problem& problem) {
+  return (VARLEN ? 1 : problem.batch) * (problem.heads / PACKED_HEADS) * row_units(problem) *
+         (SPLIT ? problem.splits : 1);
+}
+
+// Run by one thread of each block.
+class Scheduler {
+ public:
+  // Fills in the next tile, or marks the end with a negative batch.
+  __device__ void next(const Problem& problem, Tile& tile) {
+    const int units = unit_count(problem);
+    const int workers = gridDim.x / CLUSTER;
+    do {
+      if (unit_ < 0) {
+        unit_ = blockIdx.x / CLUSTER;
+      } else if (problem.tile_counter) {
+        // Each unit is followed by exactly one claim, so the last one wraps the counter to zero.
+        unit_ = workers + atomicInc(problem.tile_counter, units - 1);
+      } else {
+        unit_ += workers;
+      }
+      if (unit_ >= units) {
+        tile.batch = -1;
+        return;
+      }
+    } while (!describe(problem, units - 1 - unit_, tile));
+  }
+
+ private:
+  // `index` counts back from the last unit. Returns false for an empty slot.
+  __device__ static bool describe(const Problem& problem, unsigned index, Tile& tile) {
+    tile.split = 0;
+    if constexpr (SPLIT) {
+      tile.split = index % problem.splits;
+      index /= problem.splits;
+    }
+    const unsigned head_units = problem.heads / PACKED_HEADS;
+    unsigned rows, heads;
+    if constexpr (VARLEN) {
+      const Range slots = find_sequence(problem, index / head_units, tile);
+      index -= slots.begin * head_units;
+      rows = max(0, slots.end - slots.begin);
+      heads = head_units;
+      if (index >= rows * heads) return false;
+    } else {
+      tile.query_start = tile.key_start = 0;
+      tile.query_len = problem.query_len;
+      tile.key_len = problem.key_len;
+      rows = row_units(problem);
+      heads = problem.batch * head_units;
+    }
+
+    const unsigned per_section = min(heads, problem.heads_per_section);
+    const unsigned first_head = index / (per_section * rows) * per_section;
+    const unsigned in_section = min(per_section, heads - first_head);
+    index -= first_head * rows;
+    const unsigned head = heads - 1 - (first_head + index % in_section);
+    tile.first_query = (index / in_section * CLUSTER + blockIdx.x % CLUSTER) * kTileQueries;
+    if (VARLEN && tile.first_query >= tile.query_len) return false;
+    tile.batch = head / head_units;
+    if (!VARLEN) tile.sequence = tile.batch;
+    tile.head = head % head_units * PACKED_HEADS;
+    tile.kv_head = static_cast<unsigned>(tile.head) / problem.heads_per_kv_head;
+    tile.diagonal = problem.top_left ? 0 : tile.keys() - tile.queries();
+
+    Range blocks = blocks_of(problem, tile, 0, kTileQueries * PACKED_HEADS).touched;
+    if constexpr (SPLIT) {
+      const int share = ceil_div<unsigned>(max(0, blocks.end - blocks.begin), problem.splits);
+      blocks.begin += tile.split * share;
+      blocks.end = min(blocks.end, blocks.begin + share);
+    }
+    tile.first_block = blocks.begin;
+    tile.end_block = blocks.end;
+    return true;
+  }
+
+  // Sets the tile's sequence to the one that owns `slot`, and returns all its slots. The offsets
+  // have passed check_offsets.
+  __device__ static Range find_sequence(const Problem& problem, int slot, Tile& tile) {
+    int low = 0;
+    for (int high = problem.batch; high - low > 1;) {
+      const int middle = (low + high) / 2;
+      (slot_of(middle, problem.query_starts[middle]) <= slot ? low : high) = middle;
+    }
+    const int start = problem.query_starts[low], end = problem.query_starts[low + 1];
+    tile.sequence = low;
+    tile.query_start = start;
+    tile.query_len = end - start;
+    tile.key_start = problem.key_starts[low];
+    tile.key_len = problem.key_starts[low + 1] - problem.key_starts[low];
+    return {slot_of(low, start), slot_of(low + 1, end)};
+  }
+
+  int unit_ = -1;
+};
+
+}  // namespace attention

@@ -1,0 +1,153 @@
+// The running softmax over a thread's two rows. Four neighbouring lanes share each row.
+//
+// Weights are exp(score - reference). The reference follows the row's maximum lazily: it moves only
+// when a score exceeds it by kSlack, so most blocks need neither the exact maximum nor a rescaled
+// output. Each row decides for itself, so its result does not depend on its neighbours.
+#pragma once
+
+#include <vortex/barrier.cuh>
+#include <vortex/numeric.cuh>
+
+#include "problem.cuh"
+
+namespace attention {
+
+// tanh.approx is off by up to 2^-11, which a cap of 50 would turn into 2% of a weight.
+__device__ inline float accurate_tanh(float x) {
+  const float square = x * x;
+  const float near_zero = fmaf(x * square, fmaf(square, 2.f / 15, -1.f / 3), x);
+  const float grown = vortex::fast_exp2(x * (2 * vortex::kLog2E));
+  return square < 0.01f ? near_zero : fmaf(-2.f, vortex::fast_reciprocal(1.f + grown), 1.f);
+}
+
+// A cap, a bias and a scale of zero or below all need the true logits before the maximum is taken.
+// Otherwise the scale is folded into the exponential.
+template <int Count>
+__device__ void scale_first(float (&scores)[Count], const Problem& problem) {
+  if constexpr (SCALE_FIRST) {
+    const float factor = SOFTCAP ? problem.scale * vortex::fast_reciprocal(problem.softcap) : 0;
+#pragma unroll
+    for (float& score : scores) {
+      score = SOFTCAP ? problem.softcap * accurate_tanh(score * factor) : score * problem.scale;
+    }
+  }
+}
+
+// What turns a row's accumulated output into its result.
+struct RowTotal {
+  float factor;
+  float lse;
+};
+
+class Softmax {
+ public:
+  __device__ explicit Softmax(const Problem& problem)
+      : to_log2_((SCALE_FIRST ? 1.f : problem.scale) * vortex::kLog2E) {}
+
+  // Replaces scores by weights. rescale() must be called before their product is accumulated.
+  template <int Count>
+  __device__ void update(float (&scores)[Count]) {
+    moved_ = false;
+    if (needs_maximum_ || exceeds_limit(scores)) move_reference(scores);
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      scores[i] = vortex::fast_exp2(fmaf(scores[i], to_log2_, offset_[half_of(i)]));
+      sum_[half_of(i)] += scores[i];
+    }
+  }
+
+  template <int Count>
+  __device__ void rescale(float (&output)[Count]) const {
+    if (!moved_) return;
+#pragma unroll
+    for (int i = 0; i < Count; ++i) output[i] *= shrink_[half_of(i)];
+  }
+
+  // `sink` is one more logit in the denominator. A row with no visible key gets a factor of 0, and
+  // a row that has met NaN keeps it.
+  __device__ RowTotal finish(int half, float sink) const {
+    float sum = sum_[half];
+    sum += __shfl_xor_sync(vortex::kWholeWarp, sum, 1);
+    sum += __shfl_xor_sync(vortex::kWholeWarp, sum, 2);
+    float top = reference_[half] * (SCALE_FIRST ? 1.f : to_log2_ * vortex::kLn2);
+    float share = 1;
+    if (SINKS && sink != -vortex::kInfinity) {
+      const float keys_top = top;
+      top = fmaxf(top, sink);
+      share = vortex::fast_exp2((keys_top - top) * vortex::kLog2E);
+      sum = fmaf(sum, share, vortex::fast_exp2((sink - top) * vortex::kLog2E));
+    }
+    return {sum == 0 ? 0 : share * vortex::fast_reciprocal(sum),
+            fmaf(vortex::fast_log2(sum), vortex::kLn2, top)};
+  }
+
+ private:
+  static constexpr float kSlack = 4;  // weights stay below 2^kSlack
+  // Beyond this, rounding reference * to_log2_ would show in the weights.
+  static constexpr float kLargestOffset = 1024;
+
+  // Floats order as their bits do, when compared with one that is not negative. That allows the
+  // three-way integer maximum, which takes half the instructions.
+  template <int Count>
+  __device__ bool exceeds_limit(const float (&scores)[Count]) const {
+    int top[2][2];
+#pragma unroll
+    for (int i = 0; i < Count; i += 2) {
+      int& chain = top[half_of(i)][i / 4 % 2];
+      const int a = __float_as_int(scores[i]), b = __float_as_int(scores[i + 1]);
+      chain = i < 8 ? max(a, b) : __vimax3_s32(chain, a, b);
+    }
+    return __any_sync(vortex::kWholeWarp,
+                      max(top[0][0], top[0][1]) > __float_as_int(limit_[0]) ||
+                          max(top[1][0], top[1][1]) > __float_as_int(limit_[1]));
+  }
+
+  template <int Count>
+  __device__ void move_reference(float (&scores)[Count]) {
+    float top[2][2];
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      float& chain = top[half_of(i)][i % 2];
+      chain = i < 4 ? scores[i] : fmaxf(chain, scores[i]);
+    }
+    bool moved = false, negative = false, large[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      float maximum = fmaxf(top[half][0], top[half][1]);
+      maximum = fmaxf(maximum, __shfl_xor_sync(vortex::kWholeWarp, maximum, 1));
+      maximum = fmaxf(maximum, __shfl_xor_sync(vortex::kWholeWarp, maximum, 2));
+      shrink_[half] = 1;
+      if (maximum > limit_[half]) {
+        if (reference_[half] != -vortex::kInfinity) {
+          shrink_[half] = vortex::fast_exp2((reference_[half] - maximum) * to_log2_);
+          moved = true;
+        }
+        reference_[half] = maximum;
+        // Rounded down: among huge scores, one step of rounding is far more than the slack.
+        limit_[half] = __fmaf_rd(kSlack, vortex::fast_reciprocal(to_log2_), maximum);
+      }
+      sum_[half] *= shrink_[half];
+      const float offset = reference_[half] == -vortex::kInfinity ? 0 : -reference_[half] * to_log2_;
+      large[half] = fabsf(offset) > kLargestOffset;
+      offset_[half] = large[half] ? 0 : offset;
+      negative |= __float_as_int(limit_[half]) < 0;
+    }
+    moved_ = __any_sync(vortex::kWholeWarp, moved);
+    needs_maximum_ = __any_sync(vortex::kWholeWarp, negative || large[0] || large[1]);
+    if (__any_sync(vortex::kWholeWarp, large[0] || large[1])) {
+#pragma unroll
+      for (int i = 0; i < Count; ++i) scores[i] -= large[half_of(i)] ? reference_[half_of(i)] : 0;
+    }
+  }
+
+  const float to_log2_;
+  float reference_[2] = {-vortex::kInfinity, -vortex::kInfinity};
+  float limit_[2] = {-vortex::kInfinity, -vortex::kInfinity};
+  float offset_[2] = {0, 0};
+  float sum_[2] = {0, 0};
+  float shrink_[2] = {1, 1};
+  bool needs_maximum_ = true;  // exceeds_limit cannot judge some row of this warp
+  bool moved_ = false;
+};
+
+}  // namespace attention

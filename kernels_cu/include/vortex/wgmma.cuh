@@ -1,0 +1,73 @@
+// Warpgroup matrix products: 64 x N results in fp32, from bf16 or fp16 operands.
+//
+// A thread holds two rows of the result, lane / 4 and 8 more, of its warp's 16. Its register i is
+// row (i / 2) % 2 and column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
+#pragma once
+
+#include <type_traits>
+
+#include <vortex/tile.cuh>
+#include <vortex/wgmma_shapes.cuh>
+
+struct __nv_bfloat16;
+
+namespace vortex {
+
+// An operand in shared memory, from the first row at `address` onwards.
+template <typename Tile>
+class SharedOperand {
+ public:
+  __device__ explicit SharedOperand(const Tile& tile, int row = 0)
+      : low_(((tile.address() + row * Tile::kRowBytes) >> 4 & 0x3fff) |
+             (Tile::kPanelBytes >> 4 << 16)) {}
+
+  __device__ uint64_t descriptor(int row, int column) const {
+    constexpr uint64_t kSwizzle = Tile::kRowBytes == 128 ? 1 : 2;
+    constexpr uint64_t kEightRows = 8 * Tile::kRowBytes >> 4;
+    return kSwizzle << 62 | kEightRows << 32 | (low_ + (Tile::offset(row, column) >> 4));
+  }
+
+ private:
+  uint32_t low_;
+};
+
+// Starts d = a * b^T, or a * b with TransposeB, over 16 of the inner axis; `add` keeps what d held.
+// `a` is a descriptor or a register fragment.
+template <typename Element, bool TransposeB, int Registers, typename A>
+__device__ void wgmma(float (&d)[Registers], const A& a, uint64_t b, bool add) {
+  constexpr bool kBf16 = std::is_same_v<Element, __nv_bfloat16>;
+  if (add) {
+    detail::Wgmma<2 * Registers>::template run<kBf16, 1, TransposeB>(d, a, b);
+  } else {
+    detail::Wgmma<2 * Registers>::template run<kBf16, 0, TransposeB>(d, a, b);
+  }
+}
+
+// Orders earlier register accesses before the products that follow.
+__device__ inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
+
+__device__ inline void wgmma_commit() {
+  asm volatile("wgmma.commit_group.sync.aligned;" ::: "memory");
+}
+
+// Returns when at most Pending committed groups are unfinished.
+template <int Pending>
+__device__ void wgmma_wait() {
+  asm volatile("wgmma.wait_group.sync.aligned %0;" ::"n"(Pending) : "memory");
+}
+
+// Stops the compiler from moving a use of these registers across this point. It cannot see that a
+// product is still writing them.
+template <int Count>
+__device__ void pin(float (&registers)[Count]) {
+#pragma unroll
+  for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
+}
+
+template <int Count>
+__device__ void pin(uint32_t (&fragments)[Count][4]) {
+#pragma unroll
+  for (int i = 0; i < 4 * Count; ++i) asm volatile("" : "+r"(fragments[i / 4][i % 4])::"memory");
+}
+
+}  // namespace vortex

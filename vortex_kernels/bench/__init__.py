@@ -1,0 +1,1 @@
+"""Benchmarks: each measures our call beside a baseline in the same run."""

@@ -1,0 +1,75 @@
+"""The benchmark's problems."""
+
+from __future__ import annotations
+
+from dataclasses import dataclass
+
+import torch
+
+
+@dataclass(frozen=True)
+class AttentionShape:
+    name: str
+    batch: int
+    heads: int
+    kv_heads: int
+    length: int
+    head_dim: int
+    causal: bool = False
+    value_dim: int | None = None
+    query_len: int | None = None
+
+    @property
+    def flops(self) -> int:
+        """Of both matrix products, halved when causal."""
+        scores = self.batch * self.heads * (self.query_len or self.length) * self.length
+        return scores * (self.head_dim + (self.value_dim or self.head_dim)) * (2 - self.causal)
+
+    def tensors(self, device: str = "cuda") -> list[torch.Tensor]:
+        """Random normal bf16 q, k and v."""
+        shapes = (
+            (self.heads, self.query_len or self.length, self.head_dim),
+            (self.kv_heads, self.length, self.head_dim),
+            (self.kv_heads, self.length, self.value_dim or self.head_dim),
+        )
+        return [torch.randn(self.batch, *s, dtype=torch.bfloat16, device=device) for s in shapes]
+
+
+ATTENTION = {
+    shape.name: shape
+    for shape in (
+        AttentionShape("1k", 16, 16, 16, 1024, 128),
+        AttentionShape("4k", 4, 16, 16, 4096, 128),
+        AttentionShape("4k-causal", 4, 16, 16, 4096, 128, causal=True),
+        AttentionShape("16k", 1, 16, 16, 16384, 128),
+        AttentionShape("llama", 2, 32, 8, 8192, 128, causal=True),
+        AttentionShape("flux", 1, 24, 24, 4608, 128),
+        AttentionShape("wan", 1, 12, 12, 32760, 128),
+        AttentionShape("cogvideo", 2, 30, 30, 17776, 64),
+        AttentionShape("gpt2", 32, 12, 12, 1024, 64, causal=True),
+        AttentionShape("d256", 2, 8, 8, 8192, 256, causal=True),
+        AttentionShape("mla", 1, 128, 128, 4096, 192, causal=True, value_dim=128),
+        AttentionShape("d96", 128, 8, 8, 512, 96, causal=True),
+        AttentionShape("d72", 4, 16, 16, 4096, 72),
+        AttentionShape("d32", 2, 4, 4, 16384, 32),
+    )
+}
+
+DECODE = {
+    shape.name: shape
+    for shape in (
+        AttentionShape("decode-32x8k", 32, 32, 8, 8192, 128, query_len=1),
+        AttentionShape("decode-1x32k", 1, 32, 8, 32768, 128, query_len=1),
+    )
+}
+
+CONCAT_TOKENS = {"concat-8k": 8192, "concat-32k": 32768}
+
+
+def concat_tensors(tokens: int, device: str = "cuda") -> list[torch.Tensor]:
+    """k, k_nope and k_rope as DeepSeek-V3 has them: k_nope is half of a 256-wide projection."""
+
+    def random(*shape: int) -> torch.Tensor:
+        return torch.randn(tokens, *shape, dtype=torch.bfloat16, device=device)
+
+    return [random(128, 192), random(128, 256)[..., :128], random(1, 64)]

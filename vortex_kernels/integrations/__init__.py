@@ -1,0 +1,1 @@
+"""Adapters that put the operations where other code expects them."""

@@ -1,0 +1,1 @@
+"""The operations: each checks its arguments, chooses constants, allocates and launches."""

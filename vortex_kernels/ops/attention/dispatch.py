@@ -1,0 +1,67 @@
+"""Finds or makes the plan for an attention call, and runs it."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import torch
+
+from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.ops.attention import hopper, layout, reference
+from vortex_kernels.ops.attention.inputs import Inputs, Sizes, check
+from vortex_kernels.ops.attention.options import Options, parse
+from vortex_kernels.ops.plans import NO_SIGNATURE, remember, signature
+
+Result = tuple[torch.Tensor, torch.Tensor | None]
+_Plan = Callable[[Inputs], Result]
+
+_plans: dict[Hashable, _Plan] = {}
+
+
+def run(inputs: Inputs, given: tuple[Any, ...], max_lengths: tuple[int, int] | None) -> Result:
+    """`given` holds the options as the caller gave them, in the order that `parse` takes."""
+    try:
+        key = (given, max_lengths, *[None if t is None else signature(t) for t in inputs])
+        plan = _plans.get(key)
+    except NO_SIGNATURE:
+        key = plan = None
+    if plan is None:
+        sizes = check(inputs, max_lengths)
+        plan = remember(_plans, key, _plan(inputs, sizes, parse(sizes.head_dim, *given)))
+    return plan(inputs)
+
+
+def _plan(inputs: Inputs, sizes: Sizes, options: Options) -> _Plan:
+    q = inputs.q
+    if options.static and inputs.query_starts is not None:
+        raise UnsupportedInput("static is True, but packed lengths are only known on the device")
+    if not q.is_cuda:
+        return functools.partial(reference.attend, sizes=sizes, options=options)
+    hopper.check_supported(inputs, sizes)
+    if sizes.value_dim == 0 and q.numel():
+        raise UnsupportedInput("v has head dim 0; accepted: from 1 up")
+    if q.numel() == 0 or sizes.batch == 0:
+        return functools.partial(_without_queries, value_dim=sizes.value_dim)
+    if inputs.mask is not None and inputs.mask.numel() == 0:
+        inputs = inputs._replace(mask=None)  # There is no score to hide.
+    copies = layout.readable(inputs)
+    if all(copy is tensor for copy, tensor in zip(copies, inputs, strict=True)):
+        return hopper.HopperPlan(inputs, sizes, options)
+    padded = sizes._replace(head_dim=copies.q.shape[-1], value_dim=copies.v.shape[-1])
+    plan = hopper.HopperPlan(copies, padded, options)
+    return functools.partial(_through_copies, plan=plan, value_dim=sizes.value_dim)
+
+
+def _without_queries(inputs: Inputs, value_dim: int) -> Result:
+    q = inputs.q
+    lse = torch.full(q.shape[:-1], -torch.inf, dtype=torch.float32, device=q.device)
+    return layout.empty_output(q, value_dim).zero_(), lse
+
+
+def _through_copies(inputs: Inputs, plan: _Plan, value_dim: int) -> Result:
+    out, lse = plan(layout.readable(inputs))
+    if out.shape[-1] != value_dim or layout.memory_order(out) != layout.memory_order(inputs.q):
+        out = layout.empty_output(inputs.q, value_dim).copy_(out[..., :value_dim])
+    return out, lse

@@ -1,0 +1,93 @@
+"""Attention's keyword options: as the caller gave them, and once checked."""
+
+from __future__ import annotations
+
+import math
+import numbers
+from dataclasses import dataclass
+from typing import Any
+
+from vortex_kernels.errors import UnsupportedInput
+
+# The kernel holds these in fp32, and divides by them.
+_SMALLEST, _LARGEST = 1e-30, 1e30
+
+
+@dataclass(frozen=True)
+class Options:
+    """Query i sees keys from `i + d - left` to `i + d + right`, where None is unbounded.
+
+    d is 0 with `top_left`, and otherwise the number of keys less the number of queries.
+    """
+
+    scale: float
+    left: int | None = None
+    right: int | None = None
+    top_left: bool = False
+    softcap: float | None = None
+    return_lse: bool = False
+    static: bool = False
+
+
+def parse(
+    head_dim: int,
+    causal: Any,
+    scale: Any,
+    window: Any,
+    softcap: Any,
+    precision: Any,
+    return_lse: Any,
+    static: Any,
+    kernel: Any,
+) -> Options:
+    if not (isinstance(causal, bool) or causal in ("top_left", "bottom_right")):
+        raise UnsupportedInput(
+            f"causal is {causal!r}; accepted: False, True or 'bottom_right', and 'top_left'"
+        )
+    check_precision(precision)
+    if kernel is not None:
+        raise UnsupportedInput(f"kernel is {kernel!r}; accepted: None, the Hopper kernel")
+    for name, value in (("return_lse", return_lse), ("static", static)):
+        if not isinstance(value, bool):
+            raise UnsupportedInput(f"{name} is {value!r}; accepted: True or False")
+    if scale is not None and not _is_between(scale, -_LARGEST, _LARGEST):
+        raise UnsupportedInput(f"scale is {scale!r}; accepted: a number within ±1e30, or None")
+    if softcap is not None and not _is_between(softcap, _SMALLEST, _LARGEST):
+        raise UnsupportedInput(
+            f"softcap is {softcap!r}; accepted: a number from 1e-30 to 1e30, or None for no cap"
+        )
+    left, right = _window(window)
+    return Options(
+        scale=1 / math.sqrt(head_dim) if scale is None else float(scale),
+        left=left,
+        right=0 if causal else right,
+        top_left=causal == "top_left",
+        softcap=None if softcap is None else float(softcap),
+        return_lse=return_lse,
+        static=static,
+    )
+
+
+def check_precision(precision: object) -> None:
+    if precision != "exact":
+        raise UnsupportedInput(f"precision is {precision!r}; accepted: 'exact'")
+
+
+def _is_between(value: object, low: float, high: float) -> bool:
+    return isinstance(value, numbers.Real) and low <= float(value) <= high
+
+
+def _window(window: Any) -> tuple[int | None, int | None]:
+    if window is None:
+        return None, None
+    if not (
+        isinstance(window, tuple | list)
+        and len(window) == 2
+        and all(n is None or (isinstance(n, numbers.Integral) and int(n) >= 0) for n in window)
+    ):
+        raise UnsupportedInput(
+            f"window is {window!r}; accepted: (left, right), each a count of keys from 0 up, "
+            "or None for no bound"
+        )
+    left, right = (None if n is None else int(n) for n in window)
+    return left, right

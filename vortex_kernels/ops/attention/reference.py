@@ -1,0 +1,92 @@
+"""Attention in plain PyTorch. This is what CPU tensors run."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+import torch
+
+from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.ops.attention.inputs import Inputs, Sizes
+from vortex_kernels.ops.attention.layout import empty_output
+from vortex_kernels.ops.attention.options import Options
+
+_SCORES_AT_ONCE = 2**24
+
+
+def attend(inputs: Inputs, sizes: Sizes, options: Options) -> tuple[torch.Tensor, torch.Tensor]:
+    q, k, v, mask, sinks, query_starts, key_starts = inputs
+    out = empty_output(q, sizes.value_dim).zero_()
+    lse = torch.full(q.shape[:-1], -math.inf, dtype=torch.float32, device=q.device)
+    if mask is not None:
+        mask = mask.expand(sizes.batch, sizes.heads, sizes.query_len, sizes.key_len)
+    if query_starts is None or key_starts is None:
+        _attend_into(out, lse, q, k, v, mask, sinks, options)
+        return out, lse
+
+    masked = mask is not None
+    queries = _spans("q", query_starts, len(q), sizes.query_len if masked else None)
+    keys = _spans("k", key_starts, len(k), sizes.key_len if masked else None)
+    for i, (rows, columns) in enumerate(zip(queries, keys, strict=True)):
+        parts = (out[rows], lse[rows], q[rows], k[columns], v[columns])
+        out_i, lse_i, q_i, k_i, v_i = (part.transpose(0, 1)[None] for part in parts)
+        mask_i = None if mask is None else mask[i : i + 1, :, : q_i.shape[2], : k_i.shape[2]]
+        _attend_into(out_i, lse_i, q_i, k_i, v_i, mask_i, sinks, options)
+    return out, lse
+
+
+def weights_and_lse(logits: torch.Tensor, axis: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """A softmax that gives zeros, not NaN, where every logit is -inf."""
+    lse = logits.logsumexp(axis)
+    return logits.softmax(axis).masked_fill((lse == -math.inf).unsqueeze(axis), 0), lse
+
+
+def _attend_into(
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor | None,
+    sinks: torch.Tensor | None,
+    options: Options,
+) -> None:
+    if lse.numel() == 0:
+        return
+    batch, heads, query_len = lse.shape
+    key_len = k.shape[2]
+    wide = torch.promote_types(q.dtype, torch.float32)
+    k, v = (x.to(wide).repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
+    centres = torch.arange(query_len, device=q.device)
+    centres += 0 if options.top_left else key_len - query_len
+    step = max(1, _SCORES_AT_ONCE // (batch * heads * max(1, key_len)))
+    for start in range(0, query_len, step):
+        rows = slice(start, start + step)
+        logits = q[:, :, rows].to(wide) @ k.mT * options.scale
+        if options.softcap is not None:
+            logits = options.softcap * torch.tanh(logits / options.softcap)
+        if mask is not None and mask.dtype == torch.bool:
+            logits.masked_fill_(~mask[:, :, rows], -math.inf)
+        elif mask is not None:
+            logits.add_(mask[:, :, rows]).masked_fill_(mask[:, :, rows] == -math.inf, -math.inf)
+        ahead = torch.arange(key_len, device=q.device) - centres[rows, None]
+        if options.right is not None:
+            logits.masked_fill_(ahead > min(options.right, query_len + key_len), -math.inf)
+        if options.left is not None:
+            logits.masked_fill_(ahead < -min(options.left, query_len + key_len), -math.inf)
+        if sinks is not None:
+            column = sinks.to(wide)[:, None, None].expand(*logits.shape[:3], 1)
+            logits = torch.cat([logits, column], -1)
+        weights, lse[:, :, rows] = weights_and_lse(logits, -1)
+        out[:, :, rows] = weights[..., :key_len] @ v
+
+
+def _spans(side: str, starts: torch.Tensor, tokens: int, longest: int | None) -> list[slice]:
+    offsets = starts.tolist()
+    if offsets[0] != 0 or offsets != sorted(offsets) or offsets[-1] > tokens:
+        raise UnsupportedInput(f"cu_seqlens_{side} must rise from 0 to at most {tokens} tokens")
+    spans = [slice(begin, end) for begin, end in itertools.pairwise(offsets)]
+    if longest is not None and any(span.stop - span.start > longest for span in spans):
+        raise UnsupportedInput(f"with a mask, no sequence may be longer than max_seqlen_{side}")
+    return spans

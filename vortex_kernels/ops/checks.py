@@ -1,0 +1,50 @@
+"""Checks that every operation makes on its tensors."""
+
+from __future__ import annotations
+
+from collections.abc import Mapping
+
+import torch
+
+from vortex_kernels.errors import UnsupportedInput
+
+
+def check_tensors(tensors: Mapping[str, object]) -> None:
+    """All are plain strided tensors, on one CPU or CUDA device."""
+    first: tuple[str, torch.device] | None = None
+    for name, tensor in tensors.items():
+        if not isinstance(tensor, torch.Tensor):
+            raise UnsupportedInput(f"{name} is a {type(tensor).__name__}; accepted: a tensor")
+        if tensor.layout != torch.strided or tensor.is_nested:
+            raise UnsupportedInput(f"{name} is sparse or nested; accepted: a strided tensor")
+        if tensor.device.type not in ("cpu", "cuda"):
+            raise UnsupportedInput(f"{name} is on {tensor.device}; accepted: CUDA or the CPU")
+        first = first or (name, tensor.device)
+        if tensor.device != first[1]:
+            raise UnsupportedInput(f"{name} is on {tensor.device}, but {first[0]} is on {first[1]}")
+
+
+def check_same_dtype(tensors: Mapping[str, torch.Tensor]) -> None:
+    (first_name, first), *others = tensors.items()
+    for name, tensor in others:
+        if tensor.dtype != first.dtype:
+            raise UnsupportedInput(f"{name} is {tensor.dtype}, but {first_name} is {first.dtype}")
+
+
+def check_axes(name: str, tensor: torch.Tensor, *axes: str) -> None:
+    if tensor.dim() != len(axes):
+        raise UnsupportedInput(
+            f"{name} has shape {list(tensor.shape)}; accepted: [{', '.join(axes)}]"
+        )
+
+
+def refuse_gradients(tensors: Mapping[str, torch.Tensor]) -> None:
+    """A result with no gradient function would silently cut the graph."""
+    if not torch.is_grad_enabled():
+        return
+    for name, tensor in tensors.items():
+        if tensor.requires_grad:
+            raise UnsupportedInput(
+                f"{name} requires a gradient, and this operation has no backward pass; "
+                f"call it under torch.no_grad(), or pass {name}.detach()"
+            )
