@@ -1,0 +1,61 @@
+import math
+import os
+import zlib
+
+import pytest
+import torch
+
+from tests.support import DEVICES, Guarded
+
+
+def pytest_runtest_setup(item):
+    needs_hopper = item.get_closest_marker("hopper")
+    if (needs_hopper or item.get_closest_marker("gpu")) and not torch.cuda.is_available():
+        pytest.skip("needs a CUDA GPU")
+    if needs_hopper and torch.cuda.get_device_capability() != (9, 0):
+        pytest.skip("needs a Hopper GPU")
+
+
+@pytest.fixture(scope="session", autouse=True)
+def session_cache(tmp_path_factory):
+    """Keeps the user's cache out of it, unless VORTEX_CACHE_DIR asks for one. Workers share it."""
+    base = tmp_path_factory.getbasetemp()
+    shared = base.parent if "PYTEST_XDIST_WORKER" in os.environ else base
+    with pytest.MonkeyPatch.context() as patch:
+        if "VORTEX_CACHE_DIR" not in os.environ:
+            patch.setenv("VORTEX_CACHE_DIR", str(shared / "kernel-cache"))
+        patch.delenv("VORTEX_NO_COMPILE", raising=False)
+        yield
+
+
+@pytest.fixture(autouse=True)
+def seed(request):
+    """Each test has data of its own, and the same on every run."""
+    torch.manual_seed(zlib.crc32(request.node.nodeid.encode()))
+
+
+@pytest.fixture
+def cache(tmp_path, monkeypatch):
+    """An empty kernel cache."""
+    monkeypatch.setenv("VORTEX_CACHE_DIR", str(tmp_path / "cache"))
+    return tmp_path / "cache"
+
+
+@pytest.fixture(params=DEVICES)
+def device(request):
+    """The CPU runs the reference, and CUDA the kernel. Test names say which."""
+    return request.param
+
+
+@pytest.fixture
+def poisoned_outputs(monkeypatch):
+    """Fills whatever an operation allocates with NaN, and checks the bytes around it afterwards."""
+    allocated = []
+
+    def empty_strided(shape, strides, *, dtype, device):
+        allocated.append(Guarded(math.prod(shape), dtype, device))
+        return allocated[-1].inside.as_strided(shape, strides)
+
+    monkeypatch.setattr(torch, "empty_strided", empty_strided)
+    yield allocated
+    assert all(buffer.guards_intact() for buffer in allocated)

@@ -1,0 +1,52 @@
+import copy
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import vortex_kernels as vk
+from tests.ops.attention.oracle import assert_matches, random_qkv
+from vortex_kernels.integrations import model_new
+
+
+@pytest.mark.parametrize("causal", [False, True])
+def test_means_what_sdpa_means(device, causal):
+    q, k, v = random_qkv(device, queries=130, keys=300)
+    out = vk.ModelNew(causal=causal).to(device)(q, k, v)
+    assert_matches(out, None, q, k, v, causal=causal and "top_left")
+    theirs = F.scaled_dot_product_attention(q, k, v, is_causal=causal)
+    torch.testing.assert_close(out, theirs, atol=1e-2, rtol=1e-2)
+
+
+def test_bakes_in_the_first_four_lengths_only(monkeypatch):
+    static = []
+    monkeypatch.setattr(model_new, "attention", lambda *_, **options: static.append(options["static"]))
+    model = vk.ModelNew()
+    for length in (1, 2, 2, 3, 4, 5, 6, 1):
+        model(*random_qkv("cpu", queries=length))
+    assert static == [True] * 5 + [False, False, True]
+
+
+@pytest.mark.hopper
+def test_a_sweep_of_lengths_makes_a_handful_of_compiles(cache):
+    model = vk.ModelNew(causal=True)
+    q, k, v = random_qkv("cuda", 1, 2, queries=300, dim=48, dtype=torch.float16)
+    for length in range(1, 301):
+        qkv = [x[:, :, :length] for x in (q, k, v)]
+        assert_matches(model(*qkv), None, *qkv, causal="top_left")
+    assert 5 <= len(list(cache.rglob("module.so"))) <= 7
+
+
+def test_is_an_ordinary_module():
+    model = copy.deepcopy(vk.ModelNew(causal=True))
+    assert repr(model) == "ModelNew(causal=True, precision='exact')"
+    assert model.state_dict() == {}
+
+
+def test_bad_arguments():
+    with pytest.raises(vk.UnsupportedInput, match="precision is 'fast'"):
+        vk.ModelNew(precision="fast")
+    with pytest.raises(vk.UnsupportedInput, match="causal is 'bottom_right'"):
+        vk.ModelNew(causal="bottom_right")
+    with pytest.raises(vk.UnsupportedInput, match="q has shape"):
+        vk.ModelNew()(*[torch.ones(3, 3)] * 3)

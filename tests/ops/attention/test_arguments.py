@@ -1,0 +1,126 @@
+"""Bad arguments are refused by name."""
+
+import math
+
+import pytest
+import torch
+
+import vortex_kernels as vk
+from tests.ops.attention.oracle import offsets, random_qkv
+
+BAD_TENSORS = {
+    "q is a list": lambda q, k, v: ([1.0], k, v),
+    "v is a NoneType": lambda q, k, v: (q, k, None),
+    "k is on meta": lambda q, k, v: (q, k.to("meta"), v),
+    "k is sparse": lambda q, k, v: (q, k.to_sparse(), v),
+    "v is torch.float16, but q is torch.bfloat16": lambda q, k, v: (q, k, v.half()),
+    "q is torch.int32": lambda q, k, v: (q.int(), k.int(), v.int()),
+    r"q has shape \[4, 200, 64\]": lambda q, k, v: (q[0], k, v),
+    "v has shape": lambda q, k, v: (q, k, v[:, :, 1:]),
+    "k has head dim 32": lambda q, k, v: (q, k[..., :32], v),
+    "k has 3 heads": lambda q, k, v: (q, k[:, :3], v[:, :3]),
+    "k has a batch of 1": lambda q, k, v: (q, k[:1], v[:1]),
+}
+
+
+@pytest.mark.parametrize("message", BAD_TENSORS)
+def test_bad_tensors(device, message):
+    with pytest.raises(vk.UnsupportedInput, match=message):
+        vk.attention(*BAD_TENSORS[message](*random_qkv(device)))
+
+
+@pytest.mark.parametrize(
+    ("name", "value"),
+    [
+        ("causal", "yes"),
+        ("causal", None),
+        ("scale", math.nan),
+        ("scale", "0.1"),
+        ("scale", torch.tensor(0.1)),
+        ("window", 5),
+        ("window", (-1, -1)),
+        ("window", (1.5, 2)),
+        ("window", {1: 2}),
+        ("softcap", 0.0),
+        ("softcap", math.inf),
+        ("precision", "fp4"),
+        ("kernel", "fastest"),
+        ("return_lse", "no"),
+        ("static", None),
+        ("mask", [[True]]),
+        ("mask", torch.ones(200, 200, dtype=torch.int64)),
+        ("mask", torch.ones(200, 199, dtype=torch.bool)),
+        ("mask", torch.ones(1, 1, 1, 1, 200, dtype=torch.bool)),
+        ("sinks", torch.ones(3)),
+        ("sinks", torch.ones(4, dtype=torch.int32)),
+    ],
+    ids=lambda value: type(value).__name__ if isinstance(value, torch.Tensor) else str(value),
+)
+def test_bad_options(device, name, value):
+    if isinstance(value, torch.Tensor):
+        value = value.to(device)
+    with pytest.raises(vk.UnsupportedInput, match=f"^{name} .*accepted"):
+        vk.attention(*random_qkv(device), **{name: value})
+
+
+@pytest.mark.parametrize("keyword", ["dropout_p", "enable_gqa", "is_causal"])
+def test_unknown_keywords_are_not_dropped(keyword):
+    with pytest.raises(TypeError, match=keyword):
+        vk.attention(*random_qkv("cpu"), **{keyword: True})
+
+
+@pytest.mark.parametrize("name", ["q", "k", "v", "mask", "sinks"])
+def test_a_needed_gradient_raises_even_after_a_call_without(device, name):
+    arguments = dict(zip("qkv", random_qkv(device), strict=True))
+    arguments |= {"mask": torch.zeros(200, device=device), "sinks": torch.zeros(4, device=device)}
+    arguments[name].requires_grad_()
+    with torch.no_grad():
+        assert not vk.attention(**arguments).requires_grad
+    with pytest.raises(vk.UnsupportedInput, match=f"^{name} requires a gradient"):
+        vk.attention(**arguments)
+
+
+def test_a_projection_does_not_silently_lose_its_gradient(device):
+    projection = torch.nn.Linear(64, 64, device=device, dtype=torch.bfloat16)
+    x = random_qkv(device)[0]
+    with pytest.raises(vk.UnsupportedInput, match="gradient"):
+        (x + vk.attention(projection(x), x, x)).sum().backward()
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("shape", "message"),
+    [
+        ({"dtype": torch.float32}, "q is torch.float32"),
+        ({"dim": 264}, "q has head dim 264"),
+        ({"value_dim": 512}, "v has head dim 512"),
+    ],
+)
+def test_cuda_never_falls_back(shape, message):
+    with pytest.raises(vk.UnsupportedInput, match=message):
+        vk.attention(*random_qkv("cuda", **shape))
+
+
+@pytest.mark.hopper
+def test_two_devices():
+    q, k, v = random_qkv("cuda")
+    with pytest.raises(vk.UnsupportedInput, match="v is on cpu, but q is on cuda"):
+        vk.attention(q, k, v.cpu())
+
+
+@pytest.mark.parametrize(
+    ("change", "message"),
+    [
+        (lambda s: {"cu_seqlens_q": None}, "cu_seqlens_q is a NoneType"),
+        (lambda s: {"cu_seqlens_q": s.float()}, "cu_seqlens_q is torch.float32"),
+        (lambda s: {"cu_seqlens_k": s[:2]}, "cu_seqlens_k has 2 entries"),
+        (lambda s: {"max_seqlen_k": s[1]}, "max_seqlen_k is tensor"),
+        (lambda s: {"static": True}, "static is True"),
+    ],
+)
+def test_bad_packing(device, change, message):
+    q = torch.randn(10, 2, 64, device=device).bfloat16()
+    starts = offsets([4, 6], device)
+    packing = {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "max_seqlen_q": 6, "max_seqlen_k": 6}
+    with pytest.raises(vk.UnsupportedInput, match=message):
+        vk.attention_varlen(q, q, q, **packing | change(starts))

@@ -1,0 +1,169 @@
+"""Each option against float64."""
+
+import math
+
+import pytest
+import torch
+import torch.nn.functional as F
+
+import vortex_kernels as vk
+from tests.ops.attention.oracle import check, exact, random_qkv
+from tests.support import same_bits
+
+pytestmark = pytest.mark.usefixtures("poisoned_outputs")
+DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
+
+
+@pytest.mark.hopper
+@DTYPES
+@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("causal", [False, "top_left"])
+@pytest.mark.parametrize("spread", [1, 4])
+def test_error_is_at_most_twice_sdpas(dtype, dim, causal, spread):
+    q, k, v = random_qkv("cuda", heads=8, kv_heads=2, queries=1500, dim=dim, dtype=dtype)
+    q *= spread
+    expected = exact(q, k, v, causal=causal)[0]
+    ours = check(q, k, v, causal=causal)[0] - expected
+    theirs = F.scaled_dot_product_attention(q, k, v, is_causal=bool(causal), enable_gqa=True)
+    assert ours.norm() <= 2 * (theirs - expected).norm()
+    assert ours.abs().max() <= 2 * (theirs - expected).abs().max()
+
+
+@pytest.mark.parametrize("dim", range(8, 257, 8))
+def test_every_head_dim(device, dim):
+    dtype = torch.float16 if dim % 24 == 0 else torch.bfloat16
+    check(*random_qkv(device, queries=300, keys=420, dim=dim, dtype=dtype), causal=dim % 16 == 0)
+
+
+@pytest.mark.parametrize("queries", [3, 300])
+@pytest.mark.parametrize(
+    ("dim", "value_dim"), [(192, 128), (64, 256), (256, 8), (72, 40), (1, 1), (61, 60), (64, 59)]
+)
+def test_value_dim_is_free_and_odd_widths_are_padded(device, queries, dim, value_dim):
+    check(*random_qkv(device, queries=queries, keys=333, dim=dim, value_dim=value_dim), causal=True)
+
+
+@pytest.mark.parametrize("causal", [False, True, "top_left"])
+@pytest.mark.parametrize(
+    ("queries", "keys"), [(2, 5), (5, 2), (1, 5), (129, 700), (700, 129), (256, 256), (70, 1)]
+)
+def test_lengths_and_causal_alignment(device, causal, queries, keys):
+    check(*random_qkv(device, queries=queries, keys=keys, dim=128), causal=causal)
+
+
+def test_causal_true_is_bottom_right_and_top_left_is_sdpas(device):
+    q, k, v = random_qkv(device, queries=1, keys=5)
+    assert same_bits(vk.attention(q, k, v, causal="top_left"), v[:, :, :1])
+    torch.testing.assert_close(vk.attention(q, k, v, causal=True), vk.attention(q, k, v))
+
+
+@pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.parametrize("causal", [False, True])
+def test_more_tiles_than_multiprocessors(device, dim, causal):
+    batch = 7 if device == "cuda" else 1
+    check(*random_qkv(device, batch, 12, 4, queries=650, keys=777, dim=dim), causal=causal)
+
+
+@pytest.mark.parametrize(
+    ("queries", "keys", "causal"), [(512, 512, False), (300, 441, True), (1, 4096, False)]
+)
+def test_static_lengths(device, queries, keys, causal):
+    check(*random_qkv(device, queries=queries, keys=keys, dim=128), causal=causal, static=True)
+
+
+@pytest.mark.parametrize("causal", [False, True, "top_left"])
+@pytest.mark.parametrize(
+    "window", [(0, 0), (100, 0), (37, 300), (None, 5), (130, None), [10**12, 10**12]]
+)
+@pytest.mark.parametrize(("queries", "keys"), [(600, 750), (750, 600)])
+def test_window(device, causal, window, queries, keys):
+    check(*random_qkv(device, 1, queries=queries, keys=keys), causal=causal, window=window)
+
+
+@pytest.mark.parametrize("softcap", [0.5, 30.0, 1e6])
+def test_softcap(device, softcap):
+    q, k, v = random_qkv(device, dim=128, queries=300)
+    check(q * 8, k, v, softcap=softcap, causal=True)
+
+
+@pytest.mark.parametrize("sink_dtype", [torch.float32, torch.bfloat16])
+@pytest.mark.parametrize(("queries", "keys"), [(300, 200), (1, 9000)])
+def test_sinks(device, sink_dtype, queries, keys):
+    sinks = torch.tensor([-math.inf, -200, -1, 0, 3, 8, 12, 40], device=device, dtype=sink_dtype)
+    check(*random_qkv(device, 1, 8, 2, queries, keys), sinks=sinks, causal=True)
+
+
+MASK_SHAPES = [
+    (2, 1, 1, 442), (2, 4, 300, 442), (300, 442), (4, 1, 442), (442,), (2, 1, 300, 1), (),
+]  # fmt: skip
+
+
+@pytest.mark.parametrize("shape", MASK_SHAPES, ids=str)
+@pytest.mark.parametrize("kind", [torch.bool, torch.bfloat16, torch.float32], ids=str)
+def test_masks_broadcast(device, shape, kind):
+    mask = torch.rand(shape, device=device) > 0.3
+    if kind != torch.bool:
+        mask = torch.randn(shape, device=device).masked_fill(~mask, -math.inf).to(kind)
+    check(*random_qkv(device, kv_heads=2, queries=300, keys=442), mask=mask)
+
+
+@pytest.mark.parametrize("additive", [False, True])
+@pytest.mark.parametrize("queries", [1, 260])
+@pytest.mark.parametrize("dim", [64, 128, 256])
+def test_key_padding_on_either_side(device, additive, queries, dim):
+    keys = torch.arange(9001, device=device)
+    spans = [(0, 9001), (0, 130), (8500, 9001), (0, 0), (4090, 4100)]
+    mask = torch.stack([(keys >= begin) & (keys < end) for begin, end in spans])[:, None, None]
+    if additive:
+        mask = torch.zeros_like(mask, dtype=torch.bfloat16).masked_fill(~mask, -math.inf)
+    check(*random_qkv(device, len(spans), 2, 1, queries, 9001, dim), mask=mask)
+
+
+@pytest.mark.hopper
+def test_hidden_blocks_are_never_read():
+    q, k, v = random_qkv("cuda", queries=300, keys=6000)
+    mask = torch.ones(6000, dtype=torch.bool, device="cuda")
+    mask[300:5000] = False
+    expected, _ = check(q, k, v, mask=mask)
+    v[:, :, 600:4700] = math.nan
+    assert same_bits(vk.attention(q, k, v, mask=mask), expected)
+
+
+@pytest.mark.parametrize("layout", ["transposed", "expanded", "odd length", "offset", "sliced"])
+def test_mask_layouts(device, layout):
+    keys = 441 if layout == "odd length" else 442
+    noise = torch.rand(2, 4, 450, 450, device=device) > 0.5
+    mask = {
+        "transposed": noise.mT[..., :300, :keys],
+        "expanded": noise[:, :1, :1, :keys].expand(2, 4, 300, keys),
+        "odd length": noise[..., :300, :keys].contiguous(),
+        "offset": noise[..., :300, 1 : keys + 1],
+        "sliced": noise[..., :300, :keys],
+    }[layout]
+    check(*random_qkv(device, queries=300, keys=keys), mask=mask)
+
+
+def test_block_sparse_mask(device):
+    blocks = torch.rand(2, 4, 5, 24, device=device) > 0.6
+    mask = blocks.repeat_interleave(192, 2).repeat_interleave(256, 3)[..., :900, :6000]
+    check(*random_qkv(device, queries=900, keys=6000), mask=mask)
+
+
+@pytest.mark.parametrize(("heads", "kv_heads"), [(32, 8), (7, 1), (4, 4), (71, 1), (128, 1)])
+@pytest.mark.parametrize(("queries", "keys"), [(1, 5000), (5, 100), (40, 3000)])
+def test_short_queries_pack_heads_and_split_keys(device, heads, kv_heads, queries, keys):
+    check(*random_qkv(device, 1, heads, kv_heads, queries, keys, dim=128), causal=True)
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(3, 4000), (50, 700), (400, 700)])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_all_options_together(device, queries, keys, dim):
+    check(
+        *random_qkv(device, 2, 6, 2, queries, keys, dim),
+        causal=True,
+        scale=0.3,
+        window=(keys // 2, None),
+        softcap=20.0,
+        sinks=torch.randn(6, device=device),
+        mask=torch.randn(2, 6, queries, keys, device=device),
+    )

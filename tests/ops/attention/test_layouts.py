@@ -1,0 +1,201 @@
+"""Strides, sizes, streams and graphs."""
+
+import concurrent.futures
+
+import pytest
+import torch
+
+import vortex_kernels as vk
+from tests.ops.attention.oracle import assert_matches, check, random_qkv
+from tests.support import needs_gpu_memory, run_python, same_bits
+
+
+def extra_bytes(call):
+    """The most GPU memory that `call` holds at once, less that of its result."""
+    call()
+    torch.cuda.reset_peak_memory_stats()
+    before = torch.cuda.memory_allocated()
+    out = call()
+    return torch.cuda.max_memory_allocated() - before - out.numel() * out.element_size()
+
+
+def shifted(tensor):
+    buffer = tensor.new_empty(tensor.numel() + 1)
+    return buffer[1:].view(tensor.shape).copy_(tensor)
+
+
+def transposed(tensor):
+    return tensor.mT.contiguous().mT
+
+
+LAYOUTS = {
+    "one element in": lambda q, k, v: (shifted(q), shifted(k), shifted(v)),
+    "expanded heads": lambda q, k, v: (q, k[:, :1].expand_as(k), v[:, :1].expand_as(v)),
+    "expanded batch": lambda q, k, v: (q[:1].expand_as(q), k[:1].expand_as(k), v),
+    "expanded tokens": lambda q, k, v: (q, k[:, :, :1].expand_as(k), v[:, :, :1].expand_as(v)),
+    "expanded columns": lambda q, k, v: (q, k, v[..., :1].expand_as(v)),
+    "expanded and shifted": lambda q, k, v: (q, shifted(k)[:1].expand_as(k), v),
+    "v transposed": lambda q, k, v: (q, k, transposed(v)),
+    "q transposed": lambda q, k, v: (transposed(q), k, v),
+    "every other token": lambda q, k, v: (q[:, :, ::2], k[:, :, ::2], v[:, :, 1::2]),
+    "odd stride on size 1": lambda *qkv: [
+        x[:1].as_strided((1, *x.shape[1:]), (3, *x.stride()[1:])) for x in qkv
+    ],
+}
+
+
+@pytest.mark.parametrize("layout", LAYOUTS)
+def test_layouts(device, layout, poisoned_outputs):
+    check(*LAYOUTS[layout](*random_qkv(device)), causal=True)
+
+
+def test_alignment_is_checked_on_every_call(device):
+    q, k, v = random_qkv(device)
+    assert same_bits(vk.attention(q, k, v), vk.attention(shifted(q), k, shifted(v)))
+
+
+@pytest.mark.parametrize("order", [(0, 1, 2, 3), (0, 2, 1, 3), (2, 0, 1, 3), (0, 1, 3, 2)])
+def test_output_follows_qs_memory_order(device, order):
+    q, k, v = random_qkv(device, value_dim=32)
+    q = q.permute(order).contiguous().permute([order.index(axis) for axis in range(4)])
+    out, lse = check(q, k, v)
+    assert out.permute(order).is_contiguous()
+    assert lse.is_contiguous()
+
+
+@pytest.mark.hopper
+def test_slices_of_a_fused_projection_are_not_copied():
+    fused = torch.randn(2, 512, 3, 4, 64, device="cuda").bfloat16()
+    q, k, v = (x.transpose(1, 2) for x in fused.unbind(2))
+    check(q, k, v)
+    assert extra_bytes(lambda: vk.attention(q, k, v)) == 0
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("tokens", [16_384, 163_840])
+def test_extra_memory_is_small_beside_the_output(tokens):
+    q, k, v = random_qkv("cuda", 1, 4, queries=tokens, dim=128)
+    padding = (torch.arange(tokens, device="cuda") < tokens - 999).expand(1, 4, tokens, tokens)
+    assert extra_bytes(lambda: vk.attention(q, k, v, causal=True)) == 0
+    assert extra_bytes(lambda: vk.attention(q, k, v, mask=padding)) <= tokens // 16
+
+
+@pytest.mark.parametrize(("batch", "heads", "queries"), [(0, 2, 9), (2, 0, 9), (2, 2, 0)])
+def test_empty_input_compiles_and_launches_nothing(device, cache, batch, heads, queries):
+    q, k, v = random_qkv(device, batch, heads, queries=queries, keys=7, dim=56, value_dim=24)
+    out, lse = vk.attention(q, k, v, return_lse=True)
+    assert (out.shape, lse.shape) == ((batch, heads, queries, 24), (batch, heads, queries))
+    assert not cache.exists()
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("batch", "heads"), [(65_536, 1), (1, 65_536)])
+def test_batch_or_heads_of_65536(batch, heads, poisoned_outputs):
+    q, k, v = random_qkv("cuda", batch, heads, queries=3, keys=5)
+    check(q, k, v)
+    check(q, k, v, mask=torch.rand(batch, heads, 1, 5, device="cuda") > 0.3)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_strides_of_2_to_the_30(axis):
+    needs_gpu_memory(8)
+    strides = [576, 192, 64, 1]
+    strides[axis] = 2**30
+    buffer = torch.empty(2**31 + 2**13, dtype=torch.bfloat16, device="cuda")
+    q, k, v = (buffer.as_strided((3, 3, 3, 64), strides, 2048 * i).normal_() for i in range(3))
+    mask = torch.empty(2**31 + 2**13, dtype=torch.bool, device="cuda")
+    mask = mask.as_strided((3, 3, 3, 3), strides).bernoulli_(0.7)
+    check(q, k, v, mask=mask)
+
+
+@pytest.mark.hopper
+def test_output_of_more_than_2_to_the_31_elements():
+    needs_gpu_memory(10)
+    q, k, v = random_qkv("cuda", 1, 4, queries=4100, keys=16, dim=128)
+    out = vk.attention(*(x.expand(1030, -1, -1, -1) for x in (q, k, v)))
+    assert out.numel() > 2**31
+    assert_matches(out[-1:], None, q, k, v)
+
+
+CALLS = {
+    "claimed tiles": ({"batch": 8, "heads": 16, "queries": 600}, {"causal": True}),
+    "split keys": ({"batch": 1, "heads": 8, "kv_heads": 2, "queries": 1, "keys": 9000}, {}),
+}
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("call", CALLS)
+def test_streams_running_at_once(call):
+    shape, options = CALLS[call]
+    inputs = [random_qkv("cuda", **shape) for _ in range(3)]
+    expected = [check(*qkv, **options)[0] for qkv in inputs]
+    torch.cuda.synchronize()
+    results = []
+    for qkv in inputs:
+        with torch.cuda.stream(torch.cuda.Stream()):
+            torch.cuda._sleep(5_000_000)
+            late = [x.clone() for x in qkv]  # Not ready, for a kernel on any other stream.
+            results.append([vk.attention(*late, **options) for _ in range(10)])
+    torch.cuda.synchronize()
+    for outs, out in zip(results, expected, strict=True):
+        assert all(same_bits(each, out) for each in outs)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("call", CALLS)
+def test_graph_replay_sees_new_inputs(call):
+    shape, options = CALLS[call]
+    q, k, v = random_qkv("cuda", **shape)
+    mask = torch.ones(k.shape[2], dtype=torch.bool, device="cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = vk.attention(q, k, v, mask=mask, **options)
+    for hidden in (0, 300, 150):
+        for tensor in (q, k, v):
+            tensor.normal_()
+        mask[:] = torch.arange(k.shape[2], device="cuda") >= hidden
+        graph.replay()
+        assert same_bits(out, check(q, k, v, mask=mask, **options)[0])
+
+
+@pytest.mark.hopper
+def test_each_call_sees_the_result_of_the_one_before():
+    def chain(between):
+        q = start
+        for _ in range(20):
+            q = vk.attention(q * 8 if between else q, k, v, scale=0.125 if between else 1.0)
+        return q
+
+    start, k, v = random_qkv("cuda", 1, 2, queries=64, keys=4000)
+    assert same_bits(chain(between=False), chain(between=True))
+
+
+@pytest.mark.hopper
+def test_first_call_of_a_process_during_graph_capture(cache):
+    script = """
+import torch, vortex_kernels as vk
+q = torch.randn(8, 16, 600, 64, device="cuda").bfloat16()
+graph = torch.cuda.CUDAGraph()
+with torch.cuda.graph(graph):
+    out = vk.attention(q, q, q, causal=True)
+graph.replay()
+assert torch.equal(out, vk.attention(q, q, q, causal=True))
+"""
+    assert "compiling" in run_python("-c", script).stderr
+
+
+@pytest.mark.hopper
+def test_call_from_a_new_thread():
+    q, k, v = random_qkv("cuda")
+    expected, _ = check(q, k, v)
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert same_bits(pool.submit(vk.attention, q, k, v).result(), expected)
+
+
+def test_under_torch_compile(device):
+    def block(q, k, v):
+        return vk.attention(q * 2, k, v, causal=True) + 1
+
+    q, k, v = random_qkv(device)
+    assert same_bits(torch.compile(block, backend="eager")(q, k, v), block(q, k, v))

@@ -1,0 +1,126 @@
+import math
+
+import pytest
+import torch
+
+import vortex_kernels as vk
+from tests.ops.attention.oracle import check_packed, offsets
+from tests.support import run_python, same_bits
+
+pytestmark = pytest.mark.usefixtures("poisoned_outputs")
+
+LENGTHS = {
+    "mixed": ([300, 0, 1, 128, 129, 0, 700, 64], [300, 0, 1, 128, 129, 0, 700, 64]),
+    "queries and keys differ": ([5, 200, 0, 130, 40], [900, 3, 77, 0, 256]),
+    "decode": ([1, 1, 1], [9000, 1, 4000]),
+    "many": ([i * 37 % 150 for i in range(90)], [i * 53 % 170 for i in range(90)]),
+    "one token": ([1], [1]),
+    "no keys": ([4, 90], [0, 0]),
+}
+
+
+def packed_qkv(device, queries, keys, heads=4, kv_heads=2, dim=64, value_dim=None):
+    shapes = (queries, heads, dim), (keys, kv_heads, dim), (keys, kv_heads, value_dim or dim)
+    return [torch.randn(shape, device=device).bfloat16() for shape in shapes]
+
+
+@pytest.mark.parametrize("lengths", LENGTHS)
+@pytest.mark.parametrize("causal", [False, True, "top_left"])
+def test_sequences(device, lengths, causal):
+    queries, keys = LENGTHS[lengths]
+    check_packed(*packed_qkv(device, sum(queries), sum(keys)), queries, keys, causal=causal)
+
+
+@pytest.mark.parametrize(("dim", "value_dim"), [(128, 128), (192, 128), (80, 80), (30, 30)])
+def test_widths(device, dim, value_dim):
+    queries, keys = LENGTHS["mixed"]
+    qkv = packed_qkv(device, sum(queries), sum(keys), dim=dim, value_dim=value_dim)
+    check_packed(*qkv, queries, keys, causal=True)
+
+
+@pytest.mark.parametrize("lengths", ["queries and keys differ", "decode"])
+def test_all_options_together(device, lengths):
+    queries, keys = LENGTHS[lengths]
+    check_packed(
+        *packed_qkv(device, sum(queries), sum(keys)),
+        queries,
+        keys,
+        window=(max(keys) // 2, 20),
+        softcap=10.0,
+        sinks=torch.randn(4, device=device),
+        mask=torch.rand(len(keys), 4, max(queries), max(keys), device=device) > 0.3,
+    )
+
+
+def test_slices_of_a_fused_projection(device):
+    lengths = [100, 333]
+    q, k, v = torch.randn(433, 3, 4, 64, device=device).bfloat16().unbind(1)
+    check_packed(q, k, v, lengths, lengths, causal=True)
+
+
+def test_nan_in_one_sequence_stays_there(device):
+    lengths = [70, 50, 200]
+    q, k, v = packed_qkv(device, 320, 320)
+    expected, _ = check_packed(q, k, v, lengths, lengths)
+    for tensor in (q, k, v):
+        tensor[70:120] = math.nan
+    starts = offsets(lengths, device)
+    out = vk.attention_varlen(q, k, v, starts, starts, 200, 200)
+    assert same_bits(out[:70], expected[:70])
+    assert same_bits(out[120:], expected[120:])
+
+
+@pytest.mark.parametrize("lengths", ["mixed", "decode"])
+def test_rows_after_the_last_sequence_are_zero(device, lengths):
+    queries, keys = LENGTHS[lengths]
+    out, lse = check_packed(*packed_qkv(device, sum(queries) + 70, sum(keys) + 9), queries, keys)
+    assert (out[-70:] == 0).all()
+    assert (lse[-70:] == -math.inf).all()
+
+
+def test_no_sequences(device):
+    none = offsets([], device)
+    assert vk.attention_varlen(*packed_qkv(device, 0, 0), none, none, 0, 0).shape == (0, 4, 64)
+
+
+@pytest.mark.parametrize("stated", [0, 1, 10**6])
+def test_int64_offsets_and_a_wrong_maximum_give_the_right_result(device, stated):
+    lengths = [300, 20]
+    q, k, v = packed_qkv(device, 320, 320)
+    starts = offsets(lengths, device, torch.int64)
+    out = vk.attention_varlen(q, k, v, starts, starts, stated, stated)
+    torch.testing.assert_close(out, check_packed(q, k, v, lengths, lengths)[0], atol=8e-3, rtol=8e-3)
+
+
+@pytest.mark.hopper
+def test_graph_replay_sees_new_lengths():
+    """Capture also proves that nothing synchronises with the host."""
+    q, k, v = packed_qkv("cuda", 1000, 1000)
+    starts = offsets([500, 250, 250], "cuda")
+    graph = torch.cuda.CUDAGraph()
+    with torch.cuda.graph(graph):
+        out = vk.attention_varlen(q, k, v, starts, starts, 500, 500, causal=True)
+    lengths = [3, 497, 500]
+    starts.copy_(offsets(lengths, "cuda"))
+    graph.replay()
+    assert same_bits(out, check_packed(q, k, v, lengths, lengths, causal=True)[0])
+
+
+@pytest.mark.parametrize("bad", [[0, 90, 40, 100], [0, 50, 60, 101], [5, 50, 60, 100]], ids=str)
+def test_the_reference_refuses_bad_offsets(bad):
+    good = offsets([50, 10, 40], "cpu")
+    with pytest.raises(vk.UnsupportedInput, match="cu_seqlens_k must rise"):
+        vk.attention_varlen(*packed_qkv("cpu", 100, 100), good, torch.tensor(bad), 50, 50)
+
+
+@pytest.mark.hopper
+def test_bad_offsets_stop_the_device():
+    script = """
+import torch, vortex_kernels as vk
+q = torch.randn(100, 2, 64, device="cuda").bfloat16()
+good, bad = (torch.tensor(x, device="cuda").int() for x in ([0, 50, 100], [0, 50, 101]))
+vk.attention_varlen(q, q, q, good, bad, 100, 100).sum().item()
+"""
+    done = run_python("-c", script, check=False)
+    assert done.returncode != 0
+    assert "cu_seqlens_k must rise" in done.stderr + done.stdout
