@@ -8,6 +8,11 @@ import torch
 from tests.support import DEVICES, Guarded
 
 
+def pytest_configure():
+    if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
+        torch.set_num_threads(1)
+
+
 def pytest_runtest_setup(item):
     needs_hopper = item.get_closest_marker("hopper")
     if (needs_hopper or item.get_closest_marker("gpu")) and not torch.cuda.is_available():

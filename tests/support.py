@@ -9,7 +9,10 @@ import pytest
 import torch
 
 ROOT = Path(__file__).resolve().parents[1]
-DEVICES = [pytest.param("cpu", id="reference"), pytest.param("cuda", marks=pytest.mark.hopper, id="kernel")]
+DEVICES = [
+    pytest.param("cpu", id="reference"),
+    pytest.param("cuda", marks=pytest.mark.hopper, id="kernel"),
+]
 
 
 class Guarded:

@@ -6,9 +6,9 @@
 namespace attention {
 
 enum BlockKind : uint8_t {
-  kHidden = 0,       // no score counts
-  kHasVisible = 1,   // alone: the mask changes nothing here
-  kNeedsMask = 2,    // some score is hidden or biased
+  kHidden = 0,      // no score counts
+  kHasVisible = 1,  // alone: the mask changes nothing here
+  kNeedsMask = 2,   // some score is hidden or biased
 };
 
 }  // namespace attention

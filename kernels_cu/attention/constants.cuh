@@ -26,15 +26,13 @@ constexpr int MASK_RUN = 1;  // keys read at once: 2 or 1, or 0 where one value 
 constexpr int TILE_ROWS = 128;
 constexpr int TILE_KEYS = 128;
 constexpr int PACKED_HEADS = 1;  // query heads of one GQA group that share a tile
-constexpr bool SPLIT = false;    // a tile covers part of the keys, and writes an fp32 partial result
+constexpr bool SPLIT = false;  // a tile covers part of the keys, and writes an fp32 partial result
 
 // The Hopper pipeline.
-constexpr int STAGES = 2;        // buffers for K, and as many for V
+constexpr int STAGES = 2;  // buffers for K, and as many for V
 constexpr int QUERY_STAGES = 1;
-constexpr int CLUSTER = 1;       // thread blocks that share each load of K and V
-constexpr bool QUERY_IN_REGISTERS = false;
-constexpr bool OVERLAP = true;   // a block's softmax runs under the previous block's P * V
-constexpr bool TAKE_TURNS = true;  // warpgroups start their products in a fixed order
+constexpr bool OVERLAP = true;         // a block's softmax runs under the previous block's P * V
+constexpr bool TAKE_TURNS = true;      // warpgroups start their products in a fixed order
 constexpr bool STAGED_OUTPUT = false;  // the output leaves through shared memory and TMA
 constexpr bool STREAMED_KEYS = false;  // K and V are read once, so L2 need not keep them
 #endif

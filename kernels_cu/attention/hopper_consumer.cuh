@@ -21,16 +21,16 @@ class Consumer {
     // The band may leave this warpgroup fewer blocks than the tile as a whole.
     const BlockRanges ranges = blocks_of(problem_, tile, 64 * group(), 64);
     BlockWalk walk(problem_, tile);
-    const int end = vortex::warp_uniform(
-        tile.has_row(64 * group()) ? min(ranges.touched.end, walk.end()) : 0);
+    const int end =
+        vortex::warp_uniform(tile.has_row(64 * group()) ? min(ranges.touched.end, walk.end()) : 0);
     inner_ = {vortex::warp_uniform(ranges.inner.begin), vortex::warp_uniform(ranges.inner.end)};
     if (LEFT_BOUND) skip_until(min(vortex::warp_uniform(ranges.touched.begin), end), walk, tile);
 
     Accumulator output = {};
     Softmax softmax(problem_);
-    take_queries();
+    shared_.query_ring.wait_full(query_at_);
     if (walk.block() >= end) {
-      if (!QUERY_IN_REGISTERS) shared_.query_ring.release(query_at_);
+      shared_.query_ring.release(query_at_);
     } else if constexpr (OVERLAP) {
       attend_overlapped(output, softmax, walk, end, tile);
     } else {
@@ -39,7 +39,8 @@ class Consumer {
     skip_until(walk.end(), walk, tile);
 
     normalise(output, softmax, problem_, tile, first_row());
-    if constexpr (STAGED_OUTPUT) {
+    // TMA stops at the end of the tensor, but not at the end of a packed sequence.
+    if (STAGED_OUTPUT && (!VARLEN || tile.has_row(16 * warp_ + 15))) {
       store_through_shared(output, tile);
     } else {
       store_from_registers(output, problem_, tile, first_row());
@@ -47,7 +48,6 @@ class Consumer {
   }
 
  private:
-  static constexpr int kQuerySteps = ceil_div(HEAD_DIM, 16);
   static constexpr int kKeySteps = TILE_KEYS / 16;
   using Scores = float[TILE_KEYS / 2];
   using Weights = uint32_t[kKeySteps][4];
@@ -58,7 +58,6 @@ class Consumer {
     do {
       Scores scores;
       Weights weights;
-      wait_keys();
       start_scores(scores);
       pass_turn();
       finish_scores<0>(scores, softmax, walk, end, tile);
@@ -74,25 +73,18 @@ class Consumer {
     Weights weights;
     {
       Scores scores;
-      wait_keys();
       start_scores(scores);
       pass_turn();
       finish_scores<0>(scores, softmax, walk, end, tile);
       round_weights(weights, scores);
-      if (!(TUNE & 1) && walk.block() < end) wait_keys();
     }
     while (walk.block() < end) {
       Scores scores;
-      if (TUNE & 1) wait_keys();
       start_scores(scores);
-      if (TUNE & 2) pass_turn();
       start_output(output, weights);
-      if (!(TUNE & 2)) pass_turn();
+      pass_turn();
       finish_scores<1>(scores, softmax, walk, end, tile);
       vortex::pin(scores);
-      // This wait belongs to the next block. Here, its branch stops ptxas from hoisting the wait
-      // for P V above the exponentials that are meant to run under it.
-      if (!(TUNE & 1) && walk.block() < end) wait_keys();
       finish_output(output);
       softmax.rescale(output);
       round_weights(weights, scores);
@@ -101,34 +93,17 @@ class Consumer {
     finish_output(output);
   }
 
-  __device__ void take_queries() {
-    shared_.query_ring.wait_full(query_at_);
-    if constexpr (QUERY_IN_REGISTERS) {
-#pragma unroll
-      for (int step = 0; step < kQuerySteps; ++step) {
-        shared_.queries[query_at_.stage].load_fragment(queries_[step], 16 * warp_, 16 * step);
-      }
-      vortex::pin(queries_);
-      __syncwarp();
-      shared_.query_ring.release(query_at_);
-    }
-  }
-
-  __device__ void wait_keys() { shared_.key_ring.wait_full(key_at_); }
-
+  // Q stays in shared memory. Held in registers, ptxas 13.0 can let P overwrite it.
   __device__ void start_scores(Scores& scores) {
     const vortex::SharedOperand queries(shared_.queries[query_at_.stage], 64 * group());
     const vortex::SharedOperand keys(shared_.keys[key_at_.stage]);
+    shared_.key_ring.wait_full(key_at_);
     wait_turn();
     vortex::wgmma_begin();
 #pragma unroll
-    for (int step = 0; step < kQuerySteps; ++step) {
-      const uint64_t key_columns = keys.descriptor(0, 16 * step);
-      if constexpr (QUERY_IN_REGISTERS) {
-        vortex::wgmma<T, false>(scores, queries_[step], key_columns, step > 0);
-      } else {
-        vortex::wgmma<T, false>(scores, queries.descriptor(0, 16 * step), key_columns, step > 0);
-      }
+    for (int column = 0; column < HEAD_DIM; column += 16) {
+      vortex::wgmma<T, false>(scores, queries.descriptor(0, column), keys.descriptor(0, column),
+                              column > 0);
     }
     vortex::wgmma_commit();
   }
@@ -142,8 +117,8 @@ class Consumer {
     walk.advance(problem_, tile);
     vortex::wgmma_wait<Pending>();
     vortex::pin(scores);
-    shared_.key_ring.release<CLUSTER>(key_at_);
-    if (!QUERY_IN_REGISTERS && walk.block() >= end) shared_.query_ring.release(query_at_);
+    shared_.key_ring.release(key_at_);
+    if (walk.block() >= end) shared_.query_ring.release(query_at_);
 
     scale_first(scores, problem_);
     if (needs_mask) apply_mask_tensor(scores, problem_, tile, first_row(), block);
@@ -177,7 +152,7 @@ class Consumer {
   __device__ void finish_output(Accumulator& output) {
     vortex::wgmma_wait<0>();
     vortex::pin(output);
-    shared_.value_ring.release<CLUSTER>(value_at_);
+    shared_.value_ring.release(value_at_);
   }
 
   // Goes through the barriers of blocks that only other warpgroups need.
@@ -186,16 +161,16 @@ class Consumer {
     for (; walk.block() < end; walk.advance(problem_, tile)) {
       wait_turn();
       pass_turn();
-      wait_keys();
-      shared_.key_ring.release<CLUSTER>(key_at_);
+      shared_.key_ring.wait_full(key_at_);
+      shared_.key_ring.release(key_at_);
       shared_.value_ring.wait_full(value_at_);
-      shared_.value_ring.release<CLUSTER>(value_at_);
+      shared_.value_ring.release(value_at_);
     }
   }
 
   __device__ void store_through_shared(const Accumulator& output, const Tile& tile) {
     OutputTile& staging = shared_.output_tile(warp_);
-    vortex::wait_tma_stores_read();
+    vortex::wait_for_stores();
     __syncwarp();
 #pragma unroll
     for (int column = 0; column < VALUE_DIM; column += 16) {
@@ -207,16 +182,10 @@ class Consumer {
       }
       staging.store_fragment(fragment, 0, column);
     }
-    vortex::fence_before_tma_store();
+    vortex::publish_shared_writes();
     __syncwarp();
     if (vortex::elect_one()) {
-#pragma unroll
-      for (int column = 0; column < VALUE_DIM; column += OutputTile::kPanelColumns) {
-        vortex::tma_store(parameters_.output_map,
-                          {column, tile.head, tile.query_of(16 * warp_), tile.batch},
-                          staging.address() + OutputTile::offset(0, column));
-      }
-      vortex::commit_tma_stores();
+      parameters_.output.store(staging, {tile.head, output_query(tile, 16 * warp_), tile.batch});
     }
   }
 
@@ -241,7 +210,6 @@ class Consumer {
   vortex::RingPosition<STAGES> key_at_;
   vortex::RingPosition<STAGES> value_at_;
   Range inner_;
-  uint32_t queries_[kQuerySteps][4];
 };
 
 }  // namespace attention

@@ -15,22 +15,19 @@ constexpr int kThreads = 128 * (1 + kConsumerGroups);
 constexpr int kTileStages = 4;
 
 static_assert(TILE_ROWS % 64 == 0 && TILE_KEYS % 16 == 0 && STAGES >= 2);
-static_assert(CLUSTER == 1 || !(LEFT_BOUND || RIGHT_BOUND || MASK || VARLEN),
-              "the blocks of a cluster must walk the same keys");
-static_assert(!STAGED_OUTPUT || !(VARLEN || SPLIT || PACKED_HEADS > 1),
-              "a staged store writes whole runs of 16 queries");
+static_assert(!STAGED_OUTPUT || !(SPLIT || PACKED_HEADS > 1), "a staged store writes 16 queries");
 
 using QueryTile = vortex::SwizzledTile<TILE_ROWS, HEAD_DIM>;
 using KeyTile = vortex::SwizzledTile<TILE_KEYS, HEAD_DIM>;
 using ValueTile = vortex::SwizzledTile<TILE_KEYS, VALUE_DIM>;
 using OutputTile = vortex::SwizzledTile<16, VALUE_DIM>;  // one for each warp
 
-// The maps' axes are (column, head, token, batch).
+// The maps' axes are (head, token, batch).
 struct Parameters {
-  CUtensorMap query_map;
-  CUtensorMap key_map;
-  CUtensorMap value_map;
-  CUtensorMap output_map;
+  vortex::TileMap<QueryTile> queries;
+  vortex::TileMap<KeyTile> keys;
+  vortex::TileMap<ValueTile> values;
+  vortex::TileMap<OutputTile> output;
   Problem problem;
 };
 
@@ -49,10 +46,23 @@ struct Shared {
   __device__ void init_barriers() {
     tile_ring.init(kConsumerWarps + 2);  // the loaders of K and V read it too
     query_ring.init(kConsumerWarps);
-    key_ring.init(kConsumerWarps * CLUSTER);
-    value_ring.init(kConsumerWarps * CLUSTER);
+    key_ring.init(kConsumerWarps);
+    value_ring.init(kConsumerWarps);
     tile_nearly_loaded.init(1);
     vortex::publish_barriers();
+  }
+
+  // A product takes 16 columns at a time, so it may read 8 that no load writes.
+  __device__ void clear_spare_columns() {
+    if constexpr (HEAD_DIM % 16 != 0) {
+      for (int row = threadIdx.x; row < QUERY_STAGES * TILE_ROWS; row += kThreads) {
+        queries[row / TILE_ROWS].clear_chunk(row % TILE_ROWS, HEAD_DIM);
+      }
+      for (int row = threadIdx.x; row < STAGES * TILE_KEYS; row += kThreads) {
+        keys[row / TILE_KEYS].clear_chunk(row % TILE_KEYS, HEAD_DIM);
+      }
+      vortex::publish_shared_writes();
+    }
   }
 
   __device__ OutputTile& output_tile(int warp) {

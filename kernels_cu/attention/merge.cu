@@ -92,7 +92,7 @@ VORTEX_ENTRY cudaError_t merge(vortex::View<T, 4> out, vortex::OptionalView<floa
   const int64_t runs = out.size[0] * out.size[1] * out.size[2] * (out.size[3] / RUN);
   const int64_t blocks = vortex::ceil_div<int64_t>(runs, kThreads);
   if (blocks > INT32_MAX) return cudaErrorInvalidValue;
-  return vortex::launch<merge_kernel>({dim3(blocks), kThreads, 0, 1, /*overlap_previous=*/true},
+  return vortex::launch<merge_kernel>({dim3(blocks), kThreads, 0, /*overlap_previous=*/true},
                                       stream, Merge{out, lse, first, first_lse, rest, rest_lse});
 }
 

@@ -43,12 +43,13 @@ struct Problem {
 
   int splits;
   int heads_per_section;
+  int heads_in_last_section;
   // Null hands tiles out in rotation. Otherwise zero, and zero again when the kernel ends.
   unsigned* tile_counter;
 };
 
 struct Tile {
-  int batch;  // negative: there are no more tiles
+  int batch;     // negative: there are no more tiles
   int sequence;  // the batch, or which packed sequence
   int head;
   int kv_head;

@@ -1,7 +1,8 @@
 // The order in which a persistent grid takes tiles.
 //
 // Heads are taken a section at a time, so that the K and V in use fit in L2. Within a section the
-// last rows go first: under a causal mask they are the longest, and the short ones fill the gaps.
+// last rows go first: under a causal mask they are the longest. The last section is larger, so that
+// it has enough short tiles to bring all SMs to the end together.
 #pragma once
 
 #include "mask.cuh"
@@ -15,14 +16,14 @@ __host__ __device__ inline int slot_of(int sequence, unsigned query_start) {
   return query_start / kTileQueries + sequence;
 }
 
-// The blocks of a cluster take neighbouring row tiles, as one unit of work.
-__host__ __device__ inline int row_units(const Problem& problem) {
+__host__ __device__ inline int row_tiles(const Problem& problem) {
   if (VARLEN) return slot_of(problem.batch, problem.query_len);
-  return ceil_div(QUERY_LEN ? QUERY_LEN : problem.query_len, CLUSTER * kTileQueries);
+  return ceil_div(QUERY_LEN ? QUERY_LEN : problem.query_len, kTileQueries);
 }
 
+// A unit of work is a tile, or an empty slot.
 __host__ __device__ inline int unit_count(const Problem& problem) {
-  return (VARLEN ? 1 : problem.batch) * (problem.heads / PACKED_HEADS) * row_units(problem) *
+  return (VARLEN ? 1 : problem.batch) * (problem.heads / PACKED_HEADS) * row_tiles(problem) *
          (SPLIT ? problem.splits : 1);
 }
 
@@ -32,10 +33,10 @@ class Scheduler {
   // Fills in the next tile, or marks the end with a negative batch.
   __device__ void next(const Problem& problem, Tile& tile) {
     const int units = unit_count(problem);
-    const int workers = gridDim.x / CLUSTER;
+    const int workers = gridDim.x;
     do {
       if (unit_ < 0) {
-        unit_ = blockIdx.x / CLUSTER;
+        unit_ = blockIdx.x;
       } else if (problem.tile_counter) {
         // Each unit is followed by exactly one claim, so the last one wraps the counter to zero.
         unit_ = workers + atomicInc(problem.tile_counter, units - 1);
@@ -69,16 +70,19 @@ class Scheduler {
       tile.query_start = tile.key_start = 0;
       tile.query_len = problem.query_len;
       tile.key_len = problem.key_len;
-      rows = row_units(problem);
+      rows = row_tiles(problem);
       heads = problem.batch * head_units;
     }
 
-    const unsigned per_section = min(heads, problem.heads_per_section);
-    const unsigned first_head = index / (per_section * rows) * per_section;
-    const unsigned in_section = min(per_section, heads - first_head);
+    unsigned first_head = 0, in_section = min(heads, problem.heads_in_last_section);
+    if (index >= in_section * rows) {
+      const unsigned per_section = problem.heads_per_section;
+      first_head = in_section + (index / rows - in_section) / per_section * per_section;
+      in_section = min(per_section, heads - first_head);
+    }
     index -= first_head * rows;
     const unsigned head = heads - 1 - (first_head + index % in_section);
-    tile.first_query = (index / in_section * CLUSTER + blockIdx.x % CLUSTER) * kTileQueries;
+    tile.first_query = index / in_section * kTileQueries;
     if (VARLEN && tile.first_query >= tile.query_len) return false;
     tile.batch = head / head_units;
     if (!VARLEN) tile.sequence = tile.batch;

@@ -127,7 +127,8 @@ class Softmax {
         limit_[half] = __fmaf_rd(kSlack, vortex::fast_reciprocal(to_log2_), maximum);
       }
       sum_[half] *= shrink_[half];
-      const float offset = reference_[half] == -vortex::kInfinity ? 0 : -reference_[half] * to_log2_;
+      const float offset =
+          reference_[half] == -vortex::kInfinity ? 0 : -reference_[half] * to_log2_;
       large[half] = fabsf(offset) > kLargestOffset;
       offset_[half] = large[half] ? 0 : offset;
       negative |= __float_as_int(limit_[half]) < 0;

@@ -20,7 +20,9 @@ def test_means_what_sdpa_means(device, causal):
 
 def test_bakes_in_the_first_four_lengths_only(monkeypatch):
     static = []
-    monkeypatch.setattr(model_new, "attention", lambda *_, **options: static.append(options["static"]))
+    monkeypatch.setattr(
+        model_new, "attention", lambda *_, **options: static.append(options["static"])
+    )
     model = vk.ModelNew()
     for length in (1, 2, 2, 3, 4, 5, 6, 1):
         model(*random_qkv("cpu", queries=length))

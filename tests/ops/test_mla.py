@@ -5,7 +5,9 @@ import vortex_kernels as vk
 from tests.support import Guarded, needs_gpu_memory, same_bits
 
 
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], ids=["reference", "kernel"])
+@pytest.fixture(
+    params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], ids=["reference", "kernel"]
+)
 def device(request):
     return request.param
 

@@ -26,6 +26,9 @@ _READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
 # nvcc adds these to every command.
 _NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 
+built: list[Path] = []
+"""The libraries that this process has compiled."""
+
 _stand_ins: dict[Path, tempfile.TemporaryDirectory[str]] = {}
 _stand_ins_lock = threading.Lock()
 
@@ -135,7 +138,9 @@ def _build(
     _say(f"compiling {description}")
     started = time.perf_counter()
     log = slot.folder / _FAILURE_LOG
-    with tempfile.TemporaryDirectory(prefix=prefix, ignore_cleanup_errors=True) as folder:
+    with tempfile.TemporaryDirectory(
+        prefix=prefix, dir=_build_root(), ignore_cleanup_errors=True
+    ) as folder:
         try:
             build = compiler.run(job, toolkit, Path(folder))
         except compiler.BuildFailed as failure:
@@ -149,13 +154,20 @@ def _build(
         fingerprint = toolchain.fingerprint(toolkit.nvcc)
         library = slot.publish(build.library, toolkit.version, fingerprint, notes)
     log.unlink(missing_ok=True)
+    built.append(library)
     _say(f"compiled {job.name} in {time.perf_counter() - started:.1f} s")
     return library
 
 
+def _build_root() -> Path:
+    """The temporary folder, unless ninja or nvcc's shell would read part of its path as syntax."""
+    usual = tempfile.gettempdir()
+    return Path("/tmp" if set(usual) & set('$:|`"\\\n') else usual)
+
+
 def _abandoned_builds(locked_prefix: str) -> Iterator[Path]:
     """Folders of killed builds: any for the key whose lock is held, and old ones for the rest."""
-    for folder in Path(tempfile.gettempdir()).glob(f"{_BUILD_PREFIX}*"):
+    for folder in _build_root().glob(f"{_BUILD_PREFIX}*"):
         try:
             status = folder.lstat()
         except OSError:

@@ -94,7 +94,7 @@ def run(job: Job, toolkit: Toolkit, folder: Path) -> Build:
                     "--objdir-as-tempdir",
                     f"2>{_LOG}",  # torch drops the output of a build that succeeds.
                 ],
-                # The shell comment drops the rest of torch's command, which links its own libraries.
+                # The shell comment drops the rest of torch's command, which links libtorch.
                 extra_ldflags=["-Wl,--no-undefined", "-L.", "-lcudart", f"-o {library.name}", "#"],
                 build_directory=str(folder),
                 is_python_module=False,
@@ -113,8 +113,8 @@ def _lay_out(snapshot: Snapshot, toolkit: Toolkit, folder: Path) -> dict[str, Pa
     """Copies the headers into `folder`, and returns the user's folder behind each link."""
     (folder / "toolkit").symlink_to(toolkit.home)
     (folder / "libcudart.so").symlink_to(toolkit.cudart())
-    for path, text in snapshot.headers.items():
-        copy = folder / "copies" / path.lstrip("/")
+    for header, text in snapshot.headers.items():
+        copy = folder / "copies" / header.lstrip("/")
         copy.parent.mkdir(parents=True, exist_ok=True)
         copy.write_text(text, encoding="utf-8")
     aliases = {"from_template": snapshot.folder}

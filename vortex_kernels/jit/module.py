@@ -7,6 +7,7 @@ import numbers
 import struct
 from collections.abc import Callable, Sequence
 from pathlib import Path
+from typing import Any
 
 import torch
 
@@ -201,7 +202,7 @@ class Module:
 
 
 def _dims(name: str, value: object, lowest: int, limits: tuple[int, int, int]) -> list[int]:
-    given = list(value) if isinstance(value, Sequence) else [value]
+    given: list[Any] = list(value) if isinstance(value, Sequence) else [value]
     if not 1 <= len(given) <= 3 or not all(
         isinstance(size, numbers.Integral) and lowest <= int(size) <= limit
         for size, limit in zip(given, limits, strict=False)

@@ -37,6 +37,10 @@ def cache_root() -> Path:
     return Path(chosen).expanduser().absolute()
 
 
+def libraries(root: Path) -> list[Path]:
+    return sorted(root.glob(f"v{FORMAT}/*/*/nvcc-*/{LIBRARY}"))
+
+
 def refuse_if_world_writable(path: Path) -> None:
     try:
         mode = path.stat().st_mode

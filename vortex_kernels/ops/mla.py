@@ -41,7 +41,9 @@ def concat_constants(
     for tensor in (k, k_nope, k_rope):
         if tensor.shape[2] == 0:
             continue
-        steps = [stride for stride, n in zip(tensor.stride(), tensor.shape[:2], strict=False) if n > 1]
+        steps = [
+            stride for stride, n in zip(tensor.stride(), tensor.shape[:2], strict=False) if n > 1
+        ]
         row = tensor.shape[2] if tensor.stride(2) == 1 else 1
         unit = math.gcd(unit, tensor.data_ptr(), *(size * n for n in (row, *steps)))
     return {

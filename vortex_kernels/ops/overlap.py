@@ -37,7 +37,7 @@ def overlaps_itself(tensor: torch.Tensor) -> bool:
         return False
     axes = sorted(_axes(tensor), reverse=True)
     for at, (stride, last) in enumerate(axes):
-        # The first axis on which the two differ takes 1 to `last` steps, and the later ones undo it.
+        # The first axis on which they differ takes 1 to `last` steps, and the later ones undo it.
         later = axes[at + 1 :]
         reach = sum(s * n for s, n in later)
         if _has_sum([(stride, last - 1), *((s, 2 * n) for s, n in later)], reach - stride):
@@ -47,7 +47,9 @@ def overlaps_itself(tensor: torch.Tensor) -> bool:
 
 def _axes(tensor: torch.Tensor) -> list[tuple[int, int]]:
     """(stride, last index) of each axis that has more than one index."""
-    return [(s, size - 1) for s, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1]
+    return [
+        (s, size - 1) for s, size in zip(tensor.stride(), tensor.shape, strict=True) if size > 1
+    ]
 
 
 def _has_sum(terms: list[tuple[int, int]], target: int) -> bool:

@@ -35,15 +35,6 @@ class Barrier {
     asm volatile("mbarrier.arrive.shared::cta.b64 _, [%0];" ::"r"(address()) : "memory");
   }
 
-  // Arrives at this barrier's twin in block `rank` of the cluster.
-  __device__ void arrive_in_block(int rank) {
-    asm volatile(
-        "{ .reg .b32 twin; mapa.shared::cluster.u32 twin, %0, %1;"
-        "  mbarrier.arrive.shared::cluster.b64 _, [twin]; }" ::"r"(address()),
-        "r"(rank)
-        : "memory");
-  }
-
   // Arrives, and holds the phase open until copies have delivered `bytes`.
   __device__ void arrive_expecting(int bytes) {
     asm volatile("mbarrier.arrive.expect_tx.shared::cta.b64 _, [%0], %1;" ::"r"(address()),
@@ -97,25 +88,16 @@ struct Ring {
   __device__ void wait_full(RingPosition<Stages> at) { full[at.stage].wait(at.parity); }
   __device__ void wait_empty(RingPosition<Stages> at) { empty[at.stage].wait(at.parity ^ 1); }
 
-  // A whole warp calls this as one reader, of every block's ring where a cluster shares the loads.
-  template <int Cluster = 1>
+  // A whole warp calls this, as one reader, and moves on.
   __device__ void release(RingPosition<Stages>& at) {
-    if constexpr (Cluster == 1) {
-      if (elect_one()) empty[at.stage].arrive();
-    } else {
-      if (lane_index() < Cluster) empty[at.stage].arrive_in_block(lane_index());
-    }
+    if (elect_one()) empty[at.stage].arrive();
     at.advance();
   }
 };
 
-// Makes newly initialised barriers visible to the copy engine and to the rest of the cluster.
+// Makes newly initialised barriers visible to the copy engine.
 __device__ inline void publish_barriers() {
   asm volatile("fence.mbarrier_init.release.cluster;" ::: "memory");
-}
-
-__device__ inline void sync_cluster() {
-  asm volatile("barrier.cluster.arrive; barrier.cluster.wait;" ::: "memory");
 }
 
 __device__ inline void named_barrier_sync(int id, int threads) {

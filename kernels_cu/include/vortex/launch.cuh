@@ -4,8 +4,8 @@
 #include <cuda_runtime.h>
 
 // Returns from the enclosing function if a CUDA call fails.
-#define VORTEX_TRY(call)                                           \
-  do {                                                             \
+#define VORTEX_TRY(call)                                                            \
+  do {                                                                              \
     if (const cudaError_t status_ = (call); status_ != cudaSuccess) return status_; \
   } while (false)
 
@@ -34,7 +34,6 @@ struct LaunchShape {
   dim3 grid;
   dim3 block;
   int shared_bytes = 0;
-  int cluster = 1;
   // The kernel may start before the one ahead of it in the stream has ended, and must itself wait
   // (vortex::wait_for_previous_kernel) before it touches memory.
   bool overlap_previous = false;
@@ -44,23 +43,12 @@ template <auto Kernel, typename... Arguments>
 cudaError_t launch(const LaunchShape& shape, cudaStream_t stream, const Arguments&... arguments) {
   if (shape.grid.x == 0 || shape.grid.y == 0 || shape.grid.z == 0) return cudaSuccess;
   VORTEX_TRY(allow_shared_memory<Kernel>(shape.shared_bytes));
-  cudaLaunchAttribute attributes[2] = {};
-  cudaLaunchConfig_t config = {};
-  config.gridDim = shape.grid;
-  config.blockDim = shape.block;
-  config.dynamicSmemBytes = shape.shared_bytes;
-  config.stream = stream;
-  config.attrs = attributes;
-  if (shape.cluster > 1) {
-    cudaLaunchAttribute& cluster = attributes[config.numAttrs++];
-    cluster.id = cudaLaunchAttributeClusterDimension;
-    cluster.val.clusterDim = {static_cast<unsigned>(shape.cluster), 1, 1};
-  }
-  if (shape.overlap_previous) {
-    cudaLaunchAttribute& overlap = attributes[config.numAttrs++];
-    overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
-    overlap.val.programmaticStreamSerializationAllowed = 1;
-  }
+  cudaLaunchAttribute overlap = {};
+  overlap.id = cudaLaunchAttributeProgrammaticStreamSerialization;
+  overlap.val.programmaticStreamSerializationAllowed = 1;
+  const cudaLaunchConfig_t config = {
+      shape.grid, shape.block, static_cast<size_t>(shape.shared_bytes),
+      stream,     &overlap,    shape.overlap_previous ? 1u : 0u};
   return cudaLaunchKernelEx(&config, Kernel, arguments...);
 }
 

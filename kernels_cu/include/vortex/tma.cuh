@@ -1,4 +1,4 @@
-// Hopper's tensor copy engine, for four-axis tensors of 16-bit elements.
+// Hopper's tensor copy engine, between four-axis tensors of 16-bit elements and SwizzledTiles.
 #pragma once
 
 #include <cuda.h>
@@ -8,17 +8,17 @@
 
 namespace vortex {
 
-// Axes run from the innermost, which is contiguous, outwards. Strides count elements.
-struct TensorMapShape {
+// Rows of contiguous elements, along three outer axes. Strides count elements, and `box` is how
+// many rows one copy takes along each axis.
+struct RowLayout {
   const void* data;
-  int64_t size[4];
-  int64_t outer_stride[3];
-  int box[4];
+  int64_t size[3];
+  int64_t stride[3];
+  int box[3];
 };
 
-// The box's innermost extent is the swizzle width: 32 or 64 elements. Reads past an edge give zero,
-// and writes past one are dropped.
-inline cudaError_t make_tensor_map(CUtensorMap& map, const TensorMapShape& shape) {
+inline cudaError_t encode_tensor_map(CUtensorMap& map, const RowLayout& rows, int columns,
+                                     int box_columns, int swizzle_bytes) {
   // Looked up through the runtime, so that nothing links against the driver.
   static const auto driver_encode = [] {
     void* function = nullptr;
@@ -27,19 +27,19 @@ inline cudaError_t make_tensor_map(CUtensorMap& map, const TensorMapShape& shape
   }();
   if (!driver_encode) return cudaErrorInsufficientDriver;
 
-  cuuint64_t size[4], stride_bytes[3];
-  cuuint32_t box[4], step[4];
-  for (int axis = 0; axis < 4; ++axis) {
-    size[axis] = shape.size[axis];
-    box[axis] = shape.box[axis];
-    step[axis] = 1;
+  cuuint64_t size[4] = {static_cast<cuuint64_t>(columns)}, stride_bytes[3];
+  cuuint32_t box[4] = {static_cast<cuuint32_t>(box_columns)}, step[4] = {1, 1, 1, 1};
+  for (int axis = 0; axis < 3; ++axis) {
+    size[axis + 1] = rows.size[axis];
+    box[axis + 1] = rows.box[axis];
     // torch leaves any stride on an axis of size 1, and the driver wants a multiple of 16.
-    if (axis > 0) stride_bytes[axis - 1] = size[axis] == 1 ? 16 : 2 * shape.outer_stride[axis - 1];
+    stride_bytes[axis] = rows.size[axis] == 1 ? 16 : 2 * rows.stride[axis];
   }
+  const auto swizzle =
+      swizzle_bytes == 128 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B;
   const auto encode = [&] {
-    return driver_encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(shape.data),
-                         size, stride_bytes, box, step, CU_TENSOR_MAP_INTERLEAVE_NONE,
-                         box[0] == 64 ? CU_TENSOR_MAP_SWIZZLE_128B : CU_TENSOR_MAP_SWIZZLE_64B,
+    return driver_encode(&map, CU_TENSOR_MAP_DATA_TYPE_UINT16, 4, const_cast<void*>(rows.data),
+                         size, stride_bytes, box, step, CU_TENSOR_MAP_INTERLEAVE_NONE, swizzle,
                          CU_TENSOR_MAP_L2_PROMOTION_L2_128B, CU_TENSOR_MAP_FLOAT_OOB_FILL_NONE);
   };
   if (encode() == CUDA_SUCCESS) return cudaSuccess;
@@ -50,62 +50,84 @@ inline cudaError_t make_tensor_map(CUtensorMap& map, const TensorMapShape& shape
   return encode() == CUDA_SUCCESS ? cudaSuccess : cudaErrorInvalidValue;
 }
 
-__device__ inline void prefetch_tensor_map(const CUtensorMap& map) {
-  asm volatile("prefetch.tensormap [%0];" ::"l"(&map) : "memory");
-}
-
 // How long L2 should keep what a copy reads.
 enum class Reuse { kNormal, kOnce };
 
-template <Reuse Expected>
-__device__ uint64_t cache_policy() {
-  uint64_t policy;
-  if constexpr (Expected == Reuse::kOnce) {
-    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-  } else {
-    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+// Copies boxes of rows to and from a Tile. Rows past an edge are read as zero, and not written.
+// Pass it to a kernel inside a __grid_constant__ parameter.
+//
+// A partly used last panel has a map of its own, with a narrower box, and its spare columns are
+// left alone. Letting TMA fill them with zeros makes attention up to 30% slower.
+template <typename Tile>
+class TileMap {
+ public:
+  cudaError_t init(const RowLayout& rows) {
+    for (int i = 0; i < kMaps; ++i) {
+      const int box_columns = i == kMaps - 1 ? kLastColumns : Tile::kPanelColumns;
+      VORTEX_TRY(encode_tensor_map(maps_[i], rows, Tile::kColumns, box_columns, Tile::kRowBytes));
+    }
+    return cudaSuccess;
   }
-  return policy;
-}
 
-// Copies the box at `at` to shared memory, in every block of a cluster of Cluster.
-template <Reuse Expected, int Cluster = 1>
-__device__ void tma_load(uint32_t to, const CUtensorMap& map, int4 at, Barrier& done) {
-  if constexpr (Cluster == 1) {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes.L2::cache_hint"
-        " [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
-        "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(done.address()),
-        "l"(cache_policy<Expected>())
-        : "memory");
-  } else {
-    asm volatile(
-        "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-        ".multicast::cluster.L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7, %8;" ::"r"(to),
-        "l"(&map), "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(done.address()),
-        "h"(static_cast<uint16_t>((1 << Cluster) - 1)), "l"(cache_policy<Expected>())
-        : "memory");
+  __device__ void prefetch() const {
+    for (const CUtensorMap& map : maps_) asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
   }
-}
 
-// Each thread that wrote shared memory calls this before the copy engine reads it.
-__device__ inline void fence_before_tma_store() {
-  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
-}
+  // Called by one thread. `rows` is the size of the box; `full` gets one arrival.
+  template <Reuse Expected>
+  __device__ void load(Tile& tile, int rows, int3 at, Barrier& full) const {
+    uint64_t policy;
+    if constexpr (Expected == Reuse::kOnce) {
+      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+    } else {
+      asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+    }
+    full.arrive_expecting(rows * Tile::kColumns * 2);
+#pragma unroll
+    for (int column = 0; column < Tile::kColumns; column += Tile::kPanelColumns) {
+      asm volatile(
+          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+          ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(tile.address() +
+                                                                          Tile::offset(0, column)),
+          "l"(map_for(column)), "r"(column), "r"(at.x), "r"(at.y), "r"(at.z), "r"(full.address()),
+          "l"(policy)
+          : "memory");
+    }
+  }
 
-__device__ inline void tma_store(const CUtensorMap& map, int4 at, uint32_t from) {
-  asm volatile(
-      "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::"l"(
-          &map),
-      "r"(at.x), "r"(at.y), "r"(at.z), "r"(at.w), "r"(from)
-      : "memory");
-}
+  // Called by one thread, which must wait_for_stores before the tile is reused or the block ends.
+  __device__ void store(const Tile& tile, int3 at) const {
+#pragma unroll
+    for (int column = 0; column < Tile::kColumns; column += Tile::kPanelColumns) {
+      asm volatile(
+          "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::
+              "l"(map_for(column)),
+          "r"(column), "r"(at.x), "r"(at.y), "r"(at.z),
+          "r"(tile.address() + Tile::offset(0, column))
+          : "memory");
+    }
+    asm volatile("cp.async.bulk.commit_group;");
+  }
 
-__device__ inline void commit_tma_stores() { asm volatile("cp.async.bulk.commit_group;"); }
+ private:
+  static constexpr int kLastColumns = Tile::kColumns - (Tile::kPanels - 1) * Tile::kPanelColumns;
+  static constexpr int kMaps = Tile::kPanels > 1 && kLastColumns < Tile::kPanelColumns ? 2 : 1;
+
+  __device__ const CUtensorMap* map_for(int column) const {
+    return &maps_[column + kLastColumns == Tile::kColumns ? kMaps - 1 : 0];
+  }
+
+  CUtensorMap maps_[kMaps];
+};
 
 // Returns when this thread's stores have finished reading shared memory.
-__device__ inline void wait_tma_stores_read() {
+__device__ inline void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");
+}
+
+// A thread that wrote shared memory calls this before TMA or wgmma may read it.
+__device__ inline void publish_shared_writes() {
+  asm volatile("fence.proxy.async.shared::cta;" ::: "memory");
 }
 
 }  // namespace vortex

@@ -9,15 +9,35 @@ import vortex_kernels as vk
 from tests.support import same_bits
 
 
-def random_qkv(device, batch=2, heads=4, kv_heads=None, queries=200, keys=None, dim=64,
-               value_dim=None, dtype=torch.bfloat16):
+def random_qkv(
+    device,
+    batch=2,
+    heads=4,
+    kv_heads=None,
+    queries=200,
+    keys=None,
+    dim=64,
+    value_dim=None,
+    dtype=torch.bfloat16,
+):
     kv_heads, keys = kv_heads or heads, queries if keys is None else keys
     shapes = (heads, queries, dim), (kv_heads, keys, dim), (kv_heads, keys, value_dim or dim)
     return [torch.randn(batch, *shape, device=device).to(dtype) for shape in shapes]
 
 
-def exact(q, k, v, *, causal=False, scale=None, mask=None, window=None, softcap=None, sinks=None,
-          weights_dtype=torch.float64):
+def exact(
+    q,
+    k,
+    v,
+    *,
+    causal=False,
+    scale=None,
+    mask=None,
+    window=None,
+    softcap=None,
+    sinks=None,
+    weights_dtype=torch.float64,
+):
     """The output and LSE. `weights_dtype` rounds the weights, as any 16-bit kernel must."""
     queries, keys, group = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
     k, v = (x.double().repeat_interleave(group, 1) for x in (k, v))
@@ -83,7 +103,9 @@ def check_packed(q, k, v, query_lens, key_lens, mask=None, **options):
     """The same for attention_varlen, one sequence at a time."""
     starts = offsets(query_lens, q.device), offsets(key_lens, q.device)
     longest = max(query_lens), max(key_lens)
-    out, lse = vk.attention_varlen(q, k, v, *starts, *longest, mask=mask, return_lse=True, **options)
+    out, lse = vk.attention_varlen(
+        q, k, v, *starts, *longest, mask=mask, return_lse=True, **options
+    )
     assert (out.shape, lse.shape) == ((*q.shape[:2], v.shape[2]), q.shape[:2])
     for i, (queries, keys) in enumerate(zip(query_lens, key_lens, strict=True)):
         rows = slice(starts[0][i], starts[0][i + 1])

@@ -11,6 +11,13 @@ from tests.ops.attention.oracle import check, exact, random_qkv
 from tests.support import same_bits
 
 pytestmark = pytest.mark.usefixtures("poisoned_outputs")
+
+
+@pytest.fixture
+def device(every_path):
+    return every_path
+
+
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 
 
@@ -33,6 +40,15 @@ def test_error_is_at_most_twice_sdpas(dtype, dim, causal, spread):
 def test_every_head_dim(device, dim):
     dtype = torch.float16 if dim % 24 == 0 else torch.bfloat16
     check(*random_qkv(device, queries=300, keys=420, dim=dim, dtype=dtype), causal=dim % 16 == 0)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("height", range(3))
+@pytest.mark.parametrize("dim", [24, 64, 72, 96, 128, 160, 256])
+@pytest.mark.parametrize("multiprocessors", [7, 132], ids=["whole", "split"])
+def test_every_tiling_on_long_keys(force_tiles, height, dim, multiprocessors):
+    force_tiles(height, multiprocessors)
+    check(*random_qkv("cuda", 1, 7, queries=500, keys=5000, dim=dim), causal=True)
 
 
 @pytest.mark.parametrize("queries", [3, 300])

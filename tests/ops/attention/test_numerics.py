@@ -12,6 +12,11 @@ from tests.support import same_bits
 pytestmark = pytest.mark.usefixtures("poisoned_outputs")
 
 
+@pytest.fixture
+def device(every_path):
+    return every_path
+
+
 @pytest.mark.parametrize("length", [1, 63, 64, 65, 129])
 def test_padding_does_not_outweigh_very_low_scores(device, length):
     q, k, v = random_qkv(device, queries=length)

@@ -18,13 +18,17 @@ def scattered(tensor, rng):
     rng.shuffle(order)
     order += last
     gaps = [rng.choice([0, 0, 8, 3]) for _ in order]
-    buffer = tensor.new_full([tensor.shape[a] + g for a, g in zip(order, gaps, strict=True)], math.nan)
+    buffer = tensor.new_full(
+        [tensor.shape[a] + g for a, g in zip(order, gaps, strict=True)], math.nan
+    )
     view = buffer.permute([order.index(axis) for axis in range(tensor.dim())])
     return view[tuple(slice(size) for size in tensor.shape)].copy_(tensor)
 
 
 def random_length(rng):
-    return rng.choice([rng.randint(1, 9), 64 * rng.randint(1, 6) + rng.randint(-1, 1), rng.randint(1, 700)])
+    return rng.choice(
+        [rng.randint(1, 9), 64 * rng.randint(1, 6) + rng.randint(-1, 1), rng.randint(1, 700)]
+    )
 
 
 def random_options(rng, heads, device):
@@ -52,8 +56,9 @@ def random_widths(rng):
 
 
 @pytest.mark.parametrize("case", range(40))
-def test_batched(device, case):
+def test_batched(device, force_tiles, case):
     rng = random.Random(case)
+    force_tiles(case % 3, multiprocessors=rng.choice([3, 132]))
     batch, kv_heads, queries = rng.randint(1, 3), rng.randint(1, 3), random_length(rng)
     heads, keys = kv_heads * rng.choice([1, 2, 5]), random_length(rng) * rng.choice([1, 1, 6])
     dtype = rng.choice([torch.bfloat16, torch.float16])
@@ -67,11 +72,14 @@ def test_batched(device, case):
 
 
 @pytest.mark.parametrize("case", range(12))
-def test_packed(device, case):
+def test_packed(device, force_tiles, case):
     rng = random.Random(1000 + case)
+    force_tiles(case % 3, multiprocessors=rng.choice([3, 132]))
     count, kv_heads = rng.randint(1, 7), rng.randint(1, 3)
     heads = kv_heads * rng.choice([1, 3])
-    queries, keys = ([random_length(rng) * (rng.random() > 0.15) for _ in range(count)] for _ in "qk")
+    queries, keys = (
+        [random_length(rng) * (rng.random() > 0.15) for _ in range(count)] for _ in "qk"
+    )
     qkv = random_qkv(device, 1, heads, kv_heads, sum(queries), sum(keys), *random_widths(rng))
     qkv = [scattered(tensor[0].transpose(0, 1), rng) for tensor in qkv]
     check_packed(*qkv, queries, keys, **random_options(rng, heads, device))

@@ -9,6 +9,12 @@ from tests.support import run_python, same_bits
 
 pytestmark = pytest.mark.usefixtures("poisoned_outputs")
 
+
+@pytest.fixture
+def device(every_path):
+    return every_path
+
+
 LENGTHS = {
     "mixed": ([300, 0, 1, 128, 129, 0, 700, 64], [300, 0, 1, 128, 129, 0, 700, 64]),
     "queries and keys differ": ([5, 200, 0, 130, 40], [900, 3, 77, 0, 256]),
@@ -89,7 +95,9 @@ def test_int64_offsets_and_a_wrong_maximum_give_the_right_result(device, stated)
     q, k, v = packed_qkv(device, 320, 320)
     starts = offsets(lengths, device, torch.int64)
     out = vk.attention_varlen(q, k, v, starts, starts, stated, stated)
-    torch.testing.assert_close(out, check_packed(q, k, v, lengths, lengths)[0], atol=8e-3, rtol=8e-3)
+    torch.testing.assert_close(
+        out, check_packed(q, k, v, lengths, lengths)[0], atol=8e-3, rtol=8e-3
+    )
 
 
 @pytest.mark.hopper

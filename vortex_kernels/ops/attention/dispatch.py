@@ -22,6 +22,7 @@ _plans: dict[Hashable, _Plan] = {}
 
 def run(inputs: Inputs, given: tuple[Any, ...], max_lengths: tuple[int, int] | None) -> Result:
     """`given` holds the options as the caller gave them, in the order that `parse` takes."""
+    key: Hashable
     try:
         key = (given, max_lengths, *[None if t is None else signature(t) for t in inputs])
         plan = _plans.get(key)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Sequence
 
 import torch
@@ -46,7 +47,7 @@ class HopperPlan:
     def __init__(self, inputs: Inputs, sizes: Sizes, options: Options) -> None:
         q = inputs.q
         self._device = q.device
-        multiprocessors = torch.cuda.get_device_properties(q.device).multi_processor_count
+        multiprocessors = _multiprocessors(q.device)
         chosen = specialise(inputs, sizes, options, multiprocessors)
         if chosen.units > _MAX_UNITS:
             raise UnsupportedInput(f"q makes {chosen.units} tiles; accepted: up to 2^30")
@@ -85,7 +86,7 @@ class HopperPlan:
             options.scale,
             options.softcap or 0.0,
             chosen.splits,
-            chosen.heads_per_section,
+            *chosen.sections,
             multiprocessors,
         )
 
@@ -149,7 +150,7 @@ class _MaskSummary:
 
 
 class _Split:
-    """The fp32 results over each share of the keys, then their LSEs, and the pass that joins them."""
+    """A buffer of fp32 partial results followed by their LSEs, and the pass that joins them."""
 
     def __init__(self, out: torch.Tensor, lse: torch.Tensor | None, splits: int) -> None:
         self._shape = (splits, *out.shape)
@@ -170,6 +171,11 @@ class _Split:
     def merge(self, results: tuple[int, int], addresses: tuple[int, int]) -> None:
         parts, lses = addresses
         self._launch(*results, parts, lses, parts + 4 * self._out_size, lses + 4 * self._lse_size)
+
+
+@functools.cache
+def _multiprocessors(device: torch.device) -> int:
+    return torch.cuda.get_device_properties(device).multi_processor_count
 
 
 def _batched(tensor: torch.Tensor, axes: int) -> torch.Tensor:

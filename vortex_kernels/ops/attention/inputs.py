@@ -93,7 +93,9 @@ def _check_mask(mask: torch.Tensor, dtype: torch.dtype, scores: list[int]) -> No
 def _check_packing(inputs: Inputs, max_lengths: tuple[int, int]) -> int:
     """Returns the number of sequences. The offsets' values are checked where they are read."""
     assert inputs.query_starts is not None and inputs.key_starts is not None
-    for side, starts, longest in zip("qk", (inputs.query_starts, inputs.key_starts), max_lengths, strict=True):
+    for side, starts, longest in zip(
+        "qk", (inputs.query_starts, inputs.key_starts), max_lengths, strict=True
+    ):
         if starts.dtype not in (torch.int32, torch.int64) or starts.dim() != 1 or not len(starts):
             raise UnsupportedInput(
                 f"cu_seqlens_{side} is {starts.dtype} of shape {list(starts.shape)}; "

@@ -14,7 +14,7 @@ _TMA_STRIDE_LIMIT = 2**39  # elements
 def memory_order(tensor: torch.Tensor) -> list[int]:
     """The axes from outermost to innermost. Those whose stride says nothing keep their place."""
     telling = [a for a in range(tensor.dim()) if tensor.shape[a] > 1 and tensor.stride(a) > 0]
-    by_stride = iter(sorted(telling, key=lambda axis: -tensor.stride(axis)))
+    by_stride = iter(sorted(telling, key=lambda axis: -tensor.stride()[axis]))
     return [next(by_stride) if axis in telling else axis for axis in range(tensor.dim())]
 
 

@@ -11,7 +11,7 @@ from vortex_kernels.ops.attention import tiles
 from vortex_kernels.ops.attention.inputs import Inputs, Sizes
 from vortex_kernels.ops.attention.layout import compact_mask, has_aligned_rows
 from vortex_kernels.ops.attention.options import Options
-from vortex_kernels.ops.attention.tiles import Tiling, ceil_div
+from vortex_kernels.ops.attention.tiles import Tiling
 
 HOPPER_SOURCE = "attention/hopper.cu"
 # Below this, folding the scale into the exponent would overflow the softmax's slack.
@@ -24,7 +24,7 @@ class Specialisation:
     tiling: Tiling
     splits: int
     units: int  # of work, as the scheduler counts them
-    heads_per_section: int
+    sections: tuple[int, int]
     claims_tiles: bool  # from a shared counter, and not in rotation
 
 
@@ -33,21 +33,14 @@ def specialise(
 ) -> Specialisation:
     """For inputs that are checked, not empty, and readable as they lie."""
     packed = inputs.query_starts is not None
-    traits = tiles.Traits(
-        banded=options.left is not None or options.right is not None,
-        masked=inputs.mask is not None,
-        packed=packed,
-        softcap=options.softcap is not None,
-    )
-    tiling = tiles.choose_tiling(sizes, traits)
-    if packed:
-        row_tiles = len(inputs.q) // tiling.queries + sizes.batch
-    else:
-        row_tiles = sizes.batch * ceil_div(sizes.query_len, tiling.queries)
-    tile_count = row_tiles * sizes.heads // tiling.packed_heads
-    key_blocks = ceil_div(_longest_band(sizes, options, tiling), tiling.keys)
-    splits = tiles.choose_splits(tile_count, key_blocks, multiprocessors)
+    traits = _traits(inputs, sizes, options)
+    tiling, splits = tiles.choose(sizes, traits, multiprocessors)
+    units = tiles.tile_count(sizes, traits, tiling) * splits
+    banded = options.left is not None or options.right is not None
+    uneven = banded or packed or inputs.mask is not None
+    read_once = sizes.query_len * sizes.heads <= tiling.rows * sizes.kv_heads
 
+    softcap = options.softcap is not None
     additive = inputs.mask is not None and inputs.mask.dtype != torch.bool
     constants: dict[str, Constant] = {
         "T": inputs.q.dtype,
@@ -58,8 +51,8 @@ def specialise(
         "VARLEN": packed,
         "LEFT_BOUND": options.left is not None,
         "RIGHT_BOUND": options.right is not None,
-        "SOFTCAP": traits.softcap,
-        "SCALE_FIRST": traits.softcap or additive or options.scale < _SMALLEST_FOLDED_SCALE,
+        "SOFTCAP": softcap,
+        "SCALE_FIRST": softcap or additive or options.scale < _SMALLEST_FOLDED_SCALE,
         "SINKS": inputs.sinks is not None,
         "SINK_T": torch.float32 if inputs.sinks is None else inputs.sinks.dtype,
         **_mask_constants(inputs.mask, tiling, packed),
@@ -69,35 +62,36 @@ def specialise(
         "SPLIT": splits > 1,
         "STAGES": tiling.stages,
         "QUERY_STAGES": tiling.query_stages,
-        "CLUSTER": tiling.cluster if splits == 1 else 1,
-        "QUERY_IN_REGISTERS": tiling.query_in_registers,
         "OVERLAP": tiling.overlap,
         "TAKE_TURNS": tiling.take_turns,
-        "STAGED_OUTPUT": tiling.staged_output and splits == 1,
-        "STREAMED_KEYS": tiling.streamed_keys,
-        "TUNE": tiling.tune,
+        "STAGED_OUTPUT": tiling.staged_output,
+        # Measured to pay where the keys are few enough to be split, and to cost a little beyond.
+        "STREAMED_KEYS": splits > 1 and read_once,
     }
-    units = tile_count * splits
     return Specialisation(
         constants,
         tiling,
         splits,
         units,
-        tiles.heads_per_section(sizes, tiling, traits.uneven, multiprocessors),
-        claims_tiles=traits.uneven and units > multiprocessors,
+        tiles.sections(sizes, tiling, uneven, multiprocessors),
+        claims_tiles=uneven and units > multiprocessors,
     )
 
 
-def _longest_band(sizes: Sizes, options: Options, tiling: Tiling) -> int:
-    """The most keys that one tile covers."""
-    keys = sizes.key_len
-    if options.top_left and options.right is not None:
-        keys = min(keys, sizes.query_len + options.right)
-    if options.left is not None and not options.top_left:
-        keys = min(keys, sizes.query_len + options.left)
-    if options.left is not None and options.right is not None:
-        keys = min(keys, tiling.queries + options.left + options.right)
-    return keys
+def _traits(inputs: Inputs, sizes: Sizes, options: Options) -> tiles.Traits:
+    left, right, keys = options.left, options.right, sizes.key_len
+    if options.top_left and right is not None:
+        keys = min(keys, sizes.query_len + right)
+    if left is not None and not options.top_left:
+        keys = min(keys, sizes.query_len + left)
+    if left is not None and right is not None:
+        keys = min(keys, left + right + 1)
+    return tiles.Traits(
+        band_keys=keys,
+        triangular=right == 0 and left is None and keys < 1.5 * sizes.query_len,
+        extra_registers=inputs.mask is not None or options.softcap is not None,
+        packed_tokens=None if inputs.query_starts is None else len(inputs.q),
+    )
 
 
 def _mask_constants(mask: torch.Tensor | None, tiling: Tiling, packed: bool) -> dict[str, Constant]:

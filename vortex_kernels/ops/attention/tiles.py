@@ -5,13 +5,20 @@ Each distinct answer is a separate compile, so lengths only choose between a few
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass, replace
 
 from vortex_kernels.ops.attention.inputs import Sizes
 
 MAX_SHARED_BYTES = 227 * 1024
-_L2_BYTES_FOR_KEYS = 16 * 2**20
-_MAX_SPLITS = 128
+
+# The cost model counts scores, at the speed of the tallest tile. Shorter tiles have fewer
+# warpgroups to hide each other's softmax.
+_SPEED_BY_ROWS = {64: 0.6, 128: 0.85, 192: 1.0, 256: 1.0}
+_TILE_START_KEYS = 128
+_MERGE_SCORES = 40_000
+_SPLIT_PENALTY = 1.1
+_FEWEST_KEYS_IN_A_SPLIT = 256
 
 
 @dataclass(frozen=True)
@@ -20,23 +27,19 @@ class Tiling:
 
     rows: int
     keys: int
+    overlap: bool = True
+    take_turns: bool = False
     stages: int = 2
     query_stages: int = 1
-    cluster: int = 1
-    packed_heads: int = 1
-    query_in_registers: bool = False
-    overlap: bool = True
-    take_turns: bool = True
     staged_output: bool = False
-    streamed_keys: bool = False
-    tune: int = 0
+    packed_heads: int = 1
 
     @property
     def queries(self) -> int:
         return self.rows // self.packed_heads
 
     def shared_bytes(self, head_dim: int, value_dim: int) -> int:
-        key_row, value_row = (2 * 32 * ceil_div(dim, 32) for dim in (head_dim, value_dim))
+        key_row, value_row = _row_bytes(head_dim), _row_bytes(value_dim)
         barriers_and_tiles = 1024
         return (
             self.query_stages * self.rows * key_row
@@ -50,57 +53,111 @@ class Tiling:
 class Traits:
     """What else about a call bears on its tiles."""
 
-    banded: bool = False  # causal, or with a window
-    masked: bool = False
-    packed: bool = False
-    softcap: bool = False
-
-    @property
-    def uneven(self) -> bool:
-        """Whether tiles differ in how many keys they cover."""
-        return self.banded or self.masked or self.packed
+    band_keys: int  # the most keys that one query sees
+    triangular: bool = False  # the average tile covers about half the keys of the longest
+    extra_registers: bool = False  # for a mask tensor or a cap
+    packed_tokens: int | None = None
 
 
 def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
 
 
-def choose_tiling(sizes: Sizes, traits: Traits) -> Tiling:
+def choose(sizes: Sizes, traits: Traits, multiprocessors: int) -> tuple[Tiling, int]:
+    """The tiling, and into how many parts each tile's keys are split."""
     group = sizes.heads // sizes.kv_heads
-    packed_heads = max(n for n in range(1, min(group, 64) + 1) if group % n == 0)
-    keys = 128 if sizes.head_dim + sizes.value_dim <= 320 and sizes.value_dim <= 128 else 64
-    if sizes.query_len * packed_heads <= 64:
-        return Tiling(64, keys, packed_heads=packed_heads, overlap=False, take_turns=False)
-    tiling = Tiling(128, keys)
-    if sizes.query_len <= 64:
-        return replace(tiling, packed_heads=packed_heads)
-    return tiling
+    short = sizes.query_len <= 64
+    packed_heads = next(n for n in range(min(group, 64), 0, -1) if group % n == 0) if short else 1
+    long_band = traits.band_keys > 2048
+    best: tuple[float, Tiling, int] | None = None
+    for tiling in table(
+        sizes.head_dim, sizes.value_dim, packed_heads, long_band, traits.extra_registers
+    ):
+        tiles = tile_count(sizes, traits, tiling)
+        # This bound on tiles * splits also bounds the memory for partial results.
+        to_fill = [waves * multiprocessors // tiles for waves in (1, 2, 3)]
+        most = traits.band_keys // _FEWEST_KEYS_IN_A_SPLIT
+        for splits in sorted({1, *(max(1, min(n, most)) for n in to_fill)}):
+            cost = _cost(tiling, tiles, splits, traits, multiprocessors)
+            if best is None or cost < best[0]:
+                best = cost, tiling, splits
+    assert best is not None
+    _, tiling, splits = best
+    return replace(tiling, staged_output=False) if splits > 1 else tiling, splits
 
 
-def choose_splits(tiles: int, key_blocks: int, multiprocessors: int) -> int:
-    """Into how many parts to cut each tile's keys, so that a few long tiles fill the GPU."""
-    if tiles >= 2 * multiprocessors:
-        return 1
+@functools.cache
+def table(
+    head_dim: int, value_dim: int, packed_heads: int, long_band: bool, extra_registers: bool
+) -> tuple[Tiling, ...]:
+    """The tilings to choose from, tallest first.
 
-    def cost(splits: int) -> int:
-        """In key blocks: starting a tile costs about one, and the merge about three."""
-        waves = ceil_div(tiles * splits, multiprocessors)
-        return waves * (ceil_div(key_blocks, splits) + 1) + (3 if splits > 1 else 0)
+    A thread holds `value_dim / 2 + keys / 2` accumulators, and `keys / 4` more with overlap.
+    Without spilling, that can reach 80 at 256 rows, 128 at 192 rows and 208 at 128 rows.
+    """
+    if extra_registers and value_dim <= 64:
+        tall = Tiling(256, 64, overlap=False)
+    elif extra_registers and value_dim <= 128:
+        tall = Tiling(192, 64, take_turns=True)
+    elif extra_registers:
+        tall = Tiling(128, 64)
+    elif value_dim <= 32 and head_dim <= 64 and long_band:
+        tall = Tiling(256, 128, overlap=False, take_turns=True)
+    elif value_dim <= 64 and head_dim <= 128 and long_band:
+        tall = Tiling(256, 96, overlap=False)
+    elif value_dim <= 96:
+        tall = Tiling(256, 64, overlap=value_dim <= 64)
+    elif value_dim <= 160:
+        tall = Tiling(192, 64, take_turns=True)
+    else:
+        tall = Tiling(128, 80)
+    medium = Tiling(128, 128 if max(head_dim, value_dim) <= 64 else 64)
+    low = Tiling(64, 128 if max(head_dim, value_dim) <= 128 else 64)
+    shapes = [tall, low] if tall.rows == medium.rows else [tall, medium, low]
+    return tuple(
+        _with_buffers(replace(shape, packed_heads=packed_heads), head_dim, value_dim)
+        for shape in shapes
+    )
 
-    # The bound on tiles * splits is also the bound on the memory for partial results.
-    most = min(_MAX_SPLITS, key_blocks, ceil_div(2 * multiprocessors, tiles))
-    best = min(range(1, max(1, most) + 1), key=cost)
-    return best if cost(best) < 0.8 * cost(1) else 1
+
+def tile_count(sizes: Sizes, traits: Traits, tiling: Tiling) -> int:
+    """Exact for a batch. For packed sequences it is an estimate from above."""
+    row_tiles = sizes.batch * ceil_div(max(1, sizes.query_len), tiling.queries)
+    if (tokens := traits.packed_tokens) is not None:
+        row_tiles = max(row_tiles, ceil_div(tokens, tiling.queries))  # The maximum may be wrong.
+        row_tiles = min(row_tiles, tokens // tiling.queries + sizes.batch)
+    return row_tiles * sizes.heads // tiling.packed_heads
 
 
-def heads_per_section(sizes: Sizes, tiling: Tiling, uneven: bool, multiprocessors: int) -> int:
-    """How many tiles' worth of heads the scheduler interleaves; see scheduler.cuh."""
+def sections(sizes: Sizes, tiling: Tiling, uneven: bool, multiprocessors: int) -> tuple[int, int]:
+    """How many heads the scheduler interleaves: in most sections, and in the last one."""
     if not uneven:
-        return 1
-    kv_head_bytes = 2 * max(1, sizes.key_len) * (sizes.head_dim + sizes.value_dim)
-    sharing = sizes.heads // sizes.kv_heads // tiling.packed_heads
-    fit_in_l2 = _L2_BYTES_FOR_KEYS // kv_head_bytes
-    # With too few tiles in a section, the short ones cannot even out the long.
+        return 1, 1
+    sharing_keys = sizes.heads // sizes.kv_heads // tiling.packed_heads
     row_tiles = ceil_div(max(1, sizes.query_len), tiling.queries)
-    for_balance = ceil_div(3 * multiprocessors, row_tiles * sharing)
-    return max(fit_in_l2, for_balance) * sharing
+    return sharing_keys, ceil_div(3 * multiprocessors, row_tiles * sharing_keys) * sharing_keys
+
+
+def _cost(tiling: Tiling, tiles: int, splits: int, traits: Traits, multiprocessors: int) -> float:
+    load = tiles * splits / multiprocessors
+    waves = max(1, load / 2) if traits.triangular else -(-load // 1)
+    keys = traits.band_keys / splits + _TILE_START_KEYS
+    cost = waves * keys * tiling.rows / _SPEED_BY_ROWS[tiling.rows]
+    return cost if splits == 1 else _SPLIT_PENALTY * cost + _MERGE_SCORES
+
+
+def _with_buffers(shape: Tiling, head_dim: int, value_dim: int) -> Tiling:
+    """Spends the shared memory. A staged output gains more than a third stage does."""
+    deepest = 2 if shape.rows == 64 else 4  # Decoding is slower with more loads in flight.
+    options = (
+        replace(shape, staged_output=staged, stages=min(stages, deepest), query_stages=query_stages)
+        for staged in ((True, False) if shape.packed_heads == 1 else (False,))
+        for stages, query_stages in ((4, 2), (3, 2), (3, 1), (2, 1))
+    )
+    return next(o for o in options if o.shared_bytes(head_dim, value_dim) <= MAX_SHARED_BYTES)
+
+
+def _row_bytes(columns: int) -> int:
+    """As in vortex::SwizzledTile."""
+    panel = 32 if columns <= 32 or columns % 64 == 32 else 64
+    return 2 * panel * ceil_div(columns, panel)

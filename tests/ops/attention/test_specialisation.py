@@ -1,0 +1,97 @@
+"""The tile table, and what the compiler makes of it. None of this needs a GPU."""
+
+import itertools
+
+import pytest
+import torch
+
+from vortex_kernels.bench.shapes import ATTENTION, DECODE
+from vortex_kernels.jit import report
+from vortex_kernels.ops.attention import tiles
+from vortex_kernels.ops.attention.hopper import MASK_SUMMARY_SOURCE
+from vortex_kernels.ops.attention.inputs import Inputs, Sizes
+from vortex_kernels.ops.attention.merge import MERGE_SOURCE
+from vortex_kernels.ops.attention.options import Options
+from vortex_kernels.ops.attention.specialisation import HOPPER_SOURCE, specialise
+from vortex_kernels.ops.plans import shipped_template
+
+SHAPES = ATTENTION | DECODE
+
+
+def meta(*shape, dtype=torch.bfloat16):
+    return torch.empty(shape, dtype=dtype, device="meta")
+
+
+def choose(sizes, tensors=None, dtype=torch.bfloat16, **options):
+    q = meta(sizes.batch * sizes.query_len, dtype=dtype)
+    return specialise(Inputs(q, q, q, **tensors or {}), sizes, Options(0.1, **options), 132)
+
+
+def sizes_of(name):
+    s = SHAPES[name]
+    lengths, dims = (s.query_len or s.length, s.length), (s.head_dim, s.value_dim or s.head_dim)
+    return Sizes(s.batch, s.heads, s.kv_heads, *lengths, *dims)
+
+
+def assert_compiles_cleanly(source, constants):
+    library = shipped_template(source).build("sm_90a", **constants)
+    assert {kernel.spilled_bytes for kernel in report.resources(library)} == {0}
+    # ptxas says so when it has to serialise wgmma or ignore setmaxnreg.
+    assert "Performance Loss" not in report.read_report(library)
+    assert "warning" not in report.read_report(library)
+
+
+@pytest.mark.parametrize("name", SHAPES)
+def test_benchmarked_shapes_do_not_spill(name):
+    chosen = choose(sizes_of(name), right=0 if SHAPES[name].causal else None)
+    assert_compiles_cleanly(HOPPER_SOURCE, chosen.constants)
+
+
+STARTS = meta(5, dtype=torch.int32)
+FEATURES = {
+    "static fp16": {"static": True, "dtype": torch.float16},
+    "window": {"left": 1023, "right": 0},
+    "padding": {"tensors": {"mask": meta(4, 1, 1, 4096, dtype=torch.bool)}},
+    "bias": {"tensors": {"mask": meta(1, 16, 4096, 4096)}},
+    "softcap and sinks": {"softcap": 30.0, "tensors": {"sinks": meta(16)}},
+    "packed": {"right": 0, "tensors": {"query_starts": STARTS, "key_starts": STARTS}},
+}
+
+
+@pytest.mark.parametrize("feature", FEATURES)
+def test_features_do_not_spill(feature):
+    assert_compiles_cleanly(HOPPER_SOURCE, choose(sizes_of("4k"), **FEATURES[feature]).constants)
+
+
+def test_the_passes_around_the_kernel_compile():
+    assert_compiles_cleanly(MASK_SUMMARY_SOURCE, {"MASK_T": torch.bfloat16})
+    assert_compiles_cleanly(MERGE_SOURCE, {"T": torch.bfloat16, "PART_T": torch.float32, "RUN": 4})
+
+
+def test_every_entry_of_the_table_fits_the_gpu():
+    dims, switch = range(8, 257, 8), (False, True)
+    for head_dim, value_dim, *rest in itertools.product(dims, dims, (1, 7), switch, switch):
+        for tiling in tiles.table(head_dim, value_dim, *rest):
+            assert tiling.shared_bytes(head_dim, value_dim) <= 227 * 1024
+            accumulators = value_dim // 2 + tiling.keys // 2 + tiling.overlap * tiling.keys // 4
+            assert accumulators <= {64: 208, 128: 208, 192: 128, 256: 80}[tiling.rows]
+
+
+@pytest.mark.parametrize(("batch", "heads", "kv_heads"), [(1, 8, 8), (2, 32, 8), (64, 12, 12)])
+@pytest.mark.parametrize("dim", [64, 128])
+def test_lengths_1_to_300_need_a_handful_of_kernels(batch, heads, kv_heads, dim):
+    sweep = (Sizes(batch, heads, kv_heads, n, n, dim, dim) for n in range(1, 301))
+    assert len({str(choose(sizes, right=0).constants) for sizes in sweep}) <= 6
+
+
+def test_decode_packs_a_group_and_splits_only_when_sms_would_idle():
+    many, one = choose(sizes_of("decode-32x8k")), choose(sizes_of("decode-1x32k"))
+    assert (many.tiling.packed_heads, many.splits) == (4, 1)
+    assert one.tiling.packed_heads == 4
+    assert 100 < one.units <= 132
+
+
+def test_partial_results_stay_small_whatever_the_keys():
+    for queries, keys in itertools.product((1, 100, 5000), (10**3, 10**5, 10**8)):
+        chosen = choose(Sizes(1, 4, 4, queries, keys, 128, 128))
+        assert chosen.splits == 1 or chosen.units <= 3 * 132

@@ -1,0 +1,5 @@
+import sys
+
+from vortex_kernels.cli import main
+
+sys.exit(main())

@@ -1,0 +1,33 @@
+"""The `vortex-kernels` command."""
+
+from __future__ import annotations
+
+import argparse
+import sys
+from collections.abc import Sequence
+
+from vortex_kernels._version import __version__
+from vortex_kernels.bench.cases import WrongResult
+from vortex_kernels.cli import bench, demo, info
+from vortex_kernels.errors import CompileError, UnsupportedInput
+
+
+def main(arguments: Sequence[str] | None = None) -> int:
+    parser = argparse.ArgumentParser(
+        prog="vortex-kernels", description="JIT-compiled CUDA kernels for PyTorch."
+    )
+    parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
+    commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
+    for name, command in (("demo", demo), ("info", info), ("bench", bench)):
+        subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
+        subparser.set_defaults(run=command.run)
+        if command is bench:
+            bench.add_arguments(subparser)
+    options = parser.parse_args(arguments)
+    try:
+        return options.run(options)
+    except (CompileError, UnsupportedInput, WrongResult) as error:
+        print(f"vortex-kernels: {error}", file=sys.stderr)
+        return 1
+    except KeyboardInterrupt:
+        return 130

@@ -1,0 +1,150 @@
+"""Compile, reuse, check and time attention and the MLA concat."""
+
+from __future__ import annotations
+
+import argparse
+import functools
+import time
+from collections.abc import Callable, Mapping
+
+import torch
+
+from vortex_kernels import timing
+from vortex_kernels.bench import baselines
+from vortex_kernels.bench.cases import WrongResult
+from vortex_kernels.bench.results import duration
+from vortex_kernels.bench.shapes import ATTENTION, AttentionShape, concat_tensors
+from vortex_kernels.integrations.model_new import ModelNew
+from vortex_kernels.jit import cache, report, store, target
+from vortex_kernels.jit.constants import Constant
+from vortex_kernels.ops.attention.inputs import Inputs, check
+from vortex_kernels.ops.attention.options import Options
+from vortex_kernels.ops.attention.specialisation import HOPPER_SOURCE, specialise
+from vortex_kernels.ops.mla import CONCAT_SOURCE, concat_constants, concat_mla_k
+from vortex_kernels.ops.plans import shipped_template
+
+_SHAPE = ATTENTION["4k"]
+_TOKENS = 8192
+_H100_MULTIPROCESSORS = 132
+_ATTENTION_TITLE = (
+    f"attention, bf16 [{_SHAPE.batch}, {_SHAPE.heads}, {_SHAPE.length}, {_SHAPE.head_dim}]"
+)
+_CONCAT_TITLE = f"concat_mla_k, bf16 [{_TOKENS}, 128, 128 + 64]"
+
+
+def run(options: argparse.Namespace) -> int:
+    print(f"Cache: {store.cache_root()}")
+    if not target.has_gpu():
+        print("No GPU: compiling for sm_90a, and checking the CPU reference.")
+        _concat_without_gpu()
+        _attention_without_gpu()
+        print("\nNo kernel ran, and no speed was measured: this machine has no GPU.")
+        return 0
+    print(f"GPU: {torch.cuda.get_device_name()}")
+    _concat_on_gpu()
+    if target.current_arch() == "sm_90a":
+        _attention_on_gpu()
+    else:
+        _attention_without_gpu()
+        print("\nThe attention kernel did not run: it needs a Hopper GPU.")
+    return 0
+
+
+def _concat_on_gpu() -> None:
+    print(f"\n{_CONCAT_TITLE}")
+    k, k_nope, k_rope = concat_tensors(_TOKENS)
+    call = functools.partial(concat_mla_k, k, k_nope, k_rope)
+    _show_first_and_second("call", call)
+    _check_concat("kernel", k, k_nope, k_rope)
+    times = timing.compare(call, lambda: baselines.concat(k_nope, k_rope))
+    _show_speed(times, (k.nbytes + k_nope.nbytes + k_rope.nbytes) / 1e6, "GB/s", "torch.cat")
+
+
+def _attention_on_gpu() -> None:
+    print(f"\n{_ATTENTION_TITLE}")
+    q, k, v = _SHAPE.tensors()
+    call = functools.partial(ModelNew(), q, k, v)
+    _show_first_and_second("call", call)
+    _check_attention("kernel", call(), q, k, v)
+    times = timing.compare(call, lambda: baselines.sdpa(q, k, v))
+    _show_speed(times, _SHAPE.flops / 1e9, "TFLOP/s", "SDPA")
+
+
+def _concat_without_gpu() -> None:
+    print(f"\n{_CONCAT_TITLE}")
+    tensors = concat_tensors(16, "cpu")
+    _show_build(CONCAT_SOURCE, concat_constants(*tensors), "concat_kernel", 0)
+    concat_mla_k(*tensors)
+    _check_concat("CPU reference, 16 tokens", *tensors)
+
+
+def _attention_without_gpu() -> None:
+    print(f"\n{_ATTENTION_TITLE}")
+    shape = _SHAPE.batch, _SHAPE.heads, _SHAPE.length, _SHAPE.head_dim
+    inputs = Inputs(*[torch.empty(1, dtype=torch.bfloat16).expand(shape)] * 3)
+    options = Options(scale=_SHAPE.head_dim**-0.5, static=True)
+    chosen = specialise(inputs, check(inputs, None), options, _H100_MULTIPROCESSORS)
+    shared_bytes = chosen.tiling.shared_bytes(_SHAPE.head_dim, _SHAPE.head_dim)
+    _show_build(HOPPER_SOURCE, chosen.constants, "hopper_attention", shared_bytes)
+    q, k, v = AttentionShape("small", 1, 2, 2, 256, _SHAPE.head_dim).tensors("cpu")
+    _check_attention("CPU reference, 256 tokens", ModelNew()(q, k, v), q, k, v)
+
+
+def _show_build(
+    source: str, constants: Mapping[str, Constant], kernel: str, dynamic_shared_bytes: int
+) -> None:
+    build = functools.partial(shipped_template(source).build, "sm_90a", **constants)
+    _show_first_and_second("build", build)
+    used = next(each for each in report.resources(build()) if kernel in each.symbol)
+    shared = (used.static_shared_bytes + dynamic_shared_bytes) / 1024
+    _show(
+        "resources",
+        f"{used.registers} registers a thread at launch, {shared:.0f} KiB of shared memory, "
+        f"{used.spilled_bytes} bytes spilled",
+    )
+
+
+def _show_first_and_second(noun: str, work: Callable[[], object]) -> None:
+    for label in ("first", "second"):
+        before = len(cache.built)
+        started = time.perf_counter()
+        work()
+        if target.has_gpu():
+            torch.cuda.synchronize()
+        elapsed = duration((time.perf_counter() - started) * 1e3)
+        how = "compiled" if len(cache.built) > before else "cache hit"
+        _show(f"{label} {noun}", f"{elapsed} ({how})")
+
+
+def _check_concat(what: str, k: torch.Tensor, k_nope: torch.Tensor, k_rope: torch.Tensor) -> None:
+    if not torch.equal(k, baselines.concat(k_nope, k_rope)):
+        raise WrongResult(f"concat_mla_k ({what}) differs from torch.cat")
+    _show("check", f"{what}: equal to torch.cat")
+
+
+def _check_attention(
+    what: str, out: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+) -> None:
+    """Checks the last head: all of them in float64 would take gigabytes."""
+    q64, k64, v64 = (x[-1, -1].double() for x in (q, k, v))
+    expected = (q64 @ k64.T * q.shape[-1] ** -0.5).softmax(-1) @ v64
+    ours, theirs = (
+        ((x[-1, -1] - expected).norm() / expected.norm()).item()
+        for x in (out, baselines.sdpa(q, k, v))
+    )
+    verdict = f"{what}: error against float64 {ours:.2%}, SDPA's {theirs:.2%}"
+    if not ours <= 2 * theirs:
+        raise WrongResult(f"attention, {verdict}")
+    _show("check", verdict)
+
+
+def _show_speed(times: timing.Comparison, work: float, unit: str, baseline: str) -> None:
+    _show(
+        "speed",
+        f"{work / times.ours_ms:.0f} {unit}, {baseline} {work / times.baseline_ms:.0f} {unit}: "
+        f"{times.speedup:.2f}x",
+    )
+
+
+def _show(label: str, text: str) -> None:
+    print(f"  {label:<14}{text}", flush=True)
