@@ -29,8 +29,10 @@ __device__ inline void normalise(Accumulator& output, const Softmax& softmax,
     const RowTotal total = softmax.finish(half, sink);
     factor[half] = total.factor;
     if (problem.lse.data && first_column() == 0 && tile.has_row(row)) {
-      problem.lse(output_batch(problem, tile), tile.head_of(row), output_query(tile, row)) =
-          total.lse;
+      float* to =
+          &problem.lse(output_batch(problem, tile), tile.head_of(row), output_query(tile, row));
+      to[0] = total.lse;
+      if (SPLIT) to[1] = total.lse_remainder;
     }
   }
 #pragma unroll

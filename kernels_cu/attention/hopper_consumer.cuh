@@ -125,6 +125,7 @@ class Consumer {
     if (kBandHasEdges && (block >= inner_.end || (LEFT_BOUND && block < inner_.begin))) {
       hide_outside_band(scores, problem_, tile, first_row(), block);
     }
+    if (walk.needs_mask()) prefetch_mask(problem_, tile, first_row(), walk.block());
     softmax.update(scores);
   }
 

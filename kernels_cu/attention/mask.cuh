@@ -122,6 +122,22 @@ __device__ float masked(float score, Value value) {
   }
 }
 
+__device__ inline const MASK_T* mask_row(const Problem& problem, const Tile& tile, int row) {
+  const int at = MASK_PER_ROW && tile.has_row(row) ? row : 0;
+  return &problem.mask(tile.sequence, tile.head_of(at), tile.query_of(at), 0);
+}
+
+// A mask with a row for each query is too large to stay in cache, so a block of it is asked for
+// early.
+__device__ inline void prefetch_mask(const Problem& problem, const Tile& tile, int row, int block) {
+  if constexpr (MASK_PER_ROW && MASK_RUN) {
+    const int lane = threadIdx.x % 4;
+    const int key = block * TILE_KEYS + lane / 2 * (TILE_KEYS / 2);
+    const MASK_T* values = mask_row(problem, tile, row + lane % 2 * 8) + key;
+    if (key < tile.keys()) asm volatile("prefetch.global.L1 [%0];" ::"l"(values));
+  }
+}
+
 // Keys past the end get an arbitrary bias here, so hide_outside_band must follow.
 template <int Count>
 __device__ void apply_mask_tensor(float (&scores)[Count], const Problem& problem, const Tile& tile,
@@ -135,9 +151,7 @@ __device__ void apply_mask_tensor(float (&scores)[Count], const Problem& problem
   const MASK_T* rows[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    const int at = MASK_PER_ROW && tile.has_row(row + 8 * half) ? row + 8 * half : 0;
-    rows[half] = &problem.mask(tile.sequence, tile.head_of(at), tile.query_of(at), 0);
-    if (MASK_RUN) rows[half] += first_key;
+    rows[half] = mask_row(problem, tile, row + 8 * half) + (MASK_RUN ? first_key : 0);
   }
 #pragma unroll
   for (int i = 0; i < Count; i += kRun) {

@@ -11,7 +11,8 @@
 #include <cuda_bf16.h>
 using T = __nv_bfloat16;
 using PART_T = float;
-constexpr int RUN = 4;  // Above 1 only where rows are contiguous and aligned.
+constexpr int RUN = 4;             // Above 1 only where rows are contiguous and aligned.
+constexpr bool REMAINDERS = true;  // Each LSE is followed by what rounding took from it.
 #endif
 
 namespace attention {
@@ -47,21 +48,22 @@ static __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_con
   vortex::wait_for_previous_kernel();
 
   const int others = m.rest.size[0];
-  const float first_lse = m.first_lse(batch, head, token);
+  const float* first_lse = &m.first_lse(batch, head, token);
   const float* other_lses = &m.rest_lse(0, batch, head, token);
   const PART_T* other_parts = &m.rest(0, batch, head, token, column);
-  float top = first_lse;
+  float top = *first_lse;
 #pragma unroll 8
   for (int part = 0; part < others; ++part) {
     top = fmaxf(top, other_lses[part * m.rest_lse.stride[0]]);
   }
 
   float total = 0, sums[RUN] = {};
-  const auto add = [&](float lse, const PART_T* part) {
+  const auto add = [&](const float* lse, const PART_T* part) {
     const Run<PART_T> run = *reinterpret_cast<const Run<PART_T>*>(part);
     // A part that saw no key counts for nothing, whatever its output holds.
-    const bool empty = lse == -vortex::kInfinity;
-    const float weight = empty ? 0 : vortex::fast_exp2((lse - top) * vortex::kLog2E);
+    const bool empty = lse[0] == -vortex::kInfinity;
+    const float below_top = (lse[0] - top) + (REMAINDERS ? lse[1] : 0);
+    const float weight = empty ? 0 : vortex::fast_exp2(below_top * vortex::kLog2E);
     total += weight;
 #pragma unroll
     for (int i = 0; i < RUN; ++i) {
@@ -71,7 +73,7 @@ static __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_con
   add(first_lse, &m.first(batch, head, token, column));
 #pragma unroll 8
   for (int part = 0; part < others; ++part) {
-    add(other_lses[part * m.rest_lse.stride[0]], other_parts + part * m.rest.stride[0]);
+    add(other_lses + part * m.rest_lse.stride[0], other_parts + part * m.rest.stride[0]);
   }
 
   const float factor = total == 0 ? 0 : vortex::fast_reciprocal(total);

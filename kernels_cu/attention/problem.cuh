@@ -21,7 +21,7 @@ constexpr int kTileQueries = TILE_ROWS / PACKED_HEADS;
 struct Problem {
   // [splits * batch, heads, queries, ...]
   vortex::View<Output, 4> out;
-  vortex::OptionalView<float, 3> lse;
+  vortex::OptionalView<float, 3> lse;  // with SPLIT, each is followed by its remainder
   vortex::OptionalView<const SINK_T, 1> sinks;
   // A broadcast axis has a stride of 0.
   vortex::OptionalView<const MASK_T, 4> mask;

@@ -37,6 +37,7 @@ __device__ void scale_first(float (&scores)[Count], const Problem& problem) {
 struct RowTotal {
   float factor;
   float lse;
+  float lse_remainder;  // what rounding took from it: all of log(sum), among huge scores
 };
 
 class Softmax {
@@ -77,8 +78,8 @@ class Softmax {
       share = vortex::fast_exp2((keys_top - top) * vortex::kLog2E);
       sum = fmaf(sum, share, vortex::fast_exp2((sink - top) * vortex::kLog2E));
     }
-    return {sum == 0 ? 0 : share * vortex::fast_reciprocal(sum),
-            fmaf(vortex::fast_log2(sum), vortex::kLn2, top)};
+    const float log_sum = vortex::fast_log2(sum) * vortex::kLn2, lse = top + log_sum;
+    return {sum == 0 ? 0 : share * vortex::fast_reciprocal(sum), lse, (top - lse) + log_sum};
   }
 
  private:

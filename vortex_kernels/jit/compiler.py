@@ -7,6 +7,8 @@ toolkit and the copied headers are reached through links with fixed, relative na
 from __future__ import annotations
 
 import contextlib
+import importlib
+import logging
 import os
 import re
 import shlex
@@ -15,6 +17,7 @@ import uuid
 from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 from vortex_kernels.jit.source import TEMPLATE_ALIAS, Snapshot
 from vortex_kernels.jit.toolchain import Toolkit, find_host_compiler, find_ninja
@@ -81,9 +84,7 @@ def run(job: Job, toolkit: Toolkit, folder: Path) -> Build:
     name = f"vortex_{uuid.uuid4().hex}"
     library = folder / f"{name}.so"
 
-    from torch.utils import cpp_extension  # Slow to import, and a warm load has no use for it.
-
-    with _torch_settings.applied(ninja):
+    with _torch_settings.applied(ninja) as cpp_extension:
         try:
             cpp_extension.load_inline(
                 name,
@@ -169,28 +170,41 @@ class _TorchSettings:
         self._undo = contextlib.ExitStack()
 
     @contextlib.contextmanager
-    def applied(self, ninja: Path) -> Iterator[None]:
+    def applied(self, ninja: Path) -> Iterator[Any]:
+        """Yields `torch.utils.cpp_extension`."""
         with self._lock:
+            cpp_extension = _import_cpp_extension()
             if self._builds == 0:
-                self._apply(ninja)
+                self._apply(cpp_extension, ninja)
             self._builds += 1
         try:
-            yield
+            yield cpp_extension
         finally:
             with self._lock:
                 self._builds -= 1
                 if self._builds == 0:
                     self._undo.close()
 
-    def _apply(self, ninja: Path) -> None:
-        from torch.utils import cpp_extension
-
+    def _apply(self, cpp_extension: Any, ninja: Path) -> None:
         self._undo.callback(setattr, cpp_extension, "CUDA_HOME", cpp_extension.CUDA_HOME)
         cpp_extension.CUDA_HOME = "toolkit"
         path = os.environ.get("PATH", os.defpath)
         for name, value in {"PATH": f"{path}:{ninja.parent}", "PYTORCH_NVCC": None}.items():
             self._undo.callback(_set_variable, name, os.environ.get(name))
             _set_variable(name, value)
+
+
+def _import_cpp_extension() -> Any:
+    """It is slow to import, and a warm load has no use for it.
+
+    With no GPU, the import warns about torch's guess at CUDA_HOME, which is not the one used here.
+    """
+    logger = logging.getLogger("torch.utils.cpp_extension")
+    was_disabled, logger.disabled = logger.disabled, True
+    try:
+        return importlib.import_module(logger.name)
+    finally:
+        logger.disabled = was_disabled
 
 
 def _set_variable(name: str, value: str | None) -> None:

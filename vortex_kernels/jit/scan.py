@@ -9,12 +9,15 @@ import re
 from collections import Counter
 from dataclasses import dataclass
 
-_COMMENT = r"//(?:\\\n|[^\n])*|/\*.*?\*/"
-_LITERAL = (
-    r'R"(?P<fence>[^\s()\\]*)\(.*?\)(?P=fence)"|"(?:\\.|[^"\\\n])*"'
-    r"|(?<!\w)'(?:\\.|[^'\\\n])*'"
+# Each branch opens with a plain character, which lets the regex engine skip ahead to it.
+_COMMENT_OR_LITERAL = re.compile(
+    r"//[^\n\\]*(?:\\.[^\n\\]*)*"
+    r"|/\*.*?\*/"
+    r'|R"([^\s()\\]*)\(.*?\)\1"'
+    r'|"(?:\\.|[^"\\\n])*"'
+    r"|'(?<![0-9a-fA-F]')(?:\\.|[^'\\\n])*'",  # but not the separator in 1'000
+    re.DOTALL,
 )
-_COMMENT_OR_LITERAL = re.compile(f"(?P<comment>{_COMMENT})|{_LITERAL}", re.DOTALL)
 _DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(\w*)((?:\\\n|[^\n])*)", re.MULTILINE)
 _IDENTIFIER = re.compile(r"[A-Za-z_]\w*")
 _STRUCTURE = re.compile(

@@ -17,6 +17,11 @@ def check_tensors(tensors: Mapping[str, object]) -> None:
             raise UnsupportedInput(f"{name} is a {type(tensor).__name__}; accepted: a tensor")
         if tensor.layout != torch.strided or tensor.is_nested:
             raise UnsupportedInput(f"{name} is sparse or nested; accepted: a strided tensor")
+        if type(tensor).__torch_dispatch__ is not torch.Tensor.__torch_dispatch__:
+            raise UnsupportedInput(
+                f"{name} is a {type(tensor).__name__}, whose memory only torch can read; "
+                "accepted: a plain tensor"
+            )
         if tensor.device.type not in ("cpu", "cuda"):
             raise UnsupportedInput(f"{name} is on {tensor.device}; accepted: CUDA or the CPU")
         first = first or (name, tensor.device)

@@ -26,6 +26,7 @@ NO_SIGNATURE = (AttributeError, TypeError, RuntimeError)
 def signature(tensor: torch.Tensor) -> Hashable:
     """All that a plan may depend on: not the data, and of the address only its alignment."""
     return (
+        type(tensor),
         tensor.shape,
         tensor.stride(),
         tensor.dtype,

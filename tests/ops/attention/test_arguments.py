@@ -8,7 +8,21 @@ import torch
 import vortex_kernels as vk
 from tests.ops.attention.oracle import offsets, random_qkv
 
+
+class Wrapper(torch.Tensor):
+    """Like DTensor, it has a shape and strides but no memory of its own."""
+
+    @classmethod
+    def __torch_dispatch__(cls, *arguments, **keywords):
+        raise NotImplementedError
+
+
+def wrapped(x):
+    return torch.Tensor._make_wrapper_subclass(Wrapper, x.shape, dtype=x.dtype, device=x.device)
+
+
 BAD_TENSORS = {
+    "k is a Wrapper": lambda q, k, v: (q, wrapped(k), v),
     "q is a list": lambda q, k, v: ([1.0], k, v),
     "v is a NoneType": lambda q, k, v: (q, k, None),
     "k is on meta": lambda q, k, v: (q, k.to("meta"), v),
@@ -25,6 +39,8 @@ BAD_TENSORS = {
 
 @pytest.mark.parametrize("message", BAD_TENSORS)
 def test_bad_tensors(device, message):
+    vk.attention(*map(torch.nn.Parameter, random_qkv(device), [False] * 3))
+    vk.attention(*random_qkv(device))  # Its plan must not be reused for the bad call.
     with pytest.raises(vk.UnsupportedInput, match=message):
         vk.attention(*BAD_TENSORS[message](*random_qkv(device)))
 

@@ -65,7 +65,8 @@ def test_features_do_not_spill(feature):
 
 def test_the_passes_around_the_kernel_compile():
     assert_compiles_cleanly(MASK_SUMMARY_SOURCE, {"MASK_T": torch.bfloat16})
-    assert_compiles_cleanly(MERGE_SOURCE, {"T": torch.bfloat16, "PART_T": torch.float32, "RUN": 4})
+    merge = {"T": torch.bfloat16, "PART_T": torch.float32, "RUN": 4, "REMAINDERS": True}
+    assert_compiles_cleanly(MERGE_SOURCE, merge)
 
 
 def test_every_entry_of_the_table_fits_the_gpu():

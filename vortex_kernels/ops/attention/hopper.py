@@ -150,20 +150,22 @@ class _MaskSummary:
 
 
 class _Split:
-    """A buffer of fp32 partial results followed by their LSEs, and the pass that joins them."""
+    """A buffer of fp32 partial results followed by their LSE pairs, and the pass to join them."""
 
     def __init__(self, out: torch.Tensor, lse: torch.Tensor | None, splits: int) -> None:
         self._shape = (splits, *out.shape)
         self._out_size = out.numel()
-        self._lse_size = out.numel() // out.shape[-1]
+        self._lse_size = 2 * out.numel() // out.shape[-1]
         size = splits * (self._out_size + self._lse_size)
         self.buffer = _Buffer([size], torch.float32, out.device)
         parts, lses = self.example_parts()
-        self._launch = prepare_merge(out, lse, parts[0], lses[0], parts[1:], lses[1:])
+        self._launch = prepare_merge(
+            out, lse, parts[0], lses[0], parts[1:], lses[1:], remainders=True
+        )
 
     def example_parts(self) -> tuple[torch.Tensor, torch.Tensor]:
         parts, lses = self.buffer.allocate().tensor_split([self._shape[0] * self._out_size])
-        return parts.view(self._shape), lses.view(self._shape[:-1])
+        return parts.view(self._shape), lses.view(*self._shape[:-1], 2)[..., 0]
 
     def addresses(self, buffer: torch.Tensor) -> tuple[int, int]:
         return buffer.data_ptr(), buffer.data_ptr() + 4 * self._shape[0] * self._out_size

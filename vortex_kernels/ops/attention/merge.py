@@ -41,12 +41,19 @@ def prepare_merge(
     first_lse: torch.Tensor,
     rest: torch.Tensor,
     rest_lses: torch.Tensor,
+    *,
+    remainders: bool,
 ) -> Launch:
-    """`rest` and `rest_lses` hold all parts but the first, on one more axis."""
+    """`rest` and `rest_lses` hold all parts but the first, on one more axis.
+
+    With `remainders`, each LSE is followed in memory by what rounding took from it.
+    """
     run = 16 // first.element_size()
     if not all(layout.has_aligned_rows(tensor, run) for tensor in (out, first, rest)):
         run = 1
-    module = shipped_module(MERGE_SOURCE, out.device, T=out.dtype, PART_T=first.dtype, RUN=run)
+    module = shipped_module(
+        MERGE_SOURCE, out.device, T=out.dtype, PART_T=first.dtype, RUN=run, REMAINDERS=remainders
+    )
     return module.merge.prepare(out, lse, first, first_lse, rest, rest_lses)
 
 
@@ -64,7 +71,7 @@ def _merge(outputs: Parts, lses: Parts) -> tuple[torch.Tensor, torch.Tensor]:
     tensors = [out, lse, first, lses[0], _all_but_first(outputs), _all_but_first(lses)]
     if first.dim() == 3:
         tensors = [tensor.unsqueeze(0 if i < 4 else 1) for i, tensor in enumerate(tensors)]
-    prepare_merge(*tensors)(*(tensor.data_ptr() for tensor in tensors))
+    prepare_merge(*tensors, remainders=False)(*(tensor.data_ptr() for tensor in tensors))
     return out, lse
 
 

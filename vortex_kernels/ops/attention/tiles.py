@@ -100,7 +100,7 @@ def table(
     elif extra_registers and value_dim <= 128:
         tall = Tiling(192, 64, take_turns=True)
     elif extra_registers:
-        tall = Tiling(128, 64)
+        tall = Tiling(128, 64, overlap=value_dim <= 192, take_turns=value_dim > 192)
     elif value_dim <= 32 and head_dim <= 64 and long_band:
         tall = Tiling(256, 128, overlap=False, take_turns=True)
     elif value_dim <= 64 and head_dim <= 128 and long_band:
