@@ -35,4 +35,5 @@ constexpr bool OVERLAP = true;         // a block's softmax runs under the previ
 constexpr bool TAKE_TURNS = true;      // warpgroups start their products in a fixed order
 constexpr bool STAGED_OUTPUT = false;  // the output leaves through shared memory and TMA
 constexpr bool STREAMED_KEYS = false;  // K and V are read once, so L2 need not keep them
+constexpr int VALUE_CHUNK = 128;       // 8-bit only: the columns of V in one product
 #endif

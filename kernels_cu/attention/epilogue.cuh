@@ -18,8 +18,9 @@ __device__ inline int output_query(const Tile& tile, int row) {
   return (VARLEN ? tile.query_start : 0) + tile.query_of(row);
 }
 
-__device__ inline void normalise(Accumulator& output, const Softmax& softmax,
-                                 const Problem& problem, const Tile& tile, int first_row) {
+template <typename RunningSoftmax>
+__device__ void normalise(Accumulator& output, const RunningSoftmax& softmax,
+                          const Problem& problem, const Tile& tile, int first_row) {
   float factor[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {

@@ -1,118 +1,208 @@
-// Exact attention on Hopper: a persistent, warp-specialised kernel.
+// Exact attention on Hopper. hopper_kernel.cuh has the roles, the layout and the barriers.
 //
-// Roles. In warpgroup 0, one warp schedules tiles and loads Q, one loads K and one loads V, all by
-// TMA. Each further warpgroup consumes 64 rows of the tile with wgmma: S = Q K^T, the running
-// softmax, O += P V.
-//
-// Layout. Q, K and V lie in shared memory as swizzled panels of columns, zero-filled past the end
-// of the sequence. S, P and O stay in registers.
-//
-// Barriers. Tiles, Q, K and V each pass through a ring with a full and an empty mbarrier for each
-// stage. The K warp tells the scheduler when to claim the next tile. Named barriers 1 and up order
-// the consumers' products.
+// K and V are read by TMA as they lie, and both products are in bf16 or fp16.
 
-#include "hopper_consumer.cuh"
-#include "hopper_producer.cuh"
-#include "varlen.cuh"
+#include <vortex/wgmma.cuh>
+
+#include "entry.cuh"
+#include "hopper_kernel.cuh"
+#include "softmax.cuh"
 
 namespace attention {
 
-// The roles share out the registers that the block is launched with. Walking a mask takes the
-// loaders more than the minimum.
-constexpr int kProducerRegisters = kConsumerGroups > 2 ? 32 : MASK ? 40 : 24;
-constexpr int kBlockRegisters = 65536 / kThreads / 8 * 8 * (1 + kConsumerGroups);
-constexpr int kConsumerRegisters = (kBlockRegisters - kProducerRegisters) / kConsumerGroups;
+struct ExactKeys {
+  using KeyTile = vortex::SwizzledTile<TILE_KEYS, HEAD_DIM>;
+  using ValueTile = vortex::SwizzledTile<TILE_KEYS, VALUE_DIM>;
+
+  struct Buffers {
+    KeyTile keys[STAGES];
+    ValueTile values[STAGES];
+  };
+
+  cudaError_t init(const Input& k, const Input& v) {
+    if (k.size[2] == 0) return cudaSuccess;  // No block is loaded, and an empty map is refused.
+    VORTEX_TRY(key_map.init(blocks_of(k)));
+    return value_map.init(blocks_of(v));
+  }
+
+  __device__ void prefetch() const {
+    key_map.prefetch();
+    value_map.prefetch();
+  }
+
+  // A product takes 16 columns at a time, so it may read 8 that no load writes.
+  template <typename Memory>
+  __device__ static void prepare(Memory& shared) {
+    if constexpr (HEAD_DIM % 16 != 0) {
+      for (int row = threadIdx.x; row < QUERY_STAGES * TILE_ROWS; row += kThreads) {
+        shared.queries[row / TILE_ROWS].template at<uint4>(row % TILE_ROWS, HEAD_DIM) = {};
+      }
+      for (int row = threadIdx.x; row < STAGES * TILE_KEYS; row += kThreads) {
+        shared.blocks.keys[row / TILE_KEYS].template at<uint4>(row % TILE_KEYS, HEAD_DIM) = {};
+      }
+      vortex::publish_shared_writes();
+    }
+  }
+
+  template <bool IsKeys, typename Memory>
+  __device__ void load(Memory& shared, int stage, const Tile& tile, int block,
+                       vortex::Barrier& full) const {
+    constexpr auto kReuse = STREAMED_KEYS ? vortex::Reuse::kOnce : vortex::Reuse::kNormal;
+    int3 at = {tile.kv_head, block * TILE_KEYS, tile.batch};
+    if constexpr (VARLEN) {
+      const int present = min(TILE_KEYS, tile.key_len - at.y);
+      at = {at.x, TILE_KEYS - present, tile.key_start + at.y + present};
+    }
+    if constexpr (IsKeys) {
+      key_map.load<kReuse>(shared.blocks.keys[stage], TILE_KEYS, at, full);
+    } else {
+      value_map.load<kReuse>(shared.blocks.values[stage], TILE_KEYS, at, full);
+    }
+  }
+
+  // A block that runs past the end of a packed sequence must not read the next one: a zero weight
+  // would not cancel a NaN there. TMA only fills with zeros past the end of an axis, so the token
+  // axis is made one block long, and the batch axis slides it until it ends where the keys do.
+  static vortex::RowLayout blocks_of(const Input& view) {
+    if (!VARLEN) return rows_of(view, 1, TILE_KEYS);
+    const int64_t tokens = view.size[2], stride = tokens == 1 ? 8 : view.stride[2];
+    return {view.data - TILE_KEYS * stride,
+            {view.size[1], TILE_KEYS, tokens + 1},
+            {view.stride[1], stride, stride},
+            {1, TILE_KEYS, 1}};
+  }
+
+  vortex::TileMap<KeyTile> key_map;
+  vortex::TileMap<ValueTile> value_map;
+};
+
+struct ExactConsumer {
+  static constexpr int kKeySteps = TILE_KEYS / 16;
+  using Scores = float[TILE_KEYS / 2];
+  using Weights = uint32_t[kKeySteps][4];
+
+  ConsumerGroup<ExactKeys> group;
+
+  __device__ void process(const Tile& tile) {
+    GroupWalk blocks = group.begin(tile);
+    Accumulator output = {};
+    Softmax softmax(group.problem);
+    if (!blocks.done()) {
+      if constexpr (OVERLAP) {
+        attend_overlapped(output, softmax, blocks, tile);
+      } else {
+        attend_in_order(output, softmax, blocks, tile);
+      }
+    }
+    group.finish(output, softmax, blocks, tile);
+  }
+
+  // One step at a time. The other warpgroups keep the tensor cores busy during the softmax.
+  __device__ void attend_in_order(Accumulator& output, Softmax& softmax, GroupWalk& blocks,
+                                  const Tile& tile) {
+    do {
+      Scores scores;
+      Weights weights;
+      start_scores(scores);
+      group.pass_turn();
+      finish_scores<0>(scores, softmax, blocks, tile);
+      softmax.rescale(output);
+      round_weights(weights, scores);
+      start_output(output, weights);
+      finish_output(output);
+    } while (!blocks.done());
+  }
+
+  __device__ void attend_overlapped(Accumulator& output, Softmax& softmax, GroupWalk& blocks,
+                                    const Tile& tile) {
+    Weights weights;
+    {
+      Scores scores;
+      start_scores(scores);
+      group.pass_turn();
+      finish_scores<0>(scores, softmax, blocks, tile);
+      round_weights(weights, scores);
+    }
+    while (!blocks.done()) {
+      Scores scores;
+      start_scores(scores);
+      start_output(output, weights);
+      group.pass_turn();
+      finish_scores<1>(scores, softmax, blocks, tile);
+      vortex::pin(scores);
+      finish_output(output);
+      softmax.rescale(output);
+      round_weights(weights, scores);
+    }
+    start_output(output, weights);
+    finish_output(output);
+  }
+
+  // Q stays in shared memory. Held in registers, ptxas 13.0 can let P overwrite it.
+  __device__ void start_scores(Scores& scores) {
+    const vortex::SharedOperand queries(group.queries(), 64 * group.index());
+    const vortex::SharedOperand keys(group.shared.blocks.keys[group.wait_keys()]);
+    group.wait_turn();
+    vortex::wgmma_begin();
+#pragma unroll
+    for (int column = 0; column < HEAD_DIM; column += 16) {
+      vortex::wgmma<T, false>(scores, queries.descriptor(0, column), keys.descriptor(0, column),
+                              column > 0);
+    }
+    vortex::wgmma_commit();
+  }
+
+  // Turns the next block's scores into weights, while Pending later products run.
+  template <int Pending>
+  __device__ void finish_scores(Scores& scores, Softmax& softmax, GroupWalk& blocks,
+                                const Tile& tile) {
+    const Block block = blocks.take(group.problem, tile);
+    vortex::wgmma_wait<Pending>();
+    vortex::pin(scores);
+    group.release_keys(blocks);
+    scale_first(scores, group.problem);
+    group.mask(scores, block, blocks, tile);
+    softmax.update(scores);
+  }
+
+  // Scores come out of one product in the order in which the next takes its left operand.
+  __device__ static void round_weights(Weights& weights, const Scores& scores) {
+#pragma unroll
+    for (int i = 0; i < 4 * kKeySteps; ++i) {
+      weights[i / 4][i % 4] = vortex::pack_pair<T>(scores[2 * i], scores[2 * i + 1]);
+    }
+  }
+
+  __device__ void start_output(Accumulator& output, Weights& weights) {
+    const vortex::SharedOperand values(group.shared.blocks.values[group.wait_values()]);
+    vortex::pin(output);
+    vortex::pin(weights);
+    vortex::wgmma_begin();
+#pragma unroll
+    for (int step = 0; step < kKeySteps; ++step) {
+      vortex::wgmma<T, true>(output, weights[step], values.descriptor(16 * step, 0), true);
+    }
+    vortex::wgmma_commit();
+  }
+
+  __device__ void finish_output(Accumulator& output) {
+    vortex::wgmma_wait<0>();
+    vortex::pin(output);
+    group.release_values();
+  }
+};
 
 static __global__ void __launch_bounds__(kThreads, 1)
-    hopper_attention(const __grid_constant__ Parameters parameters) {
-  extern __shared__ Shared shared_memory[];
-  Shared& shared = shared_memory[0];
-  const int warp = vortex::warp_uniform(threadIdx.x / 32);
-  if (threadIdx.x == 0) shared.init_barriers();
-  if (threadIdx.x == 32) {
-    parameters.queries.prefetch();
-    parameters.keys.prefetch();
-    parameters.values.prefetch();
-  }
-  shared.clear_spare_columns();
-  __syncthreads();
-  vortex::wait_for_previous_kernel();
-  if (SPLIT) vortex::allow_next_kernel();
-
-  if (warp < 4) {
-    if constexpr (kConsumerGroups > 1) vortex::shrink_warpgroup_registers<kProducerRegisters>();
-    const Problem& problem = parameters.problem;
-    if (warp == 0) {
-      schedule_and_load_queries(parameters, shared);
-    } else if (warp == 1) {
-      load_blocks<true>(shared.keys, shared.key_ring, parameters.keys, problem, shared);
-    } else if (warp == 2) {
-      load_blocks<false>(shared.values, shared.value_ring, parameters.values, problem, shared);
-    }
-  } else {
-    if constexpr (kConsumerGroups > 1) vortex::grow_warpgroup_registers<kConsumerRegisters>();
-    Consumer consumer(parameters, shared, warp - 4);
-    for_each_tile(shared, [&](const Tile& tile) { consumer.process(tile); });
-    if (STAGED_OUTPUT) vortex::wait_for_stores();
-  }
+    hopper_attention(const __grid_constant__ Parameters<ExactKeys> parameters) {
+  run_roles<ExactKeys, ExactConsumer>(parameters);
 }
 
-template <typename Element>
-vortex::RowLayout rows_of(const vortex::View<Element, 4>& view, int box_heads, int box_tokens) {
-  return {view.data,
-          {view.size[1], view.size[2], view.size[0]},
-          {view.stride[1], view.stride[2], view.stride[0]},
-          {box_heads, box_tokens, 1}};
-}
-
-inline vortex::RowLayout key_blocks_of(const vortex::View<const T, 4>& view) {
-  const vortex::RowLayout rows = rows_of(view, 1, TILE_KEYS);
-  return VARLEN ? sliding_window(rows) : rows;
-}
-
-// q, k and v are [batch, heads, tokens, width] with contiguous, 16-byte-aligned rows.
-VORTEX_ENTRY cudaError_t attend(vortex::View<const T, 4> q, vortex::View<const T, 4> k,
-                                vortex::View<const T, 4> v, vortex::View<Output, 4> out,
-                                vortex::OptionalView<float, 3> lse,
-                                vortex::OptionalView<const SINK_T, 1> sinks,
-                                vortex::OptionalView<const MASK_T, 4> mask,
-                                vortex::OptionalView<const uint8_t, 4> mask_summary,
-                                vortex::OptionalView<const int32_t, 1> query_starts,
-                                vortex::OptionalView<const int32_t, 1> key_starts,
-                                vortex::OptionalView<int32_t, 1> tile_counter, int left, int right,
-                                bool top_left, float scale, float softcap, int splits,
-                                int heads_per_section, int heads_in_last_section,
-                                int multiprocessors, cudaStream_t stream) {
-  Parameters parameters = {};
-  Problem& problem = parameters.problem;
-  problem = {out, lse, sinks, mask, mask_summary, query_starts.data, key_starts.data};
-  problem.batch = VARLEN ? query_starts.size[0] - 1 : q.size[0];
-  problem.heads = q.size[1];
-  problem.heads_per_kv_head = q.size[1] / k.size[1];
-  problem.query_len = q.size[2];
-  problem.key_len = k.size[2];
-  problem.left = left;
-  problem.right = right;
-  problem.top_left = top_left;
-  problem.scale = scale;
-  problem.softcap = softcap;
-  problem.splits = splits;
-  problem.heads_per_section = heads_per_section;
-  problem.heads_in_last_section = heads_in_last_section;
-  problem.tile_counter = reinterpret_cast<unsigned*>(tile_counter.data);
-
-  VORTEX_TRY(parameters.queries.init(rows_of(q, PACKED_HEADS, kTileQueries)));
-  if (problem.key_len > 0) {  // Otherwise no block is loaded, and the driver refuses an empty map.
-    VORTEX_TRY(parameters.keys.init(key_blocks_of(k)));
-    VORTEX_TRY(parameters.values.init(key_blocks_of(v)));
-  }
-  if (STAGED_OUTPUT) VORTEX_TRY(parameters.output.init(rows_of(out, 1, 16)));
-  if constexpr (VARLEN) {
-    VORTEX_TRY(vortex::launch<check_offsets>({dim3(multiprocessors), 256}, stream, problem));
-  }
-  const int workers = min(unit_count(problem), multiprocessors);
-  return vortex::launch<hopper_attention>(
-      {dim3(workers), kThreads, kSharedBytes, /*overlap_previous=*/true}, stream, parameters);
+VORTEX_ENTRY cudaError_t attend(ATTENTION_PARAMETERS, cudaStream_t stream) {
+  Parameters<ExactKeys> parameters = {};
+  parameters.problem = ATTENTION_PROBLEM;
+  VORTEX_TRY(parameters.keys.init(k, v));
+  VORTEX_TRY(launch_offset_check(parameters.problem, stream));
+  return launch_roles<hopper_attention>(parameters, q, stream);
 }
 
 }  // namespace attention

@@ -1,4 +1,4 @@
-// The three loading warps of the Hopper kernel. Each waits only for its own buffers.
+// The three loading warps of a Hopper kernel. Each waits only for its own buffers.
 #pragma once
 
 #include "hopper_shared.cuh"
@@ -11,7 +11,9 @@ namespace attention {
 // spoil the balance between SMs; later would expose the latency of the claim and of Q.
 constexpr int kClaimAhead = 3;
 
-__device__ inline void schedule_and_load_queries(const Parameters& parameters, Shared& shared) {
+template <typename Keys>
+__device__ void schedule_and_load_queries(const Parameters<Keys>& parameters,
+                                          Shared<Keys>& shared) {
   Scheduler scheduler;
   vortex::RingPosition<kTileStages> tile_at;
   vortex::RingPosition<QUERY_STAGES> query_at;
@@ -28,7 +30,7 @@ __device__ inline void schedule_and_load_queries(const Parameters& parameters, S
 
     shared.query_ring.wait_empty(query_at);
     if (vortex::elect_one()) {
-      parameters.queries.load<vortex::Reuse::kOnce>(
+      parameters.queries.template load<vortex::Reuse::kOnce>(
           shared.queries[query_at.stage], kTileQueries * PACKED_HEADS,
           {tile.head, tile.query_start + tile.first_query, tile.batch},
           shared.query_ring.full[query_at.stage]);
@@ -38,13 +40,12 @@ __device__ inline void schedule_and_load_queries(const Parameters& parameters, S
   }
 }
 
-template <bool IsKeys, typename Buffer>
-__device__ void load_blocks(Buffer (&buffers)[STAGES], vortex::Ring<STAGES>& ring,
-                            const vortex::TileMap<Buffer>& map, const Problem& problem,
-                            Shared& shared) {
-  constexpr auto kReuse = STREAMED_KEYS ? vortex::Reuse::kOnce : vortex::Reuse::kNormal;
+template <bool IsKeys, typename Keys>
+__device__ void load_blocks(const Parameters<Keys>& parameters, Shared<Keys>& shared) {
+  const Problem& problem = parameters.problem;
+  vortex::Ring<STAGES>& ring = IsKeys ? shared.key_ring : shared.value_ring;
   vortex::RingPosition<STAGES> at;
-  for_each_tile(shared, [&](const Tile& tile) {
+  shared.for_each_tile([&](const Tile& tile) {
     bool announced = !IsKeys;
     for (BlockWalk walk(problem, tile);; walk.advance(problem, tile), at.advance()) {
       if (!announced && walk.block() + kClaimAhead >= walk.end()) {
@@ -52,32 +53,13 @@ __device__ void load_blocks(Buffer (&buffers)[STAGES], vortex::Ring<STAGES>& rin
         announced = true;
       }
       if (walk.done()) return;
-      int token = walk.block() * TILE_KEYS, batch = tile.batch;
-      if constexpr (VARLEN) {  // See sliding_window.
-        const int present = min(TILE_KEYS, tile.key_len - token);
-        batch = tile.key_start + token + present;
-        token = TILE_KEYS - present;
-      }
-      const int head = tile.kv_head;
       ring.wait_empty(at);
       if (vortex::elect_one()) {
-        map.template load<kReuse>(buffers[at.stage], TILE_KEYS, {head, token, batch},
-                                  ring.full[at.stage]);
+        parameters.keys.template load<IsKeys>(shared, at.stage, tile, walk.block(),
+                                              ring.full[at.stage]);
       }
     }
   });
-}
-
-// A block that runs past the end of a packed sequence must not read the next one: a zero weight
-// would not cancel a NaN there. TMA only fills with zeros past the end of an axis, so the token
-// axis is made one block long, and the batch axis slides that window until it ends where the keys
-// do.
-inline vortex::RowLayout sliding_window(const vortex::RowLayout& rows) {
-  const int64_t tokens = rows.size[1], stride = tokens == 1 ? 8 : rows.stride[1];
-  return {static_cast<const T*>(rows.data) - TILE_KEYS * stride,
-          {rows.size[0], TILE_KEYS, tokens + 1},
-          {rows.stride[0], stride, stride},
-          {1, TILE_KEYS, 1}};
 }
 
 }  // namespace attention

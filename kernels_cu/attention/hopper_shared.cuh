@@ -1,4 +1,7 @@
-// What the roles of the Hopper kernel share: its parameters, and its shared memory.
+// What the roles of a Hopper kernel share: its parameters, and its shared memory.
+//
+// `Keys` says how K and V reach shared memory. It has a `Buffers` type, `prefetch()`, a `prepare()`
+// that all threads call at the start, and a `load<IsKeys>()` that one thread calls for each block.
 #pragma once
 
 #include <vortex/barrier.cuh>
@@ -18,23 +21,21 @@ static_assert(TILE_ROWS % 64 == 0 && TILE_KEYS % 16 == 0 && STAGES >= 2);
 static_assert(!STAGED_OUTPUT || !(SPLIT || PACKED_HEADS > 1), "a staged store writes 16 queries");
 
 using QueryTile = vortex::SwizzledTile<TILE_ROWS, HEAD_DIM>;
-using KeyTile = vortex::SwizzledTile<TILE_KEYS, HEAD_DIM>;
-using ValueTile = vortex::SwizzledTile<TILE_KEYS, VALUE_DIM>;
 using OutputTile = vortex::SwizzledTile<16, VALUE_DIM>;  // one for each warp
 
 // The maps' axes are (head, token, batch).
+template <typename Keys>
 struct Parameters {
   vortex::TileMap<QueryTile> queries;
-  vortex::TileMap<KeyTile> keys;
-  vortex::TileMap<ValueTile> values;
   vortex::TileMap<OutputTile> output;
+  Keys keys;
   Problem problem;
 };
 
+template <typename Keys>
 struct Shared {
   QueryTile queries[QUERY_STAGES];
-  KeyTile keys[STAGES];
-  ValueTile values[STAGES];
+  typename Keys::Buffers blocks;
 
   Tile tiles[kTileStages];
   vortex::Ring<kTileStages> tile_ring;
@@ -42,6 +43,8 @@ struct Shared {
   vortex::Ring<STAGES> key_ring;
   vortex::Ring<STAGES> value_ring;
   vortex::Barrier tile_nearly_loaded;
+  // Arrives with each block of K, where that is quantised.
+  alignas(16) float4 block_scales[STAGES];
 
   __device__ void init_barriers() {
     tile_ring.init(kConsumerWarps + 2);  // the loaders of K and V read it too
@@ -52,38 +55,22 @@ struct Shared {
     vortex::publish_barriers();
   }
 
-  // A product takes 16 columns at a time, so it may read 8 that no load writes.
-  __device__ void clear_spare_columns() {
-    if constexpr (HEAD_DIM % 16 != 0) {
-      for (int row = threadIdx.x; row < QUERY_STAGES * TILE_ROWS; row += kThreads) {
-        queries[row / TILE_ROWS].clear_chunk(row % TILE_ROWS, HEAD_DIM);
-      }
-      for (int row = threadIdx.x; row < STAGES * TILE_KEYS; row += kThreads) {
-        keys[row / TILE_KEYS].clear_chunk(row % TILE_KEYS, HEAD_DIM);
-      }
-      vortex::publish_shared_writes();
-    }
-  }
-
   __device__ OutputTile& output_tile(int warp) {
     return reinterpret_cast<OutputTile*>(this + 1)[warp];
   }
-};
 
-constexpr int kSharedBytes = sizeof(Shared) + STAGED_OUTPUT * kConsumerWarps * sizeof(OutputTile);
-static_assert(kSharedBytes <= 227 * 1024, "these tiles do not fit in shared memory");
-
-// Calls `work` on each tile that the scheduler publishes. A whole warp does so together.
-template <typename Work>
-__device__ void for_each_tile(Shared& shared, const Work& work) {
-  for (vortex::RingPosition<kTileStages> at;;) {
-    shared.tile_ring.wait_full(at);
-    const Tile& tile = shared.tiles[at.stage];
-    if (vortex::warp_uniform(tile.batch) < 0) return;
-    work(tile);
-    __syncwarp();
-    shared.tile_ring.release(at);
+  // Calls `work` on each tile that the scheduler publishes. A whole warp does so together.
+  template <typename Work>
+  __device__ void for_each_tile(const Work& work) {
+    for (vortex::RingPosition<kTileStages> at;;) {
+      tile_ring.wait_full(at);
+      const Tile& tile = tiles[at.stage];
+      if (vortex::warp_uniform(tile.batch) < 0) return;
+      work(tile);
+      __syncwarp();
+      tile_ring.release(at);
+    }
   }
-}
+};
 
 }  // namespace attention

@@ -92,8 +92,15 @@ class BlockWalk {
 // Whether any block can cross the edge of the band.
 constexpr bool kBandHasEdges = LEFT_BOUND || RIGHT_BOUND || !KEY_LEN || KEY_LEN % TILE_KEYS;
 
-template <int Count>
-__device__ void hide_outside_band(float (&scores)[Count], const Problem& problem, const Tile& tile,
+// What a hidden key scores. The integer is far below any product of 8-bit rows, and stays negative
+// whatever is added to it in the softmax.
+template <typename Score>
+constexpr Score kHiddenScore = -vortex::kInfinity;
+template <>
+constexpr int kHiddenScore<int> = -(1 << 29);
+
+template <typename Score, int Count>
+__device__ void hide_outside_band(Score (&scores)[Count], const Problem& problem, const Tile& tile,
                                   int row, int block) {
   const int first_key = block * TILE_KEYS + first_column();
   Range band[2];
@@ -106,15 +113,15 @@ __device__ void hide_outside_band(float (&scores)[Count], const Problem& problem
   for (int i = 0; i < Count; ++i) {
     const Range& visible = band[half_of(i)];
     if (column_of(i) >= visible.end || (LEFT_BOUND && column_of(i) < visible.begin)) {
-      scores[i] = -vortex::kInfinity;
+      scores[i] = kHiddenScore<Score>;
     }
   }
 }
 
-template <typename Value>
-__device__ float masked(float score, Value value) {
+template <typename Score, typename Value>
+__device__ Score masked(Score score, Value value) {
   if constexpr (std::is_same_v<Value, bool>) {
-    return value ? score : -vortex::kInfinity;
+    return value ? score : kHiddenScore<Score>;
   } else {
     // A hidden key stays hidden even where its score has overflowed.
     const float bias = static_cast<float>(value);
@@ -139,8 +146,8 @@ __device__ inline void prefetch_mask(const Problem& problem, const Tile& tile, i
 }
 
 // Keys past the end get an arbitrary bias here, so hide_outside_band must follow.
-template <int Count>
-__device__ void apply_mask_tensor(float (&scores)[Count], const Problem& problem, const Tile& tile,
+template <typename Score, int Count>
+__device__ void apply_mask_tensor(Score (&scores)[Count], const Problem& problem, const Tile& tile,
                                   int row, int block) {
   constexpr int kRun = MASK_RUN == 2 ? 2 : 1;
   struct alignas(kRun * sizeof(MASK_T)) Run {

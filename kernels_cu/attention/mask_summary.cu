@@ -77,4 +77,41 @@ VORTEX_ENTRY cudaError_t summarise(vortex::View<uint8_t, 4> summary,
                                           TileShape{tile_heads, tile_queries, tile_keys});
 }
 
+constexpr int kSearchWarps = 32;
+
+// A thread block takes 32 keys, and its warps share out the rows until all are found.
+static __global__ void __launch_bounds__(32 * kSearchWarps)
+    find_live_kernel(vortex::View<bool, 3> live, vortex::View<const MASK_T, 4> mask) {
+  const unsigned chunks = vortex::ceil_div<int64_t>(live.size[2], 32), kv_heads = live.size[1];
+  const int key = blockIdx.x % chunks * 32 + threadIdx.x % 32;
+  const int kv_head = blockIdx.x / chunks % kv_heads, batch = blockIdx.x / chunks / kv_heads;
+  const int group = mask.size[1] / kv_heads, warps = blockDim.x / 32;
+  bool found = key >= live.size[2];
+  for (int head = kv_head * group; head < (kv_head + 1) * group; ++head) {
+    // Under a causal mask, the last rows see the most.
+    for (int row = mask.size[2] - 1 - threadIdx.x / 32; row >= 0 && !found; row -= 4 * warps) {
+      int kind = 0;
+#pragma unroll
+      for (int i = 0; i < 4; ++i) kind |= kind_of(mask(batch, head, max(0, row - i * warps), key));
+      found = kind & kHasVisible;
+    }
+  }
+  __shared__ bool found_by_any[32];
+  if (threadIdx.x < 32) found_by_any[threadIdx.x] = false;
+  __syncthreads();
+  if (found) found_by_any[threadIdx.x % 32] = true;
+  __syncthreads();
+  if (threadIdx.x < 32 && key < live.size[2]) live(batch, kv_head, key) = found_by_any[threadIdx.x];
+}
+
+// Marks the keys that the mask shows to some query of their K/V head. `live` is [batch, kv heads,
+// keys], with size 1 where the mask has.
+VORTEX_ENTRY cudaError_t find_live_keys(vortex::View<bool, 3> live,
+                                        vortex::View<const MASK_T, 4> mask, cudaStream_t stream) {
+  const int64_t blocks = live.size[0] * live.size[1] * vortex::ceil_div<int64_t>(live.size[2], 32);
+  if (blocks > INT32_MAX) return cudaErrorInvalidValue;
+  const int warps = min(int64_t{kSearchWarps}, mask.size[2]);
+  return vortex::launch<find_live_kernel>({dim3(blocks), dim3(32 * warps)}, stream, live, mask);
+}
+
 }  // namespace attention

@@ -14,6 +14,7 @@
 namespace attention {
 
 using vortex::ceil_div;
+using Input = vortex::View<const T, 4>;
 using Output = std::conditional_t<SPLIT, float, T>;
 
 constexpr int kTileQueries = TILE_ROWS / PACKED_HEADS;
@@ -44,6 +45,7 @@ struct Problem {
   int splits;
   int heads_per_section;
   int heads_in_last_section;
+  int multiprocessors;
   // Null hands tiles out in rotation. Otherwise zero, and zero again when the kernel ends.
   unsigned* tile_counter;
 };
@@ -71,6 +73,35 @@ struct Tile {
     return row < kTileQueries * PACKED_HEADS && query_of(row) < queries();
   }
 };
+
+// Fills in where a sequence lies and how long it is.
+__device__ inline void set_sequence(const Problem& problem, int sequence, Tile& tile) {
+  tile.sequence = sequence;
+  tile.batch = VARLEN ? 0 : sequence;
+  tile.query_start = VARLEN ? problem.query_starts[sequence] : 0;
+  tile.key_start = VARLEN ? problem.key_starts[sequence] : 0;
+  tile.query_len =
+      VARLEN ? problem.query_starts[sequence + 1] - tile.query_start : problem.query_len;
+  tile.key_len = VARLEN ? problem.key_starts[sequence + 1] - tile.key_start : problem.key_len;
+  tile.diagonal = problem.top_left ? 0 : tile.keys() - tile.queries();
+}
+
+// Packed sequences are cut into runs of Tokens. Each owns the slots from its first_slot to the next
+// one's: never too few, at most one of them empty, and found with no prefix sum.
+template <int Tokens>
+__host__ __device__ int first_slot(int sequence, unsigned start) {
+  return start / Tokens + sequence;
+}
+
+template <int Tokens>
+__device__ int owner_of_slot(int slot, const int32_t* starts, int sequences) {
+  int low = 0;
+  for (int high = sequences; high - low > 1;) {
+    const int middle = (low + high) / 2;
+    (first_slot<Tokens>(middle, starts[middle]) <= slot ? low : high) = middle;
+  }
+  return low;
+}
 
 // A thread holds two rows of each matrix, as the tensor cores leave them: its first, and the one 8
 // below. These give the place of its register i.

@@ -10,14 +10,8 @@
 
 namespace attention {
 
-// Packed sequence s owns the row tiles from slot_of(s) to slot_of(s + 1). That is never too few,
-// and needs no prefix sum. At most one of them is empty.
-__host__ __device__ inline int slot_of(int sequence, unsigned query_start) {
-  return query_start / kTileQueries + sequence;
-}
-
 __host__ __device__ inline int row_tiles(const Problem& problem) {
-  if (VARLEN) return slot_of(problem.batch, problem.query_len);
+  if (VARLEN) return first_slot<kTileQueries>(problem.batch, problem.query_len);
   return ceil_div(QUERY_LEN ? QUERY_LEN : problem.query_len, kTileQueries);
 }
 
@@ -61,15 +55,15 @@ class Scheduler {
     const unsigned head_units = problem.heads / PACKED_HEADS;
     unsigned rows, heads;
     if constexpr (VARLEN) {
-      const Range slots = find_sequence(problem, index / head_units, tile);
-      index -= slots.begin * head_units;
-      rows = max(0, slots.end - slots.begin);
+      const int sequence =
+          owner_of_slot<kTileQueries>(index / head_units, problem.query_starts, problem.batch);
+      set_sequence(problem, sequence, tile);
+      const int slot = first_slot<kTileQueries>(sequence, tile.query_start);
+      index -= slot * head_units;
+      rows = first_slot<kTileQueries>(sequence + 1, tile.query_start + tile.query_len) - slot;
       heads = head_units;
       if (index >= rows * heads) return false;
     } else {
-      tile.query_start = tile.key_start = 0;
-      tile.query_len = problem.query_len;
-      tile.key_len = problem.key_len;
       rows = row_tiles(problem);
       heads = problem.batch * head_units;
     }
@@ -84,11 +78,9 @@ class Scheduler {
     const unsigned head = heads - 1 - (first_head + index % in_section);
     tile.first_query = index / in_section * kTileQueries;
     if (VARLEN && tile.first_query >= tile.query_len) return false;
-    tile.batch = head / head_units;
-    if (!VARLEN) tile.sequence = tile.batch;
+    if (!VARLEN) set_sequence(problem, head / head_units, tile);
     tile.head = head % head_units * PACKED_HEADS;
     tile.kv_head = static_cast<unsigned>(tile.head) / problem.heads_per_kv_head;
-    tile.diagonal = problem.top_left ? 0 : tile.keys() - tile.queries();
 
     Range blocks = blocks_of(problem, tile, 0, kTileQueries * PACKED_HEADS).touched;
     if constexpr (SPLIT) {
@@ -99,23 +91,6 @@ class Scheduler {
     tile.first_block = blocks.begin;
     tile.end_block = blocks.end;
     return true;
-  }
-
-  // Sets the tile's sequence to the one that owns `slot`, and returns all its slots. The offsets
-  // have passed check_offsets.
-  __device__ static Range find_sequence(const Problem& problem, int slot, Tile& tile) {
-    int low = 0;
-    for (int high = problem.batch; high - low > 1;) {
-      const int middle = (low + high) / 2;
-      (slot_of(middle, problem.query_starts[middle]) <= slot ? low : high) = middle;
-    }
-    const int start = problem.query_starts[low], end = problem.query_starts[low + 1];
-    tile.sequence = low;
-    tile.query_start = start;
-    tile.query_len = end - start;
-    tile.key_start = problem.key_starts[low];
-    tile.key_len = problem.key_starts[low + 1] - problem.key_starts[low];
-    return {slot_of(low, start), slot_of(low + 1, end)};
   }
 
   int unit_ = -1;

@@ -40,6 +40,20 @@ struct RowTotal {
   float lse_remainder;  // what rounding took from it: all of log(sum), among huge scores
 };
 
+// For a row whose weights, exp(logit - top), add up to `sum`. `sink` is one more logit in the
+// denominator. A row with no visible key gets a factor of 0, and a row that has met NaN keeps it.
+__device__ inline RowTotal row_total(float top, float sum, float sink) {
+  float share = 1;
+  if (SINKS && sink != -vortex::kInfinity) {
+    const float keys_top = top;
+    top = fmaxf(top, sink);
+    share = vortex::fast_exp2((keys_top - top) * vortex::kLog2E);
+    sum = fmaf(sum, share, vortex::fast_exp2((sink - top) * vortex::kLog2E));
+  }
+  const float log_sum = vortex::fast_log2(sum) * vortex::kLn2, lse = top + log_sum;
+  return {sum == 0 ? 0 : share * vortex::fast_reciprocal(sum), lse, (top - lse) + log_sum};
+}
+
 class Softmax {
  public:
   __device__ explicit Softmax(const Problem& problem)
@@ -64,22 +78,11 @@ class Softmax {
     for (int i = 0; i < Count; ++i) output[i] *= shrink_[half_of(i)];
   }
 
-  // `sink` is one more logit in the denominator. A row with no visible key gets a factor of 0, and
-  // a row that has met NaN keeps it.
   __device__ RowTotal finish(int half, float sink) const {
     float sum = sum_[half];
     sum += __shfl_xor_sync(vortex::kWholeWarp, sum, 1);
     sum += __shfl_xor_sync(vortex::kWholeWarp, sum, 2);
-    float top = reference_[half] * (SCALE_FIRST ? 1.f : to_log2_ * vortex::kLn2);
-    float share = 1;
-    if (SINKS && sink != -vortex::kInfinity) {
-      const float keys_top = top;
-      top = fmaxf(top, sink);
-      share = vortex::fast_exp2((keys_top - top) * vortex::kLog2E);
-      sum = fmaf(sum, share, vortex::fast_exp2((sink - top) * vortex::kLog2E));
-    }
-    const float log_sum = vortex::fast_log2(sum) * vortex::kLn2, lse = top + log_sum;
-    return {sum == 0 ? 0 : share * vortex::fast_reciprocal(sum), lse, (top - lse) + log_sum};
+    return row_total(reference_[half] * (SCALE_FIRST ? 1.f : to_log2_ * vortex::kLn2), sum, sink);
   }
 
  private:

@@ -40,4 +40,9 @@ static __global__ void check_offsets(const __grid_constant__ Problem problem) {
   }
 }
 
+inline cudaError_t launch_offset_check(const Problem& problem, cudaStream_t stream) {
+  if (!VARLEN) return cudaSuccess;
+  return vortex::launch<check_offsets>({dim3(problem.multiprocessors), 256}, stream, problem);
+}
+
 }  // namespace attention

@@ -168,8 +168,8 @@ def test_awkward_paths_build_and_moving_them_needs_no_recompile(tmp_path, monkey
     (before / "tmp dir").mkdir(parents=True)
     (before / "ker nél;.cu").write_text('#include "hé ader.h"\n' + ECHO, encoding="utf-8")
     (before / "hé ader.h").write_text("#define VALUE 9\n")
-    monkeypatch.setattr("tempfile.tempdir", str(before / "tmp dir"))
     for folder in (before, after):
+        monkeypatch.setattr("tempfile.tempdir", str(folder / "tmp dir"))
         monkeypatch.setenv("VORTEX_CACHE_DIR", str(folder / "cäche"))
         assert echoed(vk.Template.from_file(folder / "ker nél;.cu").specialize()) == 9
         if folder == before:

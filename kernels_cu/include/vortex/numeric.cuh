@@ -30,6 +30,28 @@ __device__ inline float fast_reciprocal(float x) {
   return result;
 }
 
+// Unlike fmaxf, this returns NaN if either is.
+__device__ inline float max_or_nan(float a, float b) {
+  float result;
+  asm("max.NaN.f32 %0, %1, %2;" : "=f"(result) : "f"(a), "f"(b));
+  return result;
+}
+
+// The reverse of pack_pair.
+template <typename Element>
+__device__ float2 unpack_pair(uint32_t pair) {
+  if constexpr (std::is_same_v<Element, __nv_bfloat16>) {
+    return {__uint_as_float(pair << 16), __uint_as_float(pair & 0xffff0000u)};
+  } else {
+    float2 result;
+    asm("{ .reg .f16 low, high; mov.b32 {low, high}, %2; cvt.f32.f16 %0, low; cvt.f32.f16 %1, "
+        "high; }"
+        : "=f"(result.x), "=f"(result.y)
+        : "r"(pair));
+    return result;
+  }
+}
+
 // Rounds two floats to bf16 or fp16, with `low` first in memory.
 template <typename Element>
 __device__ uint32_t pack_pair(float low, float high) {

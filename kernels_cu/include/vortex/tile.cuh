@@ -1,4 +1,5 @@
-// A matrix of 16-bit elements in shared memory, laid out as TMA writes it and wgmma reads it.
+// A matrix of 16-bit elements in shared memory, laid out as TMA writes it and wgmma reads it. Pairs
+// of 8-bit elements count as one.
 #pragma once
 
 #include <vortex/barrier.cuh>
@@ -17,7 +18,7 @@ struct alignas(1024) SwizzledTile {
   static constexpr int kPanels = ceil_div(Columns, kPanelColumns);
   static constexpr int kRowBytes = 2 * kPanelColumns;
   static constexpr int kPanelBytes = Rows * kRowBytes;
-  static_assert(Rows % 16 == 0 && Columns % 8 == 0);
+  static_assert(kPanelBytes % 1024 == 0 && Columns % 8 == 0);
 
   unsigned char bytes[kPanels * kPanelBytes];
 
@@ -31,23 +32,23 @@ struct alignas(1024) SwizzledTile {
   // Writes the 16 x 16 block at (row, column) from a warp, which holds it as wgmma leaves it.
   __device__ void store_fragment(const uint32_t (&fragment)[4], int row, int column) {
     const int within = column % kPanelColumns;
-    const uint32_t to = swizzled_address(row + lane_index() % 16, within + lane_index() / 16 * 8) +
+    const uint32_t to = address() +
+                        swizzled_offset(row + lane_index() % 16, within + lane_index() / 16 * 8) +
                         offset(0, column - within);
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),
                  "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3])
                  : "memory");
   }
 
-  // Zeroes the 8 elements from (row, column).
-  __device__ void clear_chunk(int row, int column) {
-    asm volatile("st.shared.v4.b32 [%0], {0, 0, 0, 0};" ::"r"(swizzled_address(row, column))
-                 : "memory");
+  // Where the element really is.
+  __device__ static int swizzled_offset(int row, int column) {
+    const int pattern = kRowBytes == 128 ? row % 8 : row / 2 % 4;
+    return offset(row, column) ^ (pattern * 16);
   }
 
- private:
-  __device__ uint32_t swizzled_address(int row, int column) const {
-    const int pattern = kRowBytes == 128 ? row % 8 : row / 2 % 4;
-    return address() + (offset(row, column) ^ (pattern * 16));
+  template <typename Word>
+  __device__ Word& at(int row, int column) {
+    return *reinterpret_cast<Word*>(bytes + swizzled_offset(row, column));
   }
 };
 

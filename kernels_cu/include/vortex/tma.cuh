@@ -120,6 +120,15 @@ class TileMap {
   CUtensorMap maps_[kMaps];
 };
 
+// Copies contiguous bytes, in multiples of 16. `full` must be told to expect them.
+__device__ inline void bulk_load(void* to, const void* from, int bytes, Barrier& full) {
+  asm volatile(
+      "cp.async.bulk.shared::cluster.global.mbarrier::complete_tx::bytes [%0], [%1], %2, [%3];" ::
+          "r"(shared_address(to)),
+      "l"(from), "r"(bytes), "r"(full.address())
+      : "memory");
+}
+
 // Returns when this thread's stores have finished reading shared memory.
 __device__ inline void wait_for_stores() {
   asm volatile("cp.async.bulk.wait_group.read 0;" ::: "memory");

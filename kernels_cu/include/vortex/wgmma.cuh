@@ -1,4 +1,4 @@
-// Warpgroup matrix products: 64 x N results in fp32, from bf16 or fp16 operands.
+// Warpgroup matrix products: 64 x N results, from 16-bit or 8-bit operands.
 //
 // A thread holds two rows of the result, lane / 4 and 8 more, of its warp's 16. Its register i is
 // row (i / 2) % 2 and column 8 * (i / 4) + 2 * (lane % 4) + i % 2.
@@ -43,6 +43,18 @@ __device__ void wgmma(float (&d)[Registers], const A& a, uint64_t b, bool add) {
   }
 }
 
+// The 8-bit forms of d = a * b^T take 32 of the inner axis.
+__device__ inline void wgmma_int8(int (&d)[64], uint64_t a, uint64_t b, bool add) {
+  add ? detail::wgmma_int8<1>(d, a, b) : detail::wgmma_int8<0>(d, a, b);
+}
+
+// This one accumulates with fewer bits than fp32 has, so keep its sums short.
+template <int Registers>
+__device__ void wgmma_e4m3(float (&d)[Registers], const uint32_t (&a)[4], uint64_t b, bool add) {
+  using Shape = detail::Wgmma<2 * Registers>;
+  add ? Shape::template run_e4m3<1>(d, a, b) : Shape::template run_e4m3<0>(d, a, b);
+}
+
 // Orders earlier register accesses before the products that follow.
 __device__ inline void wgmma_begin() { asm volatile("wgmma.fence.sync.aligned;" ::: "memory"); }
 
@@ -62,6 +74,12 @@ template <int Count>
 __device__ void pin(float (&registers)[Count]) {
 #pragma unroll
   for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
+}
+
+template <int Count>
+__device__ void pin(int (&registers)[Count]) {
+#pragma unroll
+  for (int& value : registers) asm volatile("" : "+r"(value)::"memory");
 }
 
 template <int Count>

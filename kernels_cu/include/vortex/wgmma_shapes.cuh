@@ -47,17 +47,17 @@ struct Wgmma;
 
 #define VORTEX_REGISTER_NAME(i) ", %" #i
 #define VORTEX_REGISTER_OPERAND(i) , "+f"(d[i])
-#define VORTEX_WGMMA_ASM(N, type, rest, ...)                                                    \
-  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N "k16.f32." type "." type                  \
+#define VORTEX_WGMMA_ASM(N, depth_and_types, rest, ...)                                         \
+  asm volatile("wgmma.mma_async.sync.aligned.m64n" #N depth_and_types                           \
                " {%0, %1, %2, %3" VORTEX_ACCUMULATORS_##N(VORTEX_REGISTER_NAME) "}, " rest ";"  \
                : "+f"(d[0]), "+f"(d[1]), "+f"(d[2]), "+f"(d[3])                                 \
                  VORTEX_ACCUMULATORS_##N(VORTEX_REGISTER_OPERAND)                               \
                : __VA_ARGS__)
-#define VORTEX_WGMMA_EITHER_TYPE(N, ...)        \
-  if constexpr (Bf16) {                         \
-    VORTEX_WGMMA_ASM(N, "bf16", __VA_ARGS__);   \
-  } else {                                      \
-    VORTEX_WGMMA_ASM(N, "f16", __VA_ARGS__);    \
+#define VORTEX_WGMMA_EITHER_TYPE(N, ...)                    \
+  if constexpr (Bf16) {                                     \
+    VORTEX_WGMMA_ASM(N, "k16.f32.bf16.bf16", __VA_ARGS__);  \
+  } else {                                                  \
+    VORTEX_WGMMA_ASM(N, "k16.f32.f16.f16", __VA_ARGS__);    \
   }
 
 // i0 to i6 are the operand numbers that follow the accumulators.
@@ -74,6 +74,12 @@ struct Wgmma;
       VORTEX_WGMMA_EITHER_TYPE(N, "{%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %" #i4 ", %" #i5   \
                                ", 1, 1, %" #i6, "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),     \
                                "l"(b), "n"(Add), "n"(TransposeB))                               \
+    }                                                                                           \
+    template <int Add>                                                                          \
+    __device__ static void run_e4m3(float (&d)[N / 2], const uint32_t (&a)[4], uint64_t b) {    \
+      VORTEX_WGMMA_ASM(N, "k32.f32.e4m3.e4m3", "{%" #i0 ", %" #i1 ", %" #i2 ", %" #i3 "}, %"    \
+                       #i4 ", %" #i5 ", 1, 1", "r"(a[0]), "r"(a[1]), "r"(a[2]), "r"(a[3]),      \
+                       "l"(b), "n"(Add));                                                       \
     }                                                                                           \
   };
 
@@ -109,6 +115,16 @@ VORTEX_WGMMA(232, 116, 117, 118, 119, 120, 121, 122)
 VORTEX_WGMMA(240, 120, 121, 122, 123, 124, 125, 126)
 VORTEX_WGMMA(248, 124, 125, 126, 127, 128, 129, 130)
 VORTEX_WGMMA(256, 128, 129, 130, 131, 132, 133, 134)
+
+#define VORTEX_INTEGER_OPERAND(i) , "+r"(d[i])
+template <int Add>
+__device__ void wgmma_int8(int (&d)[64], uint64_t a, uint64_t b) {
+  asm volatile("wgmma.mma_async.sync.aligned.m64n128k32.s32.s8.s8"
+               " {%0, %1, %2, %3" VORTEX_ACCUMULATORS_128(VORTEX_REGISTER_NAME) "}, %64, %65, %66;"
+               : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+                 VORTEX_ACCUMULATORS_128(VORTEX_INTEGER_OPERAND)
+               : "l"(a), "l"(b), "n"(Add));
+}
 // clang-format on
 
 }  // namespace vortex::detail

@@ -3,15 +3,17 @@ import pytest
 from tests.support import DEVICES
 from vortex_kernels.ops.attention import dispatch, hopper, tiles
 
+TABLES = {"table": tiles.table, "int8_table": tiles.int8_table}
+
 
 @pytest.fixture
 def force_tiles(monkeypatch):
     """Lets small inputs take the paths of large ones: a given row of the tile table, tallest first,
     and so few SMs that each works through many tiles."""
-    table = tiles.table
 
     def force(height, multiprocessors):
-        monkeypatch.setattr(tiles, "table", lambda *key: table(*key)[: height + 1][-1:])
+        for name, table in TABLES.items():
+            monkeypatch.setattr(tiles, name, lambda *key, t=table: t(*key)[: height + 1][-1:])
         monkeypatch.setattr(hopper, "_multiprocessors", lambda device: multiprocessors)
         monkeypatch.setattr(dispatch, "_plans", {})
 

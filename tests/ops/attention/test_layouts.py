@@ -45,7 +45,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_layouts(device, layout, poisoned_outputs):
+def test_any_layout(device, layout, poisoned_outputs):
     check(*LAYOUTS[layout](*random_qkv(device)), causal=True)
 
 
@@ -96,16 +96,21 @@ def test_batch_or_heads_of_65536(batch, heads, poisoned_outputs):
     check(q, k, v, mask=torch.rand(batch, heads, 1, 5, device="cuda") > 0.3)
 
 
-@pytest.mark.hopper
-@pytest.mark.parametrize("axis", [0, 1, 2])
-def test_strides_of_2_to_the_30(axis):
+def far_apart(axis):
+    """q, k, v and a mask, each with three rows that are 2^30 elements apart along `axis`."""
     needs_gpu_memory(8)
     strides = [576, 192, 64, 1]
     strides[axis] = 2**30
     buffer = torch.empty(2**31 + 2**13, dtype=torch.bfloat16, device="cuda")
     q, k, v = (buffer.as_strided((3, 3, 3, 64), strides, 2048 * i).normal_() for i in range(3))
     mask = torch.empty(2**31 + 2**13, dtype=torch.bool, device="cuda")
-    mask = mask.as_strided((3, 3, 3, 3), strides).bernoulli_(0.7)
+    return q, k, v, mask.as_strided((3, 3, 3, 3), strides).bernoulli_(0.7)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("axis", [0, 1, 2])
+def test_strides_of_2_to_the_30(axis):
+    q, k, v, mask = far_apart(axis)
     check(q, k, v, mask=mask)
 
 

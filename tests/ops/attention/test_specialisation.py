@@ -8,10 +8,10 @@ import torch
 from vortex_kernels.bench.shapes import ATTENTION, DECODE
 from vortex_kernels.jit import report
 from vortex_kernels.ops.attention import tiles
-from vortex_kernels.ops.attention.hopper import MASK_SUMMARY_SOURCE
 from vortex_kernels.ops.attention.inputs import Inputs, Sizes
 from vortex_kernels.ops.attention.merge import MERGE_SOURCE
 from vortex_kernels.ops.attention.options import Options
+from vortex_kernels.ops.attention.passes import MASK_SUMMARY_SOURCE
 from vortex_kernels.ops.attention.specialisation import HOPPER_SOURCE, specialise
 from vortex_kernels.ops.plans import shipped_template
 

@@ -42,7 +42,8 @@ def attention(
             unbounded.
         softcap: Replaces each scaled score s by `softcap * tanh(s / softcap)`, before the mask.
         sinks: `[H]`: one more logit in each head's denominator.
-        precision: "exact".
+        precision: "exact"; "int8", which is faster on long sequences and off by a few percent; or
+            "auto", which takes "int8" at the sizes where it is faster.
         return_lse: Also return the natural log of each row's denominator, float32 `[B, H, Sq]`.
         static: Bake the lengths into the kernel, at one compile for each pair of them.
         kernel: None.

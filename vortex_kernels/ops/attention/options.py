@@ -27,6 +27,14 @@ class Options:
     softcap: float | None = None
     return_lse: bool = False
     static: bool = False
+    precision: str = "exact"
+
+    def band(self, query_len: int, key_len: int) -> range:
+        """The keys that causality and the window show to at least one query."""
+        diagonal = 0 if self.top_left else key_len - query_len
+        begin = 0 if self.left is None else max(0, diagonal - self.left)
+        end = key_len if self.right is None else min(key_len, query_len + diagonal + self.right)
+        return range(begin, max(begin, end))
 
 
 def parse(
@@ -65,12 +73,13 @@ def parse(
         softcap=None if softcap is None else float(softcap),
         return_lse=return_lse,
         static=static,
+        precision=precision,
     )
 
 
 def check_precision(precision: object) -> None:
-    if precision != "exact":
-        raise UnsupportedInput(f"precision is {precision!r}; accepted: 'exact'")
+    if precision not in ("exact", "int8", "auto"):
+        raise UnsupportedInput(f"precision is {precision!r}; accepted: 'exact', 'int8' or 'auto'")
 
 
 def _is_between(value: object, low: float, high: float) -> bool:

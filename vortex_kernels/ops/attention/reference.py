@@ -8,8 +8,9 @@ import math
 import torch
 
 from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.ops.attention import quantisation
 from vortex_kernels.ops.attention.inputs import Inputs, Sizes
-from vortex_kernels.ops.attention.layout import empty_output
+from vortex_kernels.ops.attention.layout import compact_mask, empty_output
 from vortex_kernels.ops.attention.options import Options
 
 _SCORES_AT_ONCE = 2**24
@@ -57,15 +58,23 @@ def _attend_into(
     batch, heads, query_len = lse.shape
     key_len = k.shape[2]
     wide = torch.promote_types(q.dtype, torch.float32)
-    k, v = (x.to(wide).repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
+    q, k, v = (x.to(wide) for x in (q, k, v))
+    rounds = options.precision == "int8" and key_len > 0 and v.shape[3] > 0
+    if rounds:
+        band = options.band(query_len, key_len)
+        q, k, v, with_mean = quantisation.round_inputs(q, k, v, _live_keys(k, mask, band), band)
+    k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
     centres = torch.arange(query_len, device=q.device)
     centres += 0 if options.top_left else key_len - query_len
     step = max(1, _SCORES_AT_ONCE // (batch * heads * max(1, key_len)))
     for start in range(0, query_len, step):
         rows = slice(start, start + step)
-        logits = q[:, :, rows].to(wide) @ k.mT * options.scale
+        logits = q[:, :, rows] @ k.mT * options.scale
+        # The mean's part is the same along a row, so only a cap and the LSE depend on it.
+        offset = with_mean[:, :, rows] * options.scale if rounds else logits.new_zeros(1)
         if options.softcap is not None:
-            logits = options.softcap * torch.tanh(logits / options.softcap)
+            logits = options.softcap * torch.tanh((logits + offset) / options.softcap)
+            offset = torch.zeros_like(offset)
         if mask is not None and mask.dtype == torch.bool:
             logits.masked_fill_(~mask[:, :, rows], -math.inf)
         elif mask is not None:
@@ -75,11 +84,25 @@ def _attend_into(
             logits.masked_fill_(ahead > min(options.right, query_len + key_len), -math.inf)
         if options.left is not None:
             logits.masked_fill_(ahead < -min(options.left, query_len + key_len), -math.inf)
+        if rounds:
+            logits = quantisation.round_logits(logits)
         if sinks is not None:
-            column = sinks.to(wide)[:, None, None].expand(*logits.shape[:3], 1)
+            column = (sinks.to(wide)[:, None, None] - offset).expand(*logits.shape[:3], 1)
             logits = torch.cat([logits, column], -1)
-        weights, lse[:, :, rows] = weights_and_lse(logits, -1)
+        weights, total = weights_and_lse(logits, -1)
+        lse[:, :, rows] = total + offset[..., 0]
         out[:, :, rows] = weights[..., :key_len] @ v
+
+
+def _live_keys(k: torch.Tensor, mask: torch.Tensor | None, band: range) -> torch.Tensor:
+    """`[B, Hkv, Sk]`: in the band, and shown by the mask to some query of that K/V head."""
+    live = torch.zeros(k.shape[:3], dtype=torch.bool, device=k.device)
+    live[:, :, band.start : band.stop] = True
+    if mask is None:
+        return live
+    mask = compact_mask(mask)
+    shown = (mask if mask.dtype == torch.bool else mask != -math.inf).any(2)
+    return live & shown.unflatten(1, (min(k.shape[1], shown.shape[1]), -1)).any(2)
 
 
 def _spans(side: str, starts: torch.Tensor, tokens: int, longest: int | None) -> list[slice]:

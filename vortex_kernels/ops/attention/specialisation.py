@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 
@@ -14,12 +14,14 @@ from vortex_kernels.ops.attention.options import Options
 from vortex_kernels.ops.attention.tiles import Tiling
 
 HOPPER_SOURCE = "attention/hopper.cu"
+INT8_SOURCE = "attention/int8.cu"
 # Below this, folding the scale into the exponent would overflow the softmax's slack.
 _SMALLEST_FOLDED_SCALE = 1e-30
 
 
 @dataclass(frozen=True)
 class Specialisation:
+    source: str
     constants: dict[str, Constant]
     tiling: Tiling
     splits: int
@@ -68,7 +70,10 @@ def specialise(
         # Measured to pay where the keys are few enough to be split, and to cost a little beyond.
         "STREAMED_KEYS": splits > 1 and read_once,
     }
+    if traits.int8:
+        constants["VALUE_CHUNK"] = tiling.value_chunk
     return Specialisation(
+        INT8_SOURCE if traits.int8 else HOPPER_SOURCE,
         constants,
         tiling,
         splits,
@@ -79,19 +84,18 @@ def specialise(
 
 
 def _traits(inputs: Inputs, sizes: Sizes, options: Options) -> tiles.Traits:
-    left, right, keys = options.left, options.right, sizes.key_len
-    if options.top_left and right is not None:
-        keys = min(keys, sizes.query_len + right)
-    if left is not None and not options.top_left:
-        keys = min(keys, sizes.query_len + left)
+    left, right = options.left, options.right
+    keys = len(options.band(sizes.query_len, sizes.key_len))
     if left is not None and right is not None:
         keys = min(keys, left + right + 1)
-    return tiles.Traits(
+    traits = tiles.Traits(
         band_keys=keys,
         triangular=right == 0 and left is None and keys < 1.5 * sizes.query_len,
         extra_registers=inputs.mask is not None or options.softcap is not None,
         packed_tokens=None if inputs.query_starts is None else len(inputs.q),
     )
+    auto = options.precision == "auto" and tiles.int8_is_faster(sizes, traits)
+    return replace(traits, int8=auto or options.precision == "int8")
 
 
 def _mask_constants(mask: torch.Tensor | None, tiling: Tiling, packed: bool) -> dict[str, Constant]:

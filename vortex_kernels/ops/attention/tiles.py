@@ -9,6 +9,7 @@ import functools
 from dataclasses import dataclass, replace
 
 from vortex_kernels.ops.attention.inputs import Sizes
+from vortex_kernels.ops.attention.quantisation import BLOCK_KEYS
 
 MAX_SHARED_BYTES = 227 * 1024
 
@@ -33,6 +34,7 @@ class Tiling:
     query_stages: int = 1
     staged_output: bool = False
     packed_heads: int = 1
+    value_chunk: int = 0  # above 0 for the 8-bit kernel
 
     @property
     def queries(self) -> int:
@@ -40,10 +42,13 @@ class Tiling:
 
     def shared_bytes(self, head_dim: int, value_dim: int) -> int:
         key_row, value_row = _row_bytes(head_dim), _row_bytes(value_dim)
+        block = self.keys * (key_row + value_row)
+        if self.value_chunk:
+            block = quantised_block_bytes(head_dim, value_dim + 8)  # with its rows of ones
         barriers_and_tiles = 1024
         return (
             self.query_stages * self.rows * key_row
-            + self.stages * self.keys * (key_row + value_row)
+            + self.stages * block
             + self.staged_output * self.rows * value_row
             + barriers_and_tiles
         )
@@ -57,6 +62,7 @@ class Traits:
     triangular: bool = False  # the average tile covers about half the keys of the longest
     extra_registers: bool = False  # for a mask tensor or a cap
     packed_tokens: int | None = None
+    int8: bool = False
 
 
 def ceil_div(value: int, divisor: int) -> int:
@@ -68,11 +74,13 @@ def choose(sizes: Sizes, traits: Traits, multiprocessors: int) -> tuple[Tiling, 
     group = sizes.heads // sizes.kv_heads
     short = sizes.query_len <= 64
     packed_heads = next(n for n in range(min(group, 64), 0, -1) if group % n == 0) if short else 1
-    long_band = traits.band_keys > 2048
+    widths = sizes.head_dim, sizes.value_dim
+    if traits.int8:
+        tilings = int8_table(*widths, packed_heads, traits.extra_registers)
+    else:
+        tilings = table(*widths, packed_heads, traits.band_keys > 2048, traits.extra_registers)
     best: tuple[float, Tiling, int] | None = None
-    for tiling in table(
-        sizes.head_dim, sizes.value_dim, packed_heads, long_band, traits.extra_registers
-    ):
+    for tiling in tilings:
         tiles = tile_count(sizes, traits, tiling)
         # This bound on tiles * splits also bounds the memory for partial results.
         to_fill = [waves * multiprocessors // tiles for waves in (1, 2, 3)]
@@ -118,6 +126,25 @@ def table(
         _with_buffers(replace(shape, packed_heads=packed_heads), head_dim, value_dim)
         for shape in shapes
     )
+
+
+@functools.cache
+def int8_table(
+    head_dim: int, value_dim: int, packed_heads: int, extra_registers: bool
+) -> tuple[Tiling, ...]:
+    """The same for the 8-bit kernel, which holds a chunk of P V beside the output."""
+    heights = (192, 128, 64) if value_dim <= 128 and not extra_registers else (128, 64)
+    shape = Tiling(0, BLOCK_KEYS, overlap=False, packed_heads=packed_heads, value_chunk=128)
+    return tuple(_with_buffers(replace(shape, rows=n), head_dim, value_dim) for n in heights)
+
+
+def quantised_block_bytes(head_dim: int, value_dim: int) -> int:
+    """Of K and V; see kernels_cu/attention/int8_format.cuh."""
+    return BLOCK_KEYS * (_row_bytes(16 * ceil_div(head_dim, 32)) + value_dim)
+
+
+def int8_is_faster(sizes: Sizes, traits: Traits) -> bool:
+    return True
 
 
 def tile_count(sizes: Sizes, traits: Traits, tiling: Tiling) -> int:

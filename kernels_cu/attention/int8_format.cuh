@@ -1,0 +1,92 @@
+// The quantised K and V: what the pre-pass writes, and the 8-bit kernel reads.
+//
+// Each block of 128 keys is stored as shared memory wants it, so that a plain copy loads it:
+//   K       int8, (k - mean) * balance / key scale, padded with zeros to a multiple of 32 columns
+//   V       e4m3, v / value scale, transposed. Within each 16 keys, position 4t + i holds key
+//           8 * (i / 2) + 2t + i % 2, which is the order in which a thread holds its scores.
+//   scales  one for K and one for V
+#pragma once
+
+#include <vortex/numeric.cuh>
+#include <vortex/tile.cuh>
+
+#include "problem.cuh"
+
+namespace attention {
+
+static_assert(TILE_KEYS == 128);
+constexpr int kPaddedDim = ceil_div(HEAD_DIM, 32) * 32;
+constexpr float kLargestInt8 = 127;
+constexpr float kLargestE4m3 = 448;
+// Stands in for a smaller amplitude, so that no scale divides by zero.
+constexpr float kSmallestAmplitude = 0x1p-118f;
+
+using Int8KeyTile = vortex::SwizzledTile<TILE_KEYS, kPaddedDim / 2>;
+using E4m3ValueTile = vortex::SwizzledTile<VALUE_DIM, TILE_KEYS / 2>;
+
+struct alignas(128) QuantisedBlock {
+  unsigned char keys[sizeof(Int8KeyTile)];
+  unsigned char values[sizeof(E4m3ValueTile)];
+  float4 scales;  // x for K, y for V
+};
+
+// For one K/V head of one sequence. K is multiplied by `balance`, and Q divided by it.
+struct alignas(16) Channels {
+  float mean[HEAD_DIM];
+  float balance[HEAD_DIM];
+};
+
+struct Workspace {
+  QuantisedBlock* blocks;  // [kv head, slot]
+  Channels* channels;      // [sequence, kv head]
+  int kv_heads;
+  int slots;
+  int slots_per_sequence;  // unless they are packed
+
+  __device__ QuantisedBlock& block(const Tile& tile, int index) const {
+    const int first = VARLEN ? first_slot<TILE_KEYS>(tile.sequence, tile.key_start)
+                             : tile.sequence * slots_per_sequence;
+    return blocks[int64_t{tile.kv_head} * slots + first + index];
+  }
+
+  __device__ Channels& channels_of(const Tile& tile) const {
+    return channels[int64_t{tile.sequence} * kv_heads + tile.kv_head];
+  }
+};
+
+// Eight neighbouring columns of a row.
+struct Octet {
+  float values[8];
+
+  __device__ static Octet unpack(uint4 raw) {
+    const float2 a = vortex::unpack_pair<T>(raw.x), b = vortex::unpack_pair<T>(raw.y),
+                 c = vortex::unpack_pair<T>(raw.z), d = vortex::unpack_pair<T>(raw.w);
+    return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
+  }
+
+  __device__ static Octet load(const float* from) {
+    const float4 a = reinterpret_cast<const float4*>(from)[0];
+    const float4 b = reinterpret_cast<const float4*>(from)[1];
+    return {{a.x, a.y, a.z, a.w, b.x, b.y, b.z, b.w}};
+  }
+
+  __device__ float amplitude(float at_least) const {
+#pragma unroll
+    for (const float value : values) at_least = vortex::max_or_nan(at_least, fabsf(value));
+    return at_least;
+  }
+
+  // Adding 1.5 * 2^23 leaves the rounded integer in the low bits, which is faster than converting.
+  __device__ uint2 to_int8(float factor) const {
+    uint32_t bits[8];
+#pragma unroll
+    for (int i = 0; i < 8; ++i) bits[i] = __float_as_uint(fmaf(values[i], factor, 0x1.8p23f));
+    const auto low_bytes = [&](int i) {
+      return __byte_perm(__byte_perm(bits[i], bits[i + 1], 0x40),
+                         __byte_perm(bits[i + 2], bits[i + 3], 0x40), 0x5410);
+    };
+    return {low_bytes(0), low_bytes(4)};
+  }
+};
+
+}  // namespace attention
