@@ -13,6 +13,8 @@
 
 namespace attention {
 
+static_assert(!TAKE_TURNS && !OVERLAP, "neither makes this kernel faster");
+
 struct Int8Keys {
   struct Buffers {
     Int8KeyTile keys[STAGES];
@@ -49,19 +51,19 @@ struct Int8Keys {
 };
 
 struct Int8Consumer {
+  // Registers hold VALUE_CHUNK columns of P V at a time, from First. The last also takes the ones.
+  template <int First>
+  using Product =
+      float[(First + VALUE_CHUNK < VALUE_DIM ? VALUE_CHUNK : VALUE_DIM - First + 8) / 2];
+
   ConsumerGroup<Int8Keys> group;
 
-  // One step at a time. The other warpgroups keep the tensor cores busy during the softmax.
   __device__ void process(const Tile& tile) {
     GroupWalk blocks = group.begin(tile);
     ByteSoftmax softmax;
     if (!blocks.done()) quantise_queries(softmax, tile);
     Accumulator output = {};
-    while (!blocks.done()) {
-      ByteWeights weights;
-      const int stage = weigh_block(weights, softmax, blocks, tile);
-      add_values(output, softmax, weights, stage, blocks);
-    }
+    while (!blocks.done()) attend_block(output, softmax, blocks, tile);
     group.finish(output, softmax, blocks, tile);
   }
 
@@ -88,7 +90,6 @@ struct Int8Consumer {
           with_mean[half] = fmaf(row.values[j], mean.values[j], with_mean[half]);
           row.values[j] *= vortex::fast_reciprocal(balance.values[j]);
         }
-        amplitude[half] = row.amplitude(amplitude[half]);
       }
     }
     __syncwarp();
@@ -96,16 +97,21 @@ struct Int8Consumer {
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
 #pragma unroll
+      for (Octet& octet : rows[half]) {
+        octet.rotate();
+        amplitude[half] = octet.amplitude(amplitude[half]);
+      }
+#pragma unroll
       for (int distance = 1; distance <= 2; distance *= 2) {
         const float other = __shfl_xor_sync(vortex::kWholeWarp, amplitude[half], distance);
         amplitude[half] = vortex::max_or_nan(amplitude[half], other);
         with_mean[half] += __shfl_xor_sync(vortex::kWholeWarp, with_mean[half], distance);
       }
       const float step = amplitude[half] * (1 / kLargestInt8);
-      softmax.query_scale[half] = step * fabsf(scale);
+      softmax.query_scale[half] = step * (256.f / kRotatedColumns * fabsf(scale));
       softmax.mean_logit[half] = with_mean[half] * scale;
-      // The sign goes into the integers, so that the largest of them is the largest logit.
-      const float factor = copysignf(vortex::fast_reciprocal(step), scale);
+      // The sign goes into the integers, so that the least of them is the largest logit.
+      const float factor = copysignf(vortex::fast_reciprocal(step), -scale);
 #pragma unroll
       for (int i = 0; i < kOctets; ++i) {
         queries.at<uint2>(group.first_row() + 8 * half, (first + 32 * i) / 2) =
@@ -116,82 +122,89 @@ struct Int8Consumer {
     group.sync();
   }
 
-  // Returns the stage that holds the block's scales.
-  __device__ int weigh_block(ByteWeights& weights, ByteSoftmax& softmax, GroupWalk& blocks,
-                             const Tile& tile) {
-    const int stage = group.wait_keys();
+  // One step at a time. The other warpgroups keep the tensor cores busy during the softmax, and
+  // whatever needs neither product is done while one of them runs.
+  __device__ void attend_block(Accumulator& output, ByteSoftmax& softmax, GroupWalk& blocks,
+                               const Tile& tile) {
+    const int key_stage = group.wait_keys();
+    int scores[TILE_KEYS / 2];
+    start_scores(scores, key_stage);
+    const Block block = blocks.take(group.problem, tile);
+    softmax.begin_block(group.shared.block_scales[key_stage].x);
+    const bool in_pairs = !block.needs_mask && !block.on_edge && softmax.can_weigh_pairs();
+    const int value_stage = group.wait_values();
+    vortex::wgmma_wait<0>();
+    vortex::pin(scores);
+
+    ByteWeights weights;
+    if (SOFTCAP || (!std::is_same_v<MASK_T, bool> && block.needs_mask)) {
+      float logits[TILE_KEYS / 2];
+      softmax.to_logits(logits, scores, group.problem);
+      group.mask(logits, block, blocks, tile);
+      softmax.weigh(weights, logits);
+    } else if (in_pairs) {
+      softmax.weigh_pairs(weights, scores);
+    } else {
+      group.mask(scores, block, blocks, tile);
+      softmax.weigh(weights, scores);
+    }
+
+    Product<0> product;
+    start_product<0>(product, weights, value_stage);
+    float share[2];
+    softmax.block_shares(share, output);
+    const float value_scale = group.shared.block_scales[key_stage].y;
+    float factor[2] = {share[0] * value_scale, share[1] * value_scale};
+    vortex::pin(factor);
+    __syncwarp();
+    group.release_keys(blocks);
+    add_product<0>(output, softmax, product, share, factor, weights, value_stage);
+  }
+
+  __device__ void start_scores(int (&scores)[TILE_KEYS / 2], int stage) {
     const vortex::SharedOperand queries(group.queries(), 64 * group.index());
     const vortex::SharedOperand keys(group.shared.blocks.keys[stage]);
-    int scores[TILE_KEYS / 2];
-    group.wait_turn();
     vortex::wgmma_begin();
 #pragma unroll
     for (int pair = 0; pair < kPaddedDim / 2; pair += 16) {
       vortex::wgmma_int8(scores, queries.descriptor(0, pair), keys.descriptor(0, pair), pair > 0);
     }
     vortex::wgmma_commit();
-    group.pass_turn();
-    const Block block = blocks.take(group.problem, tile);
-    const float key_scale = group.shared.block_scales[stage].x;
-    vortex::wgmma_wait<0>();
-    vortex::pin(scores);
-
-    if (SOFTCAP || (!std::is_same_v<MASK_T, bool> && block.needs_mask)) {
-      float logits[TILE_KEYS / 2];
-      softmax.to_logits(logits, scores, key_scale, group.problem);
-      group.mask(logits, block, blocks, tile);
-      softmax.weigh(weights, logits);
-    } else {
-      group.mask(scores, block, blocks, tile);
-      softmax.weigh(weights, scores, key_scale);
-    }
-    return stage;
   }
 
-  __device__ void add_values(Accumulator& output, ByteSoftmax& softmax, ByteWeights& weights,
-                             int key_stage, const GroupWalk& rest) {
-    float share[2], value_scale;
-    add_chunks<0>(output, softmax, weights, group.wait_values(), share, value_scale, [&] {
-      value_scale = group.shared.block_scales[key_stage].y;
-      __syncwarp();
-      group.release_keys(rest);
-      softmax.block_shares(share, output);
-    });
-  }
-
-  // Each product starts from zero: left in the tensor cores, a long sum would lose 4%. Registers
-  // hold VALUE_CHUNK columns of one at a time, and the last also takes the ones.
-  template <int First, typename Meanwhile>
-  __device__ void add_chunks(Accumulator& output, ByteSoftmax& softmax, ByteWeights& weights,
-                             int stage, float (&share)[2], const float& value_scale,
-                             const Meanwhile& meanwhile) {
-    constexpr bool kLast = First + VALUE_CHUNK >= VALUE_DIM;
-    constexpr int kColumns = kLast ? VALUE_DIM - First : VALUE_CHUNK;
+  // Each starts from zero: left in the tensor cores, a sum over 32,768 keys is off by 4%.
+  template <int First>
+  __device__ void start_product(Product<First>& product, ByteWeights& weights, int stage) {
     const vortex::SharedOperand values(group.shared.blocks.values[stage]);
-    float product[kColumns / 2 + 4 * kLast];
-    vortex::pin(weights);
+    if (First == 0) vortex::pin(weights);
     vortex::wgmma_begin();
 #pragma unroll
     for (int step = 0; step < TILE_KEYS / 32; ++step) {
       vortex::wgmma_e4m3(product, weights[step], values.descriptor(First, 16 * step), step > 0);
     }
     vortex::wgmma_commit();
-    if constexpr (First == 0) meanwhile();
+  }
+
+  // Adds a chunk to the output, and then goes through any that remain.
+  template <int First>
+  __device__ void add_product(Accumulator& output, ByteSoftmax& softmax, Product<First>& product,
+                              const float (&share)[2], const float (&factor)[2],
+                              ByteWeights& weights, int stage) {
+    constexpr int kNext = First + VALUE_CHUNK;
+    constexpr int kCount = (kNext < VALUE_DIM ? VALUE_CHUNK : VALUE_DIM - First) / 2;
     vortex::wgmma_wait<0>();
     vortex::pin(product);
-    if constexpr (kLast) {
-      group.release_values();
-      softmax.add_to_sum(0, share[0], product[kColumns / 2]);
-      softmax.add_to_sum(1, share[1], product[kColumns / 2 + 2]);
-    }
 #pragma unroll
-    for (int i = 0; i < kColumns / 2; ++i) {
-      output[First / 2 + i] += product[i] * (share[half_of(i)] * value_scale);
-    }
-    if constexpr (!kLast) {
+    for (int i = 0; i < kCount; ++i) output[First / 2 + i] += product[i] * factor[half_of(i)];
+    if constexpr (kNext < VALUE_DIM) {
       vortex::pin(output);
-      add_chunks<First + VALUE_CHUNK>(output, softmax, weights, stage, share, value_scale,
-                                      meanwhile);
+      Product<kNext> next;
+      start_product<kNext>(next, weights, stage);
+      add_product<kNext>(output, softmax, next, share, factor, weights, stage);
+    } else {
+      group.release_values();
+      softmax.add_to_sum(0, share[0], product[kCount]);
+      softmax.add_to_sum(1, share[1], product[kCount + 2]);
     }
   }
 };

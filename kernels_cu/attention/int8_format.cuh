@@ -1,8 +1,9 @@
 // The quantised K and V: what the pre-pass writes, and the 8-bit kernel reads.
 //
 // Each block of 128 keys is stored as shared memory wants it, so that a plain copy loads it:
-//   K       int8, (k - mean) * balance / key scale, padded with zeros to a multiple of 32 columns
-//   V       e4m3, v / value scale, transposed. Within each 16 keys, position 4t + i holds key
+//   K       int8, rotated((k - mean) * balance) / key scale, first padded to a multiple of 32
+//   columns V       e4m3, v / value scale, transposed. Within each 16 keys, position 4t + i holds
+//   key
 //           8 * (i / 2) + 2t + i % 2, which is the order in which a thread holds its scores.
 //   scales  one for K and one for V
 #pragma once
@@ -15,7 +16,8 @@
 namespace attention {
 
 static_assert(TILE_KEYS == 128);
-constexpr int kPaddedDim = ceil_div(HEAD_DIM, 32) * 32;
+constexpr int kRotatedColumns = 32;
+constexpr int kPaddedDim = ceil_div(HEAD_DIM, kRotatedColumns) * kRotatedColumns;
 constexpr float kLargestInt8 = 127;
 constexpr float kLargestE4m3 = 448;
 // Stands in for a smaller amplitude, so that no scale divides by zero.
@@ -58,10 +60,18 @@ struct Workspace {
 struct Octet {
   float values[8];
 
+  template <typename Element = T>
   __device__ static Octet unpack(uint4 raw) {
-    const float2 a = vortex::unpack_pair<T>(raw.x), b = vortex::unpack_pair<T>(raw.y),
-                 c = vortex::unpack_pair<T>(raw.z), d = vortex::unpack_pair<T>(raw.w);
+    const float2 a = vortex::unpack_pair<Element>(raw.x), b = vortex::unpack_pair<Element>(raw.y),
+                 c = vortex::unpack_pair<Element>(raw.z), d = vortex::unpack_pair<Element>(raw.w);
     return {{a.x, a.y, b.x, b.y, c.x, c.y, d.x, d.y}};
+  }
+
+  __device__ uint4 to_bf16() const {
+    const auto pair = [&](int i) {
+      return vortex::pack_pair<__nv_bfloat16>(values[i], values[i + 1]);
+    };
+    return {pair(0), pair(2), pair(4), pair(6)};
   }
 
   __device__ static Octet load(const float* from) {
@@ -74,6 +84,29 @@ struct Octet {
 #pragma unroll
     for (const float value : values) at_least = vortex::max_or_nan(at_least, fabsf(value));
     return at_least;
+  }
+
+  // A Hadamard transform of the 32 columns that four neighbouring lanes hold. It spreads outliers
+  // over them all. Done to both Q and K, it multiplies their product by kRotatedColumns.
+  __device__ void rotate() {
+#pragma unroll
+    for (int distance = 1; distance < 8; distance *= 2) {
+#pragma unroll
+      for (int i = 0; i < 8; ++i) {
+        if (i & distance) continue;
+        const float low = values[i], high = values[i + distance];
+        values[i] = low + high;
+        values[i + distance] = low - high;
+      }
+    }
+#pragma unroll
+    for (int distance = 1; distance < 4; distance *= 2) {
+      const float sign = threadIdx.x & distance ? -1 : 1;
+#pragma unroll
+      for (float& value : values) {
+        value = fmaf(sign, value, __shfl_xor_sync(vortex::kWholeWarp, value, distance));
+      }
+    }
   }
 
   // Adding 1.5 * 2^23 leaves the rounded integer in the low bits, which is faster than converting.

@@ -38,6 +38,8 @@ constexpr int kSamples = 128;
 constexpr int kSamplingWarps = 16;
 // Added to each column's relative peak, so that a quiet sample cannot unbalance it.
 constexpr float kPeakFloor = 0.25f;
+// Irregular, so that the rotation does not gather a row of equal values into one column.
+constexpr uint32_t kColumnSigns = 0x4259f1ba;
 
 // Each lane gives eight columns, and gets them combined over all warps.
 template <typename Combine>
@@ -142,7 +144,8 @@ static __global__ void __launch_bounds__(32 * kSamplingWarps)
   for (int i = 0; i < 8; ++i) {
     channels.mean[column + i] = mean.values[i];
     const float ratio = query_peaks.values[i] * vortex::fast_reciprocal(key_peaks.values[i]);
-    channels.balance[column + i] = vortex::fast_exp2(0.5f * vortex::fast_log2(ratio));
+    const float sign = kColumnSigns >> (column + i) % 32 & 1 ? -1 : 1;
+    channels.balance[column + i] = sign * vortex::fast_exp2(0.5f * vortex::fast_log2(ratio));
   }
 }
 
@@ -175,21 +178,19 @@ __device__ inline void quantise_keys(const Prepass& p, const Tile& tile, int blo
   const Channels& channels = p.workspace.channels_of(tile);
   const Octet mean = Octet::load(channels.mean + column % HEAD_DIM);
   const Octet balance = Octet::load(channels.balance + column % HEAD_DIM);
-  const auto smoothed = [&](int i) {
-    Octet row = Octet::unpack(raw[i]);
-#pragma unroll
-    for (int j = 0; j < 8; ++j)
-      row.values[j] = (row.values[j] - mean.values[j]) * balance.values[j];
-    return row;
-  };
-
   float amplitude = kSmallestAmplitude;
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    if (live[i]) amplitude = smoothed(i).amplitude(amplitude);
-    // Recomputed below: kept as floats, the rows would halve the number of resident threads.
-    asm volatile("" : "+r"(raw[i].x), "+r"(raw[i].y), "+r"(raw[i].z), "+r"(raw[i].w));
+    Octet row = Octet::unpack(raw[i]);
+#pragma unroll
+    for (int j = 0; j < 8; ++j) {
+      row.values[j] = live[i] ? (row.values[j] - mean.values[j]) * balance.values[j] : 0;
+    }
+    row.rotate();
+    amplitude = row.amplitude(amplitude);
+    raw[i] = row.to_bf16();  // Kept as floats, the rows would halve the number of resident threads.
   }
+  // That rounding adds at most 2^-8, so the largest still becomes 127.
   const float scale = block_amplitude(amplitude) * (1 / kLargestInt8);
   QuantisedBlock& to = p.workspace.block(tile, block);
   if (threadIdx.x == 0) to.scales.x = scale;
@@ -198,7 +199,8 @@ __device__ inline void quantise_keys(const Prepass& p, const Tile& tile, int blo
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
     const int offset = Int8KeyTile::swizzled_offset(first_row + 16 * i, column / 2);
-    *reinterpret_cast<uint2*>(to.keys + offset) = live[i] ? smoothed(i).to_int8(factor) : uint2{};
+    *reinterpret_cast<uint2*>(to.keys + offset) =
+        Octet::unpack<__nv_bfloat16>(raw[i]).to_int8(factor);
   }
 }
 

@@ -16,53 +16,103 @@ namespace attention {
 
 using ByteWeights = uint32_t[TILE_KEYS / 32][4];
 
+// Integer scores arrive negated, and only count in units of 256: their low byte is mostly the noise
+// of rounding Q and K. The top score is then the least, and each one's distance from it fits 15
+// bits.
+//
+// A denormal float is an integer times the smallest one. So a distance's bits go straight into an
+// FMA, whose result is a rounded integer again, and saturation stops it at 0.
 class ByteSoftmax {
  public:
-  // A row's logit is score * query_scale * key scale + mean_logit.
+  using Scores = int[TILE_KEYS / 2];
+
+  // A row's logit is mean_logit - (units + 0.5) * query_scale * key scale.
   float query_scale[2] = {0, 0};
   float mean_logit[2] = {0, 0};
 
-  // Denormal floats are integers times 2^-149. So an integer's bits can go straight into an FMA,
-  // whose result is a rounded integer again. A small negative one reads as NaN, and saturates to 0.
-  __device__ void weigh(ByteWeights& weights, int (&scores)[TILE_KEYS / 2], float key_scale) {
-    int chains[2][2];
+  __device__ void begin_block(float key_scale) {
+    for (int half = 0; half < 2; ++half) nats_per_unit_[half] = query_scale[half] * key_scale;
+  }
+
+  // fp16 is evenly spaced only up to 2,048 of its smallest, so the byte must reach 0 by then.
+  __device__ bool can_weigh_pairs() const {
+    constexpr float kFlattest = kTopByte / 2040.f / kBytesPerNat;
+    return !__any_sync(vortex::kWholeWarp, fminf(nats_per_unit_[0], nats_per_unit_[1]) < kFlattest);
+  }
+
+  // Two scores to a register, in two thirds of the instructions of weigh(). None may be hidden.
+  __device__ void weigh_pairs(ByteWeights& weights, const Scores& scores) {
+    uint32_t pairs[TILE_KEYS / 4], least[2];
 #pragma unroll
-    for (int i = 0; i < TILE_KEYS / 2; i += 2) {
-      int& chain = chains[half_of(i)][i / 4 % 2];
-      chain = i < 8 ? max(scores[i], scores[i + 1]) : __vimax3_s32(chain, scores[i], scores[i + 1]);
+    for (int i = 0; i < TILE_KEYS / 4; ++i) {
+      pairs[i] = __byte_perm(scores[2 * i], scores[2 * i + 1], 0x6521);
     }
-    float slope[2], intercept[2];
-    int shift[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      const float step = query_scale[half] * key_scale;
-      // Below these bounds all scores round alike. Above, one step is far inside their noise.
-      slope[half] = fminf(fmaxf(step * kBytesPerNat, 0x1p-23f), 0.5f);
-      // The maximum is moved to where slope * score + intercept is 126. The intercept is 0 unless
-      // the scores are so flat that this place would be out of reach.
-      const float top_byte = __int_as_float(kTopByte);
-      intercept[half] = __saturatef(__fmaf_ru(slope[half], -__int_as_float(kReach), top_byte));
-      const float place =
-          __fmul_rz(top_byte - intercept[half], vortex::fast_reciprocal(slope[half]));
-      int maximum = max(chains[half][0], chains[half][1]);
-      maximum = max(maximum, __shfl_xor_sync(vortex::kWholeWarp, maximum, 1));
-      maximum = max(maximum, __shfl_xor_sync(vortex::kWholeWarp, maximum, 2));
-      shift[half] = __float_as_int(place) - maximum;
-      block_top_[half] = maximum == kHiddenScore<int> ? -vortex::kInfinity : maximum * step;
+      least[half] = pairs[half];
+#pragma unroll
+      for (int i = 2 + half; i < TILE_KEYS / 4; i += 4) {
+        least[half] =
+            __vimin3_s16x2(least[half], pairs[i], pairs[min(i + 2, TILE_KEYS / 4 - 2 + half)]);
+      }
+    }
+    // Both rows in one register.
+    uint32_t both =
+        __vmins2(__byte_perm(least[0], least[1], 0x5410), __byte_perm(least[0], least[1], 0x7632));
+    both = __vmins2(both, __shfl_xor_sync(vortex::kWholeWarp, both, 1));
+    both = __vmins2(both, __shfl_xor_sync(vortex::kWholeWarp, both, 2));
+    uint32_t shift[2], slope[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      const int units = half ? static_cast<int>(both) >> 16 : static_cast<int16_t>(both);
+      shift[half] = __byte_perm(-units, 0, 0x1010);
+      slope[half] = vortex::pack_pair<__half>(slope_of(half), slope_of(half));
+      block_top_[half] = logit_of(units, half);
+    }
+#pragma unroll
+    for (int i = 0; i < TILE_KEYS / 4; ++i) {
+      asm("{ .reg .b32 distances; add.s16x2 distances, %0, %1;"
+          "  fma.rn.sat.f16x2 %0, distances, %2, %3; }"
+          : "+r"(pairs[i])
+          : "r"(shift[i % 2]), "r"(slope[i % 2]), "r"(kTopByte * 0x10001));
+    }
+#pragma unroll
+    for (int word = 0; word < TILE_KEYS / 8; ++word) {
+      const int i = word / 2 * 4 + word % 2;
+      weights[word / 4][word % 4] = __byte_perm(pairs[i], pairs[i + 2], 0x6420);
+    }
+  }
+
+  __device__ void weigh(ByteWeights& weights, const Scores& scores) {
+    int least[2];
+#pragma unroll
+    for (int i = 0; i < TILE_KEYS / 2; i += 2) {
+      int& chain = least[half_of(i)];
+      chain = __vimin3_s32(i < 4 ? scores[i] : chain, scores[i], scores[i + 1]);
+    }
+    float slope[2];
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      int& top = least[half];
+      top = min(top, __shfl_xor_sync(vortex::kWholeWarp, top, 1));
+      top = min(top, __shfl_xor_sync(vortex::kWholeWarp, top, 2));
+      block_top_[half] = top == kHiddenScore<int> ? -vortex::kInfinity : logit_of(top >> 8, half);
+      top &= ~255;
+      // Too little to move any visible score, and enough to take a hidden one to 0.
+      slope[half] = fminf(slope_of(half) / 256, -0x1p-40f);
     }
     pack(weights, [&](int i) {
-      const int half = half_of(i);
-      return __saturatef(
-          fmaf(__int_as_float(scores[i] + shift[half]), slope[half], intercept[half]));
+      const float distance = __int_as_float((scores[i] & ~255) - least[half_of(i)]);
+      return __saturatef(fmaf(distance, slope[half_of(i)], __int_as_float(kTopByte)));
     });
   }
 
   // A bias or a cap needs the scores as floats. Only a cap needs the mean's part in them.
-  __device__ void to_logits(float (&logits)[TILE_KEYS / 2], const int (&scores)[TILE_KEYS / 2],
-                            float key_scale, const Problem& problem) const {
+  __device__ void to_logits(float (&logits)[TILE_KEYS / 2], const Scores& scores,
+                            const Problem& problem) const {
 #pragma unroll
     for (int i = 0; i < TILE_KEYS / 2; ++i) {
-      logits[i] = scores[i] * (query_scale[half_of(i)] * key_scale);
+      logits[i] = logit_of(scores[i] >> 8, half_of(i));
       if constexpr (SOFTCAP) {
         const float uncapped = logits[i] + mean_logit[half_of(i)];
         logits[i] =
@@ -125,10 +175,17 @@ class ByteSoftmax {
   static constexpr int kTopByte = 126;  // 127 is NaN
   static constexpr float kLog2OfTopByte = 8.80735492f;
   static constexpr float kBytesPerNat = 8 * vortex::kLog2E;
-  // Floats are evenly spaced up to 2^24 of the smallest. Half of that exceeds the scores' range.
-  static constexpr int kReach = (1 << 24) - 256;
   // In nats. Among huge logits, rounding can at most double it.
   static constexpr float kSlack = 8;
+
+  __device__ float logit_of(int units, int half) const {
+    return (-0.5f - units) * nats_per_unit_[half];
+  }
+
+  // In bytes for each unit. Steeper than this would change no byte, and could overflow fp16.
+  __device__ float slope_of(int half) const {
+    return fmaxf(-kBytesPerNat * nats_per_unit_[half], -256.f);
+  }
 
   // `byte(i)` returns register i's byte as a denormal. See int8_format.cuh for the order.
   template <typename Byte>
@@ -144,6 +201,7 @@ class ByteSoftmax {
     }
   }
 
+  float nats_per_unit_[2];  // of the current block
   float block_top_[2];
   float reference_[2] = {-FLT_MAX, -FLT_MAX};
   float sum_[2] = {0, 0};

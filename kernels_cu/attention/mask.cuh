@@ -92,12 +92,11 @@ class BlockWalk {
 // Whether any block can cross the edge of the band.
 constexpr bool kBandHasEdges = LEFT_BOUND || RIGHT_BOUND || !KEY_LEN || KEY_LEN % TILE_KEYS;
 
-// What a hidden key scores. The integer is far below any product of 8-bit rows, and stays negative
-// whatever is added to it in the softmax.
+// What a hidden key scores. Integer scores are negated, and this is far beyond any of them.
 template <typename Score>
 constexpr Score kHiddenScore = -vortex::kInfinity;
 template <>
-constexpr int kHiddenScore<int> = -(1 << 29);
+constexpr int kHiddenScore<int> = 1 << 29;
 
 template <typename Score, int Count>
 __device__ void hide_outside_band(Score (&scores)[Count], const Problem& problem, const Tile& tile,

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 from vortex_kernels import timing
-from vortex_kernels.bench import cases, results
+from vortex_kernels.bench import cases, plot, results
 from vortex_kernels.bench.shapes import ATTENTION
 
 CEILINGS = results.Ceilings(gemm_tflops=700.0, copy_gbps=3000.0)
@@ -55,6 +55,15 @@ def test_interleaving_cancels_a_drifting_clock(monkeypatch):
     monkeypatch.setattr(torch, "empty", lambda *_, **__: None)
     monkeypatch.setattr(timing, "_median_ms", slowing_gpu)
     assert timing.compare(lambda: 2.0, lambda: 3.0).speedup == pytest.approx(1.5)
+
+
+def test_the_plot_has_a_line_for_each_kernel(tmp_path):
+    pytest.importorskip("matplotlib")
+    rows = [results.Result(name, "SDPA", 1.0, 2.0, 2.0, 900.0) for name in cases.GROUPS["lengths"]]
+    plot.draw(rows, "A $GPU$ <&>", tmp_path / "speed.svg")
+    drawn = (tmp_path / "speed.svg").read_text()
+    assert all(f">{text}</text>" in drawn for text in ("SDPA", "exact", "int8", "64k"))
+    assert "A $GPU$ &lt;&amp;&gt;" in drawn
 
 
 @pytest.mark.hopper

@@ -85,6 +85,12 @@ def test_bench_refuses_an_unknown_case(capsys):
     assert "no case is named '5k'" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize("target", ["speed.txt", "absent/speed.svg"])
+def test_bench_refuses_a_bad_plot_file_before_it_measures(capsys, tmp_path, target):
+    assert main(["bench", "--plot", str(tmp_path / target)]) == 1
+    assert "--plot is " in capsys.readouterr().err
+
+
 @pytest.mark.hopper
 def test_bench_json(capsys):
     assert main(["bench", "gpt2", "concat-8k", "--json"]) == 0

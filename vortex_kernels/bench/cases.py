@@ -15,6 +15,7 @@ from vortex_kernels.bench.shapes import (
     ATTENTION,
     CONCAT_TOKENS,
     DECODE,
+    LENGTHS,
     AttentionShape,
     concat_tensors,
 )
@@ -23,8 +24,8 @@ from vortex_kernels.ops.mla import concat_mla_k
 
 Case = Callable[[str, Ceilings], Result]
 
-# Two right bf16 results differ by about 0.3%.
-_AGREEMENT = 0.01
+# Two right bf16 results differ by about 0.3%, and the 8-bit one is off by about 4%.
+_AGREEMENT = {"exact": 0.01, "int8": 0.05}
 
 
 class WrongResult(RuntimeError):
@@ -46,17 +47,17 @@ def _with_bytes(result: Result, moved: int, copy_gbps: float) -> Result:
     return dataclasses.replace(result, rate=rate, unit="GB/s", share_of_ceiling=rate / copy_gbps)
 
 
-def _check(name: str, ours: torch.Tensor, theirs: torch.Tensor) -> None:
+def _check(name: str, ours: torch.Tensor, theirs: torch.Tensor, precision: str = "exact") -> None:
     difference = ((ours.float() - theirs).norm() / theirs.float().norm()).item()
-    if not difference < _AGREEMENT:
+    if not difference < _AGREEMENT[precision]:
         raise WrongResult(f"{name}: the result differs from SDPA's by {difference:.2%}")
 
 
-def _against_sdpa(shape: AttentionShape, name: str, ceilings: Ceilings) -> Result:
+def _against_sdpa(shape: AttentionShape, precision: str, name: str, ceilings: Ceilings) -> Result:
     q, k, v = shape.tensors()
-    ours = functools.partial(attention, q, k, v, causal=shape.causal)
+    ours = functools.partial(attention, q, k, v, causal=shape.causal, precision=precision)
     theirs = functools.partial(baselines.sdpa, q, k, v, shape.causal)
-    _check(name, ours(), theirs())
+    _check(name, ours(), theirs(), precision)
     result = _timed(name, "SDPA", timing.compare(ours, theirs))
     if name in DECODE:
         return _with_bytes(result, k.nbytes + v.nbytes, ceilings.copy_gbps)
@@ -128,8 +129,17 @@ def _host_concat(name: str, ceilings: Ceilings) -> Result:
     return _timed(name, "x.add_(1)", times)
 
 
+_INT8: dict[str, Case] = {
+    f"int8-{name}": functools.partial(_against_sdpa, s, "int8") for name, s in ATTENTION.items()
+}
+_INT8_HEADLINE = [f"int8-{name}" for name in ("4k", "16k", "llama", "flux", "wan", "cogvideo")]
+
 DEFAULT: dict[str, Case] = {
-    **{name: functools.partial(_against_sdpa, s) for name, s in (ATTENTION | DECODE).items()},
+    **{
+        name: functools.partial(_against_sdpa, s, "exact")
+        for name, s in (ATTENTION | DECODE).items()
+    },
+    **{name: _INT8[name] for name in _INT8_HEADLINE},
     "4k-padded": functools.partial(_masked, False),
     "4k-bias": functools.partial(_masked, True),
     "llama-window": _window,
@@ -139,6 +149,12 @@ DEFAULT: dict[str, Case] = {
 }
 # These compile a good deal, so they run only when named.
 GROUPS: dict[str, dict[str, Case]] = {
+    "int8": _INT8,
+    "lengths": {
+        f"{precision}-len-{length}": functools.partial(_against_sdpa, shape, precision)
+        for length, shape in LENGTHS.items()
+        for precision in ("exact", "int8")
+    },
     "static": {f"static-{name}": functools.partial(_static, s) for name, s in ATTENTION.items()},
     "startup": {
         "cold-concat": startup.cold_concat,

@@ -35,7 +35,7 @@ class Ceilings:
     copy_gbps: float
 
 
-HEADER = f"{'case':<16}{'ours':>11}{'rate':>15}{'of ceiling':>12}{'speedup':>9}  baseline"
+HEADER = f"{'case':<18}{'ours':>11}{'rate':>15}{'of ceiling':>12}{'speedup':>9}  baseline"
 
 
 def duration(ms: float) -> str:
@@ -48,7 +48,7 @@ def row(result: Result) -> str:
     rate = "" if result.rate is None else f"{result.rate:.0f} {result.unit}"
     share = "" if result.share_of_ceiling is None else f"{result.share_of_ceiling:.1%}"
     return (
-        f"{result.name:<16}{duration(result.ours_ms):>11}{rate:>15}{share:>12}"
+        f"{result.name:<18}{duration(result.ours_ms):>11}{rate:>15}{share:>12}"
         f"{result.speedup:>8.2f}x  {result.baseline}, {duration(result.baseline_ms)}"
     )
 

@@ -63,6 +63,12 @@ DECODE = {
     )
 }
 
+# The batch shrinks as the length grows, to keep at least 16k tokens.
+LENGTHS = {
+    length: AttentionShape(f"len-{length}", max(1, 16384 // length), 16, 16, length, 128)
+    for length in (512 * 2**doublings for doublings in range(8))
+}
+
 CONCAT_TOKENS = {"concat-8k": 8192, "concat-32k": 32768}
 
 

@@ -5,11 +5,12 @@ from __future__ import annotations
 import argparse
 import json
 import sys
+from pathlib import Path
 
 import torch
 
 from vortex_kernels._version import __version__
-from vortex_kernels.bench import baselines, cases, results
+from vortex_kernels.bench import baselines, cases, plot, results
 from vortex_kernels.cli.info import driver_version
 from vortex_kernels.errors import UnsupportedInput
 
@@ -23,10 +24,18 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         f"or a group: {', '.join(cases.GROUPS)}",
     )
     parser.add_argument("--json", action="store_true", help="print JSON, and the table on stderr")
+    parser.add_argument(
+        "--plot",
+        type=Path,
+        metavar="FILE",
+        help="run the `lengths` group, and draw speed against length to a .svg, .png or .pdf file",
+    )
 
 
 def run(options: argparse.Namespace) -> int:
-    chosen = _select(options.cases)
+    chosen = _select([*options.cases, "lengths"] if options.plot else options.cases)
+    if options.plot:
+        plot.check_target(options.plot)
     if not torch.cuda.is_available():
         raise UnsupportedInput(
             "bench needs a CUDA GPU, and there is none; see `vortex-kernels info`"
@@ -50,13 +59,15 @@ def run(options: argparse.Namespace) -> int:
         try:
             measured.append(case(name, ceilings))
         except (UnsupportedInput, torch.OutOfMemoryError) as error:
-            print(f"{name:<16}not run: {str(error).splitlines()[0]}", file=table)
+            print(f"{name:<18}not run: {str(error).splitlines()[0]}", file=table)
         else:
             print(results.row(measured[-1]), file=table, flush=True)
     if (mean := results.attention_mean(measured)) is not None:
         print(f"Geometric mean over the attention shapes: {mean:.2f}x SDPA", file=table)
     if options.json:
         print(json.dumps(results.document(machine, ceilings, measured), indent=2))
+    if options.plot:
+        plot.draw(measured, machine["gpu"], options.plot)
     return int(len(measured) < len(chosen))
 
 

@@ -13,12 +13,13 @@ struct __nv_bfloat16;
 
 namespace vortex {
 
-// An operand in shared memory, from the first row at `address` onwards.
+// A tile in shared memory, from `row` onwards, as an operand. Not for kernels with clusters, whose
+// addresses have further bits set.
 template <typename Tile>
 class SharedOperand {
  public:
   __device__ explicit SharedOperand(const Tile& tile, int row = 0)
-      : low_(((tile.address() + row * Tile::kRowBytes) >> 4 & 0x3fff) |
+      : low_((tile.address() >> 4) + row * (Tile::kRowBytes >> 4) +
              (Tile::kPanelBytes >> 4 << 16)) {}
 
   __device__ uint64_t descriptor(int row, int column) const {

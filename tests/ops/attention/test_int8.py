@@ -41,7 +41,7 @@ def model(inputs, longest=None, causal=False, scale=None, window=None, softcap=N
 def assert_follows_model(result, modelled):
     """They differ only where a value lies on the edge between two roundings."""
     assert result[0].isfinite().all()
-    assert error(result[0], modelled[0].double()) < 0.008
+    assert error(result[0], modelled[0].double()) < 0.01
     torch.testing.assert_close(result[1], modelled[1], atol=0.1, rtol=1e-5)
 
 

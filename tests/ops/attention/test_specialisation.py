@@ -12,7 +12,7 @@ from vortex_kernels.ops.attention.inputs import Inputs, Sizes
 from vortex_kernels.ops.attention.merge import MERGE_SOURCE
 from vortex_kernels.ops.attention.options import Options
 from vortex_kernels.ops.attention.passes import MASK_SUMMARY_SOURCE
-from vortex_kernels.ops.attention.specialisation import HOPPER_SOURCE, specialise
+from vortex_kernels.ops.attention.specialisation import HOPPER_SOURCE, INT8_SOURCE, specialise
 from vortex_kernels.ops.plans import shipped_template
 
 SHAPES = ATTENTION | DECODE
@@ -33,9 +33,9 @@ def sizes_of(name):
     return Sizes(s.batch, s.heads, s.kv_heads, *lengths, *dims)
 
 
-def assert_compiles_cleanly(source, constants):
+def assert_compiles_cleanly(source, constants, most_spilled=0):
     library = shipped_template(source).build("sm_90a", **constants)
-    assert {kernel.spilled_bytes for kernel in report.resources(library)} == {0}
+    assert max(kernel.spilled_bytes for kernel in report.resources(library)) <= most_spilled
     # ptxas says so when it has to serialise wgmma or ignore setmaxnreg.
     assert "Performance Loss" not in report.read_report(library)
     assert "warning" not in report.read_report(library)
@@ -63,6 +63,17 @@ def test_features_do_not_spill(feature):
     assert_compiles_cleanly(HOPPER_SOURCE, choose(sizes_of("4k"), **FEATURES[feature]).constants)
 
 
+@pytest.mark.parametrize(
+    ("name", "feature"),
+    [("4k", "window"), ("4k", "bias"), ("cogvideo", "packed"), ("d256", "softcap and sinks")],
+)
+def test_the_8_bit_kernel_compiles(name, feature):
+    chosen = choose(sizes_of(name), precision="int8", **FEATURES[feature])
+    assert chosen.source == INT8_SOURCE
+    # It has no register to spare, and parks a few values that its loop hardly uses.
+    assert_compiles_cleanly(INT8_SOURCE, chosen.constants, most_spilled=64)
+
+
 def test_the_passes_around_the_kernel_compile():
     assert_compiles_cleanly(MASK_SUMMARY_SOURCE, {"MASK_T": torch.bfloat16})
     merge = {"T": torch.bfloat16, "PART_T": torch.float32, "RUN": 4, "REMAINDERS": True}
@@ -76,6 +87,8 @@ def test_every_entry_of_the_table_fits_the_gpu():
             assert tiling.shared_bytes(head_dim, value_dim) <= 227 * 1024
             accumulators = value_dim // 2 + tiling.keys // 2 + tiling.overlap * tiling.keys // 4
             assert accumulators <= {64: 208, 128: 208, 192: 128, 256: 80}[tiling.rows]
+        for tiling in tiles.int8_table(head_dim, value_dim, *rest[:2]):
+            assert tiling.shared_bytes(head_dim, value_dim) <= 227 * 1024
 
 
 @pytest.mark.parametrize(("batch", "heads", "kv_heads"), [(1, 8, 8), (2, 32, 8), (64, 12, 12)])

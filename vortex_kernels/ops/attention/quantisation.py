@@ -17,36 +17,54 @@ _PEAK_FLOOR = 1 / 4
 _SMALLEST_AMPLITUDE = 2.0**-118
 _LARGEST_E4M3 = 448
 _TOP_BYTE = 126
+_ROTATED_COLUMNS = 32
+_COLUMN_SIGNS = 0x4259F1BA
 
 
 class Rounded(NamedTuple):
-    """`q @ k.mT + with_mean` stands for the true product."""
+    """Q and K as integers with their steps, V rounded and scaled back, all with q's heads."""
 
     q: torch.Tensor
+    query_steps: torch.Tensor
     k: torch.Tensor
+    key_steps: torch.Tensor
     v: torch.Tensor
-    with_mean: torch.Tensor
+    with_mean: torch.Tensor  # q times the mean that was taken from K
+
+    def logits(self, rows: slice, scale: float) -> torch.Tensor:
+        """Without the mean's part. The kernel negates the scores, and drops their low byte."""
+        negated = self.q[:, :, rows] @ self.k.mT * -math.copysign(1, scale)
+        steps = self.query_steps[:, :, rows] * (256 * abs(scale)) * self.key_steps.mT
+        return (-0.5 - (negated / 256).floor()) * steps
 
 
 def round_inputs(
     q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, live: torch.Tensor, band: range
 ) -> Rounded:
-    """Rounds `[B, H, S, D]` floats as the kernel does, and scales them back.
+    """Rounds `[B, H, S, D]` floats as the kernel does.
 
     `live` is `[B, Hkv, Sk]`: the keys that some query sees. They lie within `band`.
     """
-    group = q.shape[1] // k.shape[1]
+
+    def for_each_head(x: torch.Tensor) -> torch.Tensor:
+        return x.repeat_interleave(q.shape[1] // x.shape[1], 1)
+
+    def for_each_key(x: torch.Tensor) -> torch.Tensor:
+        return for_each_head(x.expand(-1, -1, -1, BLOCK_KEYS, -1).flatten(2, 3)[:, :, : k.shape[2]])
+
     dead = ~live[..., None]
     mean, balance = _measure_channels(q, k, live, band)
-    k = _in_blocks(((k - mean) * balance).masked_fill(dead, 0))
-    v = _in_blocks(v.masked_fill(dead, 0))
-    mean, balance = (x.repeat_interleave(group, 1) for x in (mean, balance))
-    keys = live.shape[2]
+    queries = _rotate(q / for_each_head(balance))
+    keys = _in_blocks(_rotate(((k - mean) * balance).masked_fill(dead, 0)))
+    query_steps, key_steps = _amplitude(queries, (-1,)) / 127, _amplitude(keys, (-2, -1)) / 127
+    values = _to_e4m3(_in_blocks(v.masked_fill(dead, 0)), (-2, -1))
     return Rounded(
-        q=_to_int8(q / balance, (-1,)),
-        k=_to_int8(k, (-2, -1)).flatten(2, 3)[:, :, :keys],
-        v=_to_e4m3(v, (-2, -1)).flatten(2, 3)[:, :, :keys],
-        with_mean=q @ mean.mT,
+        q=(queries / query_steps).round(),
+        query_steps=query_steps / _ROTATED_COLUMNS,
+        k=for_each_key((keys.bfloat16() / key_steps).round()),
+        key_steps=for_each_key(key_steps),
+        v=for_each_key(values),
+        with_mean=q @ for_each_head(mean).mT,
     )
 
 
@@ -90,6 +108,16 @@ def _relative_peaks(rows: torch.Tensor) -> torch.Tensor:
     return torch.where(usable, peaks * rows.shape[3] / total, 1) + _PEAK_FLOOR
 
 
+def _rotate(rows: torch.Tensor) -> torch.Tensor:
+    """Flips some columns' signs, then takes a Hadamard transform of each 32."""
+    columns = range(_ROTATED_COLUMNS)
+    matrix = [
+        [(-1) ** ((i & j).bit_count() + (_COLUMN_SIGNS >> i & 1)) for j in columns] for i in columns
+    ]
+    padded = torch.nn.functional.pad(rows, (0, -rows.shape[3] % _ROTATED_COLUMNS))
+    return (padded.unflatten(3, (-1, _ROTATED_COLUMNS)) @ rows.new_tensor(matrix)).flatten(3)
+
+
 def _in_blocks(rows: torch.Tensor) -> torch.Tensor:
     padded = torch.nn.functional.pad(rows, (0, 0, 0, -rows.shape[2] % BLOCK_KEYS))
     return padded.unflatten(2, (-1, BLOCK_KEYS))
@@ -97,11 +125,6 @@ def _in_blocks(rows: torch.Tensor) -> torch.Tensor:
 
 def _amplitude(values: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:
     return values.abs().amax(axes, keepdim=True).clamp(min=_SMALLEST_AMPLITUDE)
-
-
-def _to_int8(values: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:
-    step = _amplitude(values, axes) / 127
-    return (values / step).round() * step
 
 
 def _to_e4m3(values: torch.Tensor, axes: tuple[int, ...]) -> torch.Tensor:

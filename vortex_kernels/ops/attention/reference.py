@@ -59,19 +59,23 @@ def _attend_into(
     key_len = k.shape[2]
     wide = torch.promote_types(q.dtype, torch.float32)
     q, k, v = (x.to(wide) for x in (q, k, v))
-    rounds = options.precision == "int8" and key_len > 0 and v.shape[3] > 0
-    if rounds:
+    rounded = None
+    if options.precision == "int8" and key_len > 0 and v.shape[3] > 0:
         band = options.band(query_len, key_len)
-        q, k, v, with_mean = quantisation.round_inputs(q, k, v, _live_keys(k, mask, band), band)
+        rounded = quantisation.round_inputs(q, k, v, _live_keys(k, mask, band), band)
+        v = rounded.v
     k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
     centres = torch.arange(query_len, device=q.device)
     centres += 0 if options.top_left else key_len - query_len
     step = max(1, _SCORES_AT_ONCE // (batch * heads * max(1, key_len)))
     for start in range(0, query_len, step):
         rows = slice(start, start + step)
-        logits = q[:, :, rows] @ k.mT * options.scale
-        # The mean's part is the same along a row, so only a cap and the LSE depend on it.
-        offset = with_mean[:, :, rows] * options.scale if rounds else logits.new_zeros(1)
+        if rounded is None:
+            logits, offset = q[:, :, rows] @ k.mT * options.scale, q.new_zeros(1)
+        else:
+            # The mean's part is the same along a row, so only a cap and the LSE depend on it.
+            logits = rounded.logits(rows, options.scale)
+            offset = rounded.with_mean[:, :, rows] * options.scale
         if options.softcap is not None:
             logits = options.softcap * torch.tanh((logits + offset) / options.softcap)
             offset = torch.zeros_like(offset)
@@ -84,7 +88,7 @@ def _attend_into(
             logits.masked_fill_(ahead > min(options.right, query_len + key_len), -math.inf)
         if options.left is not None:
             logits.masked_fill_(ahead < -min(options.left, query_len + key_len), -math.inf)
-        if rounds:
+        if rounded is not None:
             logits = quantisation.round_logits(logits)
         if sinks is not None:
             column = (sinks.to(wide)[:, None, None] - offset).expand(*logits.shape[:3], 1)
