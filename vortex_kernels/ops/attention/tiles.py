@@ -135,7 +135,7 @@ def int8_table(
     """The same for the 8-bit kernel, which holds a chunk of P V beside the output."""
     tallest = (256 if value_dim <= 64 and head_dim <= 128 else 192) if value_dim <= 128 else 128
     if extra_registers:
-        tallest = max(128, tallest - 64)
+        tallest = min(192, tallest)
     heights = sorted({tallest, 128, 64}, reverse=True)
     shape = Tiling(0, BLOCK_KEYS, overlap=False, packed_heads=packed_heads, value_chunk=128)
     return tuple(_with_buffers(replace(shape, rows=n), head_dim, value_dim) for n in heights)
