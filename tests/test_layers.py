@@ -7,7 +7,18 @@ import pytest
 from tests.support import ROOT, run_python
 
 PACKAGE = ROOT / "vortex_kernels"
-LAYERS = ["cli", "integrations", "bench", "ops", "jit", "timing", "errors", "_version"]
+LAYERS = [
+    "cli",
+    "integrations",
+    "bench",
+    "probes",
+    "ops",
+    "jit",
+    "timing",
+    "tables",
+    "errors",
+    "_version",
+]
 
 
 def imported_layers(path):

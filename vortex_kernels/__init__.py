@@ -1,5 +1,6 @@
 """JIT-compiled CUDA kernels for PyTorch."""
 
+from vortex_kernels import probes
 from vortex_kernels._version import __version__
 from vortex_kernels.errors import CompileError, UnsupportedInput
 from vortex_kernels.integrations.model_new import ModelNew
@@ -17,4 +18,5 @@ __all__ = [
     "attention_varlen",
     "concat_mla_k",
     "merge_attention",
+    "probes",
 ]

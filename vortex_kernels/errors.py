@@ -1,4 +1,4 @@
-"""The two exceptions that the package raises on its own account."""
+"""The exceptions that the package raises on its own account."""
 
 from __future__ import annotations
 
@@ -18,3 +18,7 @@ class CompileError(RuntimeError):
 
 class UnsupportedInput(ValueError):
     """An argument was refused. Nothing has been launched or written."""
+
+
+class WrongResult(RuntimeError):
+    """A benchmark or a probe computed the wrong thing, so its time would mean nothing."""

@@ -19,6 +19,7 @@ from vortex_kernels.bench.shapes import (
     AttentionShape,
     concat_tensors,
 )
+from vortex_kernels.errors import WrongResult
 from vortex_kernels.ops.attention import attention
 from vortex_kernels.ops.mla import concat_mla_k
 
@@ -26,10 +27,6 @@ Case = Callable[[str, Ceilings], Result]
 
 # Two right bf16 results differ by about 0.3%, and the 8-bit one is off by about 4%.
 _AGREEMENT = {"exact": 0.01, "int8": 0.05}
-
-
-class WrongResult(RuntimeError):
-    """A kernel disagreed with its baseline, so its time would mean nothing."""
 
 
 def _timed(name: str, baseline: str, times: timing.Comparison) -> Result:

@@ -7,9 +7,8 @@ import sys
 from collections.abc import Sequence
 
 from vortex_kernels._version import __version__
-from vortex_kernels.bench.cases import WrongResult
-from vortex_kernels.cli import bench, demo, info
-from vortex_kernels.errors import CompileError, UnsupportedInput
+from vortex_kernels.cli import bench, demo, info, probe
+from vortex_kernels.errors import CompileError, UnsupportedInput, WrongResult
 
 
 def main(arguments: Sequence[str] | None = None) -> int:
@@ -18,11 +17,11 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for name, command in (("demo", demo), ("info", info), ("bench", bench)):
+    for name, command in (("demo", demo), ("info", info), ("bench", bench), ("probe", probe)):
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         subparser.set_defaults(run=command.run)
-        if command is bench:
-            bench.add_arguments(subparser)
+        if hasattr(command, "add_arguments"):
+            command.add_arguments(subparser)
     options = parser.parse_args(arguments)
     try:
         return options.run(options)

@@ -11,9 +11,9 @@ import torch
 
 from vortex_kernels import timing
 from vortex_kernels.bench import baselines
-from vortex_kernels.bench.cases import WrongResult
 from vortex_kernels.bench.results import duration
 from vortex_kernels.bench.shapes import ATTENTION, AttentionShape, concat_tensors
+from vortex_kernels.errors import WrongResult
 from vortex_kernels.integrations.model_new import ModelNew
 from vortex_kernels.jit import cache, report, store, target
 from vortex_kernels.jit.constants import Constant

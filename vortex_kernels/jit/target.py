@@ -31,14 +31,24 @@ def has_gpu() -> bool:
     return torch.cuda.is_available()
 
 
+def device_index(device: torch.device | str | int | None) -> int:
+    """Of `device`, which must be a GPU of this machine, or else of the current one."""
+    if device is None:
+        return torch.cuda.current_device()
+    kind, index = "cuda", device
+    if isinstance(device, str | torch.device):
+        try:
+            parsed = torch.device(device)
+            kind, index = parsed.type, parsed.index
+        except RuntimeError:
+            kind = "unknown"
+    if kind != "cuda" or (index or 0) not in range(torch.cuda.device_count()):
+        raise UnsupportedInput(f"device is {device}; accepted: a CUDA GPU of this machine")
+    return torch.cuda.current_device() if index is None else int(index)  # type: ignore[arg-type]
+
+
 def current_arch(device: torch.device | str | int | None = None) -> str:
     """The architecture of `device` or the current GPU; with no GPU, VORTEX_ARCH or sm_90a."""
-    if device is not None:
-        device = torch.device("cuda", device) if isinstance(device, int) else torch.device(device)
-        if device.type != "cuda" or (device.index or 0) >= torch.cuda.device_count():
-            raise UnsupportedInput(f"device is {device}; accepted: a CUDA GPU of this machine")
-        if device.index is not None:
-            return device_arch(device.index)
-    if has_gpu():
-        return device_arch(torch.cuda.current_device())
+    if device is not None or has_gpu():
+        return device_arch(device_index(device))
     return checked_arch(os.environ.get("VORTEX_ARCH") or DEFAULT_ARCH, "VORTEX_ARCH")

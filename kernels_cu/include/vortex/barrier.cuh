@@ -46,7 +46,11 @@ class Barrier {
   __device__ void wait(int parity) {
     asm volatile(
         "{ .reg .pred done;\n"
+#if __CUDA_ARCH__ >= 900
         "retry: mbarrier.try_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+#else
+        "retry: mbarrier.test_wait.parity.shared::cta.b64 done, [%0], %1;\n"
+#endif
         "@!done bra.uni retry; }" ::"r"(address()),
         "r"(parity)
         : "memory");

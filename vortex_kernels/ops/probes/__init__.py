@@ -1,0 +1,1 @@
+"""Hardware probes. Their public names are in vortex_kernels/probes.py."""

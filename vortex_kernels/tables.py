@@ -1,0 +1,35 @@
+"""Tables that read the same in a terminal and in a notebook."""
+
+from __future__ import annotations
+
+import html
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+
+@dataclass(frozen=True)
+class Table:
+    """`alignment` has "<" or ">" for each column."""
+
+    header: Sequence[str]
+    alignment: str
+    rows: Sequence[Sequence[object]]
+
+    def text(self) -> str:
+        lines = [[str(cell) for cell in row] for row in (self.header, *self.rows)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        formats = [f"{side}{width}" for side, width in zip(self.alignment, widths, strict=True)]
+        return "\n".join("  ".join(map(format, line, formats)).rstrip() for line in lines)
+
+    def html(self) -> str:
+        sides = [{"<": "left", ">": "right"}[side] for side in self.alignment]
+
+        def line(tag: str, cells: Sequence[object]) -> str:
+            parts = (
+                f'<{tag} style="text-align: {side}">{html.escape(str(cell))}</{tag}>'
+                for side, cell in zip(sides, cells, strict=True)
+            )
+            return f"<tr>{''.join(parts)}</tr>"
+
+        body = "".join(line("td", row) for row in self.rows)
+        return f"<table><thead>{line('th', self.header)}</thead><tbody>{body}</tbody></table>"
