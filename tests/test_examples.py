@@ -3,7 +3,11 @@ import pytest
 from tests.jit.support import compiles
 from tests.support import ROOT, run_python
 
-EXPECTED = {"drop_in.py": "ModelNew matches SDPA", "compile_and_reuse.py": "second use: "}
+EXPECTED = {
+    "drop_in.py": "ModelNew matches SDPA",
+    "compile_and_reuse.py": "second use: ",
+    "deepseek_layer.py": "ModelNew matches Model",
+}
 
 
 @pytest.mark.parametrize("name", sorted(path.name for path in ROOT.glob("examples/*.py")))

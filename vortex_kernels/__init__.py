@@ -5,8 +5,8 @@ from vortex_kernels._version import __version__
 from vortex_kernels.errors import CompileError, UnsupportedInput
 from vortex_kernels.integrations.model_new import ModelNew
 from vortex_kernels.jit import Template
-from vortex_kernels.ops.attention import attention, attention_varlen, merge_attention
-from vortex_kernels.ops.mla import concat_mla_k
+from vortex_kernels.ops.attention import attention, attention_varlen, merge_attention, mla_attention
+from vortex_kernels.ops.mla import concat_mla_absorb_q, concat_mla_k
 
 __all__ = [
     "CompileError",
@@ -16,7 +16,9 @@ __all__ = [
     "__version__",
     "attention",
     "attention_varlen",
+    "concat_mla_absorb_q",
     "concat_mla_k",
     "merge_attention",
+    "mla_attention",
     "probes",
 ]

@@ -8,7 +8,8 @@
 using T = __nv_bfloat16;
 constexpr int HEAD_DIM = 128;   // of Q and K; a multiple of 8
 constexpr int VALUE_DIM = 128;  // of V and the output; a multiple of 8
-constexpr int QUERY_LEN = 0;    // 0: known at run time
+constexpr int ROPE_DIM = 0;  // the last columns of K, where they lie apart and all heads share them
+constexpr int QUERY_LEN = 0;  // 0: known at run time
 constexpr int KEY_LEN = 0;
 constexpr bool VARLEN = false;       // sequences are packed end to end
 constexpr bool LEFT_BOUND = false;   // a window hides keys far behind the diagonal

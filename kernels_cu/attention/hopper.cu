@@ -1,6 +1,7 @@
 // Exact attention on Hopper. hopper_kernel.cuh has the roles, the layout and the barriers.
 //
-// K and V are read by TMA as they lie, and both products are in bf16 or fp16.
+// K and V are read by TMA as they lie, and both products are in bf16 or fp16. MLA's two parts of K
+// first meet in the tile.
 
 #include <vortex/wgmma.cuh>
 
@@ -19,14 +20,16 @@ struct ExactKeys {
     ValueTile values[STAGES];
   };
 
-  cudaError_t init(const Input& k, const Input& v) {
+  cudaError_t init(const Input& k, const Input& k_rope, const Input& v) {
     if (k.size[2] == 0) return cudaSuccess;  // No block is loaded, and an empty map is refused.
     VORTEX_TRY(key_map.init(blocks_of(k)));
+    if constexpr (ROPE_DIM > 0) VORTEX_TRY(rope_map.init(blocks_of(k_rope)));
     return value_map.init(blocks_of(v));
   }
 
   __device__ void prefetch() const {
     key_map.prefetch();
+    if constexpr (ROPE_DIM > 0) rope_map.prefetch();
     value_map.prefetch();
   }
 
@@ -55,6 +58,10 @@ struct ExactKeys {
     }
     if constexpr (IsKeys) {
       key_map.load<kReuse>(shared.blocks.keys[stage], TILE_KEYS, at, full);
+      if constexpr (ROPE_DIM > 0) {
+        rope_map.load<vortex::Reuse::kNormal>(shared.blocks.keys[stage], TILE_KEYS, {0, at.y, at.z},
+                                              full);
+      }
     } else {
       value_map.load<kReuse>(shared.blocks.values[stage], TILE_KEYS, at, full);
     }
@@ -72,7 +79,8 @@ struct ExactKeys {
             {1, TILE_KEYS, 1}};
   }
 
-  vortex::TileMap<KeyTile> key_map;
+  vortex::TileMap<KeyTile, 0, kOwnKeyColumns> key_map;
+  vortex::TileMap<KeyTile, ROPE_DIM ? kOwnKeyColumns : 0> rope_map;
   vortex::TileMap<ValueTile> value_map;
 };
 
@@ -200,7 +208,7 @@ static __global__ void __launch_bounds__(kThreads, 1)
 VORTEX_ENTRY cudaError_t attend(ATTENTION_PARAMETERS, cudaStream_t stream) {
   Parameters<ExactKeys> parameters = {};
   parameters.problem = ATTENTION_PROBLEM;
-  VORTEX_TRY(parameters.keys.init(k, v));
+  VORTEX_TRY(parameters.keys.init(k, k_rope, v));
   VORTEX_TRY(launch_offset_check(parameters.problem, stream));
   return launch_roles<hopper_attention>(parameters, q, stream);
 }

@@ -230,7 +230,7 @@ VORTEX_ENTRY cudaError_t attend(ATTENTION_PARAMETERS, vortex::View<uint8_t, 1> s
   if (end != scratch.data + scratch.size[0]) return cudaErrorInvalidValue;
 
   VORTEX_TRY(launch_offset_check(problem, stream));
-  VORTEX_TRY(launch_prepass({problem, workspace, q, k, v, live_keys}, stream));
+  VORTEX_TRY(launch_prepass({problem, workspace, q, k, k_rope, v, live_keys}, stream));
   return launch_roles<int8_attention>(parameters, q, stream);
 }
 

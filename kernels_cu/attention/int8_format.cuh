@@ -1,11 +1,10 @@
 // The quantised K and V: what the pre-pass writes, and the 8-bit kernel reads.
 //
 // Each block of 128 keys is stored as shared memory wants it, so that a plain copy loads it:
-//   K       int8, rotated((k - mean) * balance) / key scale, first padded to a multiple of 32
-//   columns V       e4m3, v / value scale, transposed. Within each 16 keys, position 4t + i holds
-//   key
-//           8 * (i / 2) + 2t + i % 2, which is the order in which a thread holds its scores.
-//   scales  one for K and one for V
+// - K in int8: rotated((k - mean) * balance) / key scale, padded to a multiple of 32 columns.
+// - V in e4m3: v / value scale, transposed. Within each 16 keys, position 4t + i holds key
+//   8 * (i / 2) + 2t + i % 2, which is the order in which a thread holds its scores.
+// - One scale for K and one for V.
 #pragma once
 
 #include <vortex/numeric.cuh>

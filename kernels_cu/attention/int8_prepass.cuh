@@ -13,7 +13,7 @@ namespace attention {
 struct Prepass {
   Problem problem;
   Workspace workspace;
-  Input q, k, v;
+  Input q, k, k_rope, v;
   vortex::OptionalView<const bool, 3> live_keys;  // [sequence, kv head, key]: the mask shows it
 
   // The keys inside the band of some query.
@@ -31,6 +31,13 @@ struct Prepass {
   __device__ static Word read(const Input& from, const Tile& tile, int head, int token,
                               int column) {
     return *reinterpret_cast<const Word*>(&from(tile.batch, head, token, 0) + column);
+  }
+
+  __device__ uint4 read_key(const Tile& tile, int key, int column) const {
+    const int token = tile.key_start + key;
+    return ROPE_DIM > 0 && column >= kOwnKeyColumns
+               ? read<uint4>(k_rope, tile, 0, token, column - kOwnKeyColumns)
+               : read<uint4>(k, tile, tile.kv_head, token, column);
   }
 };
 
@@ -116,7 +123,7 @@ static __global__ void __launch_bounds__(32 * kSamplingWarps)
     const int sample = threadIdx.x / 32 * kRows + row, key = sampled_key(p, tile, band, sample);
     found |= (key >= 0) << row;
     if (column >= HEAD_DIM || tile.queries() == 0) continue;
-    if (key >= 0) keys[row] = p.read<uint4>(p.k, tile, tile.kv_head, tile.key_start + key, column);
+    if (key >= 0) keys[row] = p.read_key(tile, key, column);
     const int query = int64_t{tile.queries()} * (2 * sample + 1) / (2 * kSamples);
     queries[row] = p.read<uint4>(p.q, tile, tile.kv_head * group + sample % group,
                                  tile.query_start + query, column);
@@ -172,7 +179,7 @@ __device__ inline void quantise_keys(const Prepass& p, const Tile& tile, int blo
   for (int i = 0; i < 8; ++i) {
     const int key = block * TILE_KEYS + first_row + 16 * i;
     live[i] = column < HEAD_DIM && p.is_live(tile, band, key);
-    if (live[i]) raw[i] = p.read<uint4>(p.k, tile, tile.kv_head, tile.key_start + key, column);
+    if (live[i]) raw[i] = p.read_key(tile, key, column);
   }
   vortex::wait_for_previous_kernel();
   const Channels& channels = p.workspace.channels_of(tile);

@@ -17,6 +17,7 @@ using vortex::ceil_div;
 using Input = vortex::View<const T, 4>;
 using Output = std::conditional_t<SPLIT, float, T>;
 
+constexpr int kOwnKeyColumns = HEAD_DIM - ROPE_DIM;
 constexpr int kTileQueries = TILE_ROWS / PACKED_HEADS;
 
 struct Problem {

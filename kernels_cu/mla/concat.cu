@@ -1,7 +1,10 @@
-// k[t, h] = k_nope[t, h] ++ k_rope[t, 0], the key of DeepSeek's multi-head latent attention.
+// out[t, h] = nope[t, h] ++ rope[t, h], for the keys and queries of DeepSeek's multi-head latent
+// attention. For the keys, rope has a stride of 0 along the heads, and is read from cache.
 //
-// Each thread moves one unit of UNIT_BYTES, and threads follow the order of the output, so that
-// every write fills whole cache lines. k_rope is read once from memory and then from cache.
+// Each thread moves UNIT elements, and threads follow the order of the output, so that every write
+// fills whole cache lines. Where FROM_T and TO_T differ, it divides by a scale and rounds to FP8.
+
+#include <type_traits>
 
 #include <vortex/launch.cuh>
 #include <vortex/view.cuh>
@@ -10,40 +13,67 @@
 constexpr int HEADS = 128;
 constexpr int NOPE_DIM = 128;
 constexpr int ROPE_DIM = 64;
-constexpr int ELEMENT_BYTES = 2;
-constexpr int UNIT_BYTES = 16;  // Above ELEMENT_BYTES only where rows are contiguous and aligned.
+using FROM_T = uint8_t;  // A plain copy ignores these two, and takes any dtype of ELEMENT_BYTES.
+using TO_T = uint8_t;
+constexpr int ELEMENT_BYTES = 2;  // of the output
+constexpr int UNIT = 8;           // Above 1 only where rows are contiguous and aligned.
 #endif
 
-using Element = vortex::Bytes<ELEMENT_BYTES>;
-using Source = vortex::View<const Element, 3>;
-using Target = vortex::View<Element, 3>;
+constexpr bool kConverts = !std::is_same_v<FROM_T, TO_T>;
+using From = std::conditional_t<kConverts, FROM_T, vortex::Bytes<ELEMENT_BYTES>>;
+using To = std::conditional_t<kConverts, TO_T, From>;
+using Source = vortex::View<const From, 3>;
+using Target = vortex::View<To, 3>;
 
 constexpr int kThreads = 256;
-constexpr int kUnit = UNIT_BYTES / ELEMENT_BYTES;
-constexpr unsigned kUnitsPerHead = (NOPE_DIM + ROPE_DIM) / kUnit;
+constexpr unsigned kUnitsPerHead = (NOPE_DIM + ROPE_DIM) / UNIT;
 constexpr uint64_t kUnitsPerToken = uint64_t{HEADS} * kUnitsPerHead;
+
+template <typename Element>
+struct alignas(UNIT * sizeof(Element) < 16 ? UNIT * sizeof(Element) : 16) Unit {
+  Element elements[UNIT];
+};
 
 template <typename View>
 __device__ auto* unit_at(const View& view, int64_t token, int head, int column) {
-  return &view(token, head, 0) + (kUnit > 1 ? column : column * view.stride[2]);
+  return &view(token, head, 0) + (UNIT > 1 ? column : column * view.stride[2]);
+}
+
+// A true division, as a product with the reciprocal would round some ties the other way. The FP8
+// constructors saturate.
+template <typename Out, typename In>
+__device__ Unit<Out> convert(const Unit<In>& from, float scale) {
+  if constexpr (std::is_same_v<In, Out>) {
+    return from;
+  } else {
+    Unit<Out> to;
+#pragma unroll
+    for (int i = 0; i < UNIT; ++i) to.elements[i] = Out(float(from.elements[i]) / scale);
+    return to;
+  }
 }
 
 static __global__ void __launch_bounds__(kThreads)
-    concat_kernel(Target k, Source k_nope, Source k_rope) {
-  using Unit = vortex::Bytes<UNIT_BYTES>;
+    concat_kernel(Target out, Source nope, Source rope, const float* device_scale, float scale) {
   const uint64_t index = uint64_t{blockIdx.x} * kThreads + threadIdx.x;
   const int64_t token = index / kUnitsPerToken;
-  if (token >= k.size[0]) return;
+  if (token >= out.size[0]) return;
   const unsigned within = index % kUnitsPerToken;
   const int head = within / kUnitsPerHead;
-  const int column = within % kUnitsPerHead * kUnit;
-  const Element* from = column < NOPE_DIM ? unit_at(k_nope, token, head, column)
-                                          : unit_at(k_rope, token, 0, column - NOPE_DIM);
-  *reinterpret_cast<Unit*>(unit_at(k, token, head, column)) = *reinterpret_cast<const Unit*>(from);
+  const int column = within % kUnitsPerHead * UNIT;
+  const From* from = column < NOPE_DIM ? unit_at(nope, token, head, column)
+                                       : unit_at(rope, token, head, column - NOPE_DIM);
+  const Unit<From> unit = *reinterpret_cast<const Unit<From>*>(from);
+  if (kConverts && device_scale) scale = *device_scale;
+  *reinterpret_cast<Unit<To>*>(unit_at(out, token, head, column)) = convert<To>(unit, scale);
 }
 
-VORTEX_ENTRY cudaError_t concat(Target k, Source k_nope, Source k_rope, cudaStream_t stream) {
-  const uint64_t blocks = vortex::ceil_div<uint64_t>(k.size[0] * kUnitsPerToken, kThreads);
+// `device_scale`, where there is one, takes the place of `scale`.
+VORTEX_ENTRY cudaError_t concat(Target out, Source nope, Source rope,
+                                vortex::OptionalView<const float, 1> device_scale, float scale,
+                                cudaStream_t stream) {
+  const uint64_t blocks = vortex::ceil_div<uint64_t>(out.size[0] * kUnitsPerToken, kThreads);
   if (blocks > INT32_MAX) return cudaErrorInvalidValue;
-  return vortex::launch<concat_kernel>({dim3(blocks), kThreads}, stream, k, k_nope, k_rope);
+  return vortex::launch<concat_kernel>({dim3(blocks), kThreads}, stream, out, nope, rope,
+                                       device_scale.data, scale);
 }

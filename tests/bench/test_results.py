@@ -6,6 +6,7 @@ import torch
 from vortex_kernels import timing
 from vortex_kernels.bench import cases, plot, results
 from vortex_kernels.bench.shapes import ATTENTION
+from vortex_kernels.errors import WrongResult
 
 CEILINGS = results.Ceilings(gemm_tflops=700.0, copy_gbps=3000.0)
 
@@ -69,5 +70,5 @@ def test_the_plot_has_a_line_for_each_kernel(tmp_path):
 @pytest.mark.hopper
 def test_a_wrong_result_is_not_timed(monkeypatch):
     monkeypatch.setattr(cases, "attention", lambda q, k, v, **_: v)
-    with pytest.raises(cases.WrongResult, match="gpt2"):
+    with pytest.raises(WrongResult, match="gpt2"):
         cases.DEFAULT["gpt2"]("gpt2", CEILINGS)

@@ -29,3 +29,18 @@ def test_large_interleaved_slices_are_told_apart():
     assert not overlaps(buffer[..., :192], buffer[..., 192:])
     assert overlaps(buffer[..., :192], buffer[-1:, -1:, 191:])
     assert not overlaps_itself(buffer[..., :192])
+
+
+def test_elements_of_different_sizes():
+    rng, outcomes = random.Random(1), set()
+    memory = torch.zeros(3200, dtype=torch.uint8)
+    for _ in range(1000):
+        a, b = (
+            memory.view(dtype).as_strided(view.shape, view.stride(), view.storage_offset())
+            for dtype, view in ((torch.int8, random_view(rng)), (torch.int32, random_view(rng)))
+        )
+        memory.zero_()
+        a.fill_(1)
+        outcomes.add(expected := bool(b.any()))
+        assert overlaps(a, b) == overlaps(b, a) == expected
+    assert len(outcomes) == 2

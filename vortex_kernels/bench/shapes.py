@@ -69,8 +69,6 @@ LENGTHS = {
     for length in (512 * 2**doublings for doublings in range(8))
 }
 
-CONCAT_TOKENS = {"concat-8k": 8192, "concat-32k": 32768}
-
 
 def concat_tensors(tokens: int, device: str = "cuda") -> list[torch.Tensor]:
     """k, k_nope and k_rope as DeepSeek-V3 has them: k_nope is half of a 256-wide projection."""

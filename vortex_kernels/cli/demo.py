@@ -20,7 +20,7 @@ from vortex_kernels.jit.constants import Constant
 from vortex_kernels.ops.attention.inputs import Inputs, check
 from vortex_kernels.ops.attention.options import Options
 from vortex_kernels.ops.attention.specialisation import HOPPER_SOURCE, specialise
-from vortex_kernels.ops.mla import CONCAT_SOURCE, concat_constants, concat_mla_k
+from vortex_kernels.ops.mla.concat import CONCAT_SOURCE, concat_constants, concat_mla_k
 from vortex_kernels.ops.plans import shipped_template
 
 _SHAPE = ATTENTION["4k"]

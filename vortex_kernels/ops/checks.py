@@ -43,6 +43,13 @@ def check_axes(name: str, tensor: torch.Tensor, *axes: str) -> None:
         )
 
 
+def check_shared_rope(k_rope: torch.Tensor, tokens: int) -> None:
+    if k_rope.shape[:2] != (tokens, 1):
+        raise UnsupportedInput(
+            f"k_rope has shape {list(k_rope.shape)}; accepted: [{tokens}, 1, rope]"
+        )
+
+
 def refuse_gradients(tensors: Mapping[str, torch.Tensor]) -> None:
     """A result with no gradient function would silently cut the graph."""
     if not torch.is_grad_enabled():

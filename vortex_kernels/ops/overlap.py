@@ -21,14 +21,16 @@ def extent(tensor: torch.Tensor) -> int:
 
 
 def overlaps(a: torch.Tensor, b: torch.Tensor) -> bool:
-    """Whether tensors of one element size share a byte. True if that is too hard to tell."""
+    """Whether two tensors share a byte. True if that is too hard to tell."""
     if a.numel() == 0 or b.numel() == 0:
         return False
+    unit = math.gcd(a.element_size(), b.element_size(), b.data_ptr() - a.data_ptr())
+    terms = []
+    for tensor in (a, b):
+        units = tensor.element_size() // unit
+        terms += [(1, units - 1), *((stride * units, last) for stride, last in _axes(tensor))]
     # Counting b's indices from its end turns `a + i.sa == b + j.sb` into a sum of positive terms.
-    size = a.element_size()
-    distance, misaligned = divmod(b.data_ptr() + extent(b) - size - a.data_ptr(), size)
-    terms = _axes(a) + _axes(b)
-    return _has_sum(terms, distance) or (misaligned > 0 and _has_sum(terms, distance + 1))
+    return _has_sum(terms, (b.data_ptr() + extent(b) - a.data_ptr()) // unit - 1)
 
 
 def overlaps_itself(tensor: torch.Tensor) -> bool:

@@ -2,8 +2,8 @@
 //
 // Each entry point exports two functions. vortex_describe_N reports its parameter types, so that
 // Python can check a call. vortex_call_N takes two arrays of 64-bit words:
-//   fixed: device, grid[3], block[3], shared bytes, then each scalar and each view's sizes and
-//   strides live:  stream, then each tensor's address
+// - fixed: device, grid[3], block[3], shared bytes, then the scalars and views' sizes and strides
+// - live: stream, then each tensor's address
 // The Python half is vortex_kernels/jit/parameters.py.
 #pragma once
 

@@ -58,13 +58,17 @@ enum class Reuse { kNormal, kOnce };
 //
 // A partly used last panel has a map of its own, with a narrower box, and its spare columns are
 // left alone. Letting TMA fill them with zeros makes attention up to 30% slower.
-template <typename Tile>
+//
+// Several tensors can share a tile. Each then has a map for its Columns, from the start of a panel.
+template <typename Tile, int FirstColumn = 0, int Columns = Tile::kColumns - FirstColumn>
 class TileMap {
+  static_assert(FirstColumn % Tile::kPanelColumns == 0 && FirstColumn + Columns <= Tile::kColumns);
+
  public:
   cudaError_t init(const RowLayout& rows) {
     for (int i = 0; i < kMaps; ++i) {
       const int box_columns = i == kMaps - 1 ? kLastColumns : Tile::kPanelColumns;
-      VORTEX_TRY(encode_tensor_map(maps_[i], rows, Tile::kColumns, box_columns, Tile::kRowBytes));
+      VORTEX_TRY(encode_tensor_map(maps_[i], rows, Columns, box_columns, Tile::kRowBytes));
     }
     return cudaSuccess;
   }
@@ -73,7 +77,8 @@ class TileMap {
     for (const CUtensorMap& map : maps_) asm volatile("prefetch.tensormap [%0];" ::"l"(&map));
   }
 
-  // Called by one thread. `rows` is the size of the box; `full` gets one arrival.
+  // Called by one thread. `rows` is the size of the box. The map of column 0 goes first, and gives
+  // `full` one arrival for the whole tile.
   template <Reuse Expected>
   __device__ void load(Tile& tile, int rows, int3 at, Barrier& full) const {
     uint64_t policy;
@@ -82,13 +87,12 @@ class TileMap {
     } else {
       asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
     }
-    full.arrive_expecting(rows * Tile::kColumns * 2);
+    if (FirstColumn == 0) full.arrive_expecting(rows * Tile::kColumns * 2);
 #pragma unroll
-    for (int column = 0; column < Tile::kColumns; column += Tile::kPanelColumns) {
+    for (int column = 0; column < Columns; column += Tile::kPanelColumns) {
       asm volatile(
           "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(tile.address() +
-                                                                          Tile::offset(0, column)),
+          ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(panel_of(tile, column)),
           "l"(map_for(column)), "r"(column), "r"(at.x), "r"(at.y), "r"(at.z), "r"(full.address()),
           "l"(policy)
           : "memory");
@@ -98,23 +102,26 @@ class TileMap {
   // Called by one thread, which must wait_for_stores before the tile is reused or the block ends.
   __device__ void store(const Tile& tile, int3 at) const {
 #pragma unroll
-    for (int column = 0; column < Tile::kColumns; column += Tile::kPanelColumns) {
+    for (int column = 0; column < Columns; column += Tile::kPanelColumns) {
       asm volatile(
           "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::
               "l"(map_for(column)),
-          "r"(column), "r"(at.x), "r"(at.y), "r"(at.z),
-          "r"(tile.address() + Tile::offset(0, column))
+          "r"(column), "r"(at.x), "r"(at.y), "r"(at.z), "r"(panel_of(tile, column))
           : "memory");
     }
     asm volatile("cp.async.bulk.commit_group;");
   }
 
  private:
-  static constexpr int kLastColumns = Tile::kColumns - (Tile::kPanels - 1) * Tile::kPanelColumns;
-  static constexpr int kMaps = Tile::kPanels > 1 && kLastColumns < Tile::kPanelColumns ? 2 : 1;
+  static constexpr int kLastColumns = (Columns - 1) % Tile::kPanelColumns + 1;
+  static constexpr int kMaps = kLastColumns < Columns && kLastColumns < Tile::kPanelColumns ? 2 : 1;
+
+  __device__ static uint32_t panel_of(const Tile& tile, int column) {
+    return tile.address() + Tile::offset(0, FirstColumn + column);
+  }
 
   __device__ const CUtensorMap* map_for(int column) const {
-    return &maps_[column + kLastColumns == Tile::kColumns ? kMaps - 1 : 0];
+    return &maps_[column + kLastColumns == Columns ? kMaps - 1 : 0];
   }
 
   CUtensorMap maps_[kMaps];

@@ -54,6 +54,7 @@ FEATURES = {
     "padding": {"tensors": {"mask": meta(4, 1, 1, 4096, dtype=torch.bool)}},
     "bias": {"tensors": {"mask": meta(1, 16, 4096, 4096)}},
     "softcap and sinks": {"softcap": 30.0, "tensors": {"sinks": meta(16)}},
+    "mla": {"right": 0, "tensors": {"k_rope": meta(4096, 1, 64)}},
     "packed": {"right": 0, "tensors": {"query_starts": STARTS, "key_starts": STARTS}},
 }
 
@@ -65,13 +66,23 @@ def test_features_do_not_spill(feature):
 
 @pytest.mark.parametrize(
     ("name", "feature"),
-    [("4k", "window"), ("4k", "bias"), ("cogvideo", "packed"), ("d256", "softcap and sinks")],
+    [
+        ("4k", "window"),
+        ("4k", "bias"),
+        ("mla", "mla"),
+        ("cogvideo", "packed"),
+        ("d256", "softcap and sinks"),
+    ],
 )
 def test_the_8_bit_kernel_compiles(name, feature):
     chosen = choose(sizes_of(name), precision="int8", **FEATURES[feature])
     assert chosen.source == INT8_SOURCE
     # It has no register to spare, and parks a few values that its loop hardly uses.
     assert_compiles_cleanly(INT8_SOURCE, chosen.constants, most_spilled=64)
+
+
+def test_mla_does_not_spill():
+    assert_compiles_cleanly(HOPPER_SOURCE, choose(sizes_of("mla"), **FEATURES["mla"]).constants)
 
 
 def test_the_passes_around_the_kernel_compile():

@@ -1,6 +1,6 @@
-"""Exact attention."""
+"""Attention, exact and in 8 bits."""
 
-from vortex_kernels.ops.attention.api import attention, attention_varlen
+from vortex_kernels.ops.attention.api import attention, attention_varlen, mla_attention
 from vortex_kernels.ops.attention.merge import merge_attention
 
-__all__ = ["attention", "attention_varlen", "merge_attention"]
+__all__ = ["attention", "attention_varlen", "merge_attention", "mla_attention"]

@@ -7,8 +7,9 @@ from typing import Any
 
 import torch
 
+from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.ops.attention import dispatch
-from vortex_kernels.ops.attention.inputs import Inputs
+from vortex_kernels.ops.attention.inputs import Inputs, MaxLengths
 
 
 def attention(
@@ -99,13 +100,57 @@ def attention_varlen(
     return _run(inputs, given, (max_seqlen_q, max_seqlen_k), return_lse)
 
 
+def mla_attention(
+    q: torch.Tensor,
+    k_nope: torch.Tensor,
+    k_rope: torch.Tensor,
+    v: torch.Tensor,
+    *,
+    causal: bool | str = True,
+    scale: float | None = None,
+    return_lse: bool = False,
+    cu_seqlens_q: torch.Tensor | None = None,
+    cu_seqlens_k: torch.Tensor | None = None,
+    max_seqlen_q: int | None = None,
+    max_seqlen_k: int | None = None,
+    mask: torch.Tensor | None = None,
+    window: Sequence[int | None] | None = None,
+    softcap: float | None = None,
+    sinks: torch.Tensor | None = None,
+    precision: str = "exact",
+    static: bool = False,
+    kernel: str | None = None,
+) -> Any:
+    """Attention on the keys `k_nope[t, h] ++ k_rope[t, 0]`, which are never built in memory.
+
+    Args:
+        q: `[query tokens, H, nope + rope]`.
+        k_nope: `[key tokens, H, nope]`.
+        k_rope: `[key tokens, 1, rope]`.
+        v: `[key tokens, H, Dv]`.
+        causal: True aligns the last query with the last key, as chunked prefill needs.
+        scale: Defaults to `(nope + rope) ** -0.5`.
+        cu_seqlens_q: As for `attention_varlen`. Without it, the tokens are one sequence.
+        cu_seqlens_k: The same for the keys. Give both or neither.
+        max_seqlen_q: As for `attention_varlen`. Defaults to the number of query tokens.
+        max_seqlen_k: The same for the keys.
+
+    The other options are those of `attention`. The output is `[query tokens, H, Dv]`, and the LSE
+    `[query tokens, H]`.
+    """
+    if k_rope is None:  # Further on, that would mean that k_nope is the whole key.
+        raise UnsupportedInput("k_rope is None; accepted: a tensor")
+    given = (causal, scale, _hashable(window), softcap, precision, return_lse, static, kernel)
+    inputs = Inputs(q, k_nope, v, mask, sinks, cu_seqlens_q, cu_seqlens_k, k_rope)
+    packed = cu_seqlens_q is not None or cu_seqlens_k is not None
+    return _run(inputs, given, (max_seqlen_q, max_seqlen_k) if packed else None, return_lse)
+
+
 def _hashable(window: object) -> object:
     return tuple(window) if isinstance(window, list) else window
 
 
-def _run(
-    inputs: Inputs, given: tuple[Any, ...], max_lengths: tuple[int, int] | None, return_lse: bool
-) -> Any:
+def _run(inputs: Inputs, given: tuple[Any, ...], max_lengths: MaxLengths, return_lse: bool) -> Any:
     # The launch goes through ctypes, which torch.compile cannot trace.
     run = torch.compiler.disable(dispatch.run) if torch.compiler.is_compiling() else dispatch.run
     result = run(inputs, given, max_lengths)

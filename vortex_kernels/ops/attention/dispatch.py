@@ -10,8 +10,9 @@ import torch
 
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.ops.attention import hopper, layout, reference
-from vortex_kernels.ops.attention.inputs import Inputs, Sizes, check
+from vortex_kernels.ops.attention.inputs import Inputs, MaxLengths, Sizes, check
 from vortex_kernels.ops.attention.options import Options, parse
+from vortex_kernels.ops.buffers import memory_order
 from vortex_kernels.ops.plans import NO_SIGNATURE, remember, signature
 
 Result = tuple[torch.Tensor, torch.Tensor | None]
@@ -20,7 +21,7 @@ _Plan = Callable[[Inputs], Result]
 _plans: dict[Hashable, _Plan] = {}
 
 
-def run(inputs: Inputs, given: tuple[Any, ...], max_lengths: tuple[int, int] | None) -> Result:
+def run(inputs: Inputs, given: tuple[Any, ...], max_lengths: MaxLengths) -> Result:
     """`given` holds the options as the caller gave them, in the order that `parse` takes."""
     key: Hashable
     try:
@@ -63,6 +64,6 @@ def _without_queries(inputs: Inputs, value_dim: int) -> Result:
 
 def _through_copies(inputs: Inputs, plan: _Plan, value_dim: int) -> Result:
     out, lse = plan(layout.readable(inputs))
-    if out.shape[-1] != value_dim or layout.memory_order(out) != layout.memory_order(inputs.q):
+    if out.shape[-1] != value_dim or memory_order(out) != memory_order(inputs.q):
         out = layout.empty_output(inputs.q, value_dim).copy_(out[..., :value_dim])
     return out, lse

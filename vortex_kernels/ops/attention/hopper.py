@@ -12,8 +12,9 @@ from vortex_kernels.jit.module import raw_stream
 from vortex_kernels.ops.attention import layout
 from vortex_kernels.ops.attention.inputs import Inputs, Sizes
 from vortex_kernels.ops.attention.options import Options
-from vortex_kernels.ops.attention.passes import Buffer, MaskSummary, Quantised, Split
+from vortex_kernels.ops.attention.passes import MaskSummary, Quantised, Split
 from vortex_kernels.ops.attention.specialisation import INT8_SOURCE, specialise
+from vortex_kernels.ops.buffers import Buffer
 from vortex_kernels.ops.plans import shipped_module
 
 MAX_DIM = 256
@@ -74,6 +75,7 @@ class HopperPlan:
             *(_batched(tensor, 4) for tensor in inputs[:3]),
             out,
             lse,
+            None if inputs.k_rope is None else _batched(inputs.k_rope, 4),
             inputs.sinks,
             mask,
             summary,
@@ -91,7 +93,7 @@ class HopperPlan:
         )
 
     def __call__(self, inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor | None]:
-        q, k, v, mask, sinks, query_starts, key_starts = inputs
+        q, k, v, mask, sinks, query_starts, key_starts, k_rope = inputs
         out = self._out.allocate()
         lse = None if self._lse is None else self._lse.allocate()
         results = targets = out.data_ptr(), 0 if lse is None else lse.data_ptr()
@@ -100,7 +102,7 @@ class HopperPlan:
             targets = self._split.addresses(parts)
         counter = _tile_counter(self._device) if self._claims_tiles else None
         summary = None if self._summary is None or mask is None else self._summary(mask)
-        optional = [sinks, mask, summary, query_starts, key_starts, counter]
+        optional = [k_rope, sinks, mask, summary, query_starts, key_starts, counter]
         if self._quantised:
             optional += self._quantised(mask)
         self._launch(

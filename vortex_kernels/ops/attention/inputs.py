@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import numbers
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -12,9 +12,15 @@ from vortex_kernels.ops import checks
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
 
+# Of the queries and the keys, as the caller gave them. None where sequences are not packed.
+MaxLengths = tuple[Any, ...] | None
+
 
 class Inputs(NamedTuple):
-    """With `query_starts`, q, k and v are packed `[tokens, H, D]`; otherwise `[B, H, S, D]`."""
+    """q, k and v are `[B, H, S, D]`, or `[tokens, H, D]` with `query_starts` or `k_rope`.
+
+    `k_rope` holds the last columns of the keys for all heads, and `k` then those before them.
+    """
 
     q: torch.Tensor
     k: torch.Tensor
@@ -23,6 +29,17 @@ class Inputs(NamedTuple):
     sinks: torch.Tensor | None = None
     query_starts: torch.Tensor | None = None
     key_starts: torch.Tensor | None = None
+    k_rope: torch.Tensor | None = None
+
+    @property
+    def rope_dim(self) -> int:
+        return 0 if self.k_rope is None else self.k_rope.shape[-1]
+
+    def with_whole_keys(self) -> Inputs:
+        if self.k_rope is None:
+            return self
+        k = torch.cat([self.k, self.k_rope.expand(-1, self.k.shape[1], -1)], -1)
+        return self._replace(k=k, k_rope=None)
 
 
 class Sizes(NamedTuple):
@@ -37,33 +54,30 @@ class Sizes(NamedTuple):
     value_dim: int
 
 
-def check(inputs: Inputs, max_lengths: tuple[int, int] | None) -> Sizes:
-    """`max_lengths` marks a packed call."""
-    q, k, v = inputs[:3]
-    qkv = {"q": q, "k": k, "v": v}
+def check(inputs: Inputs, max_lengths: MaxLengths) -> Sizes:
+    q, k, v, k_rope = *inputs[:3], inputs.k_rope
+    k_name = "k" if k_rope is None else "k_nope"
+    qkv = {"q": q, k_name: k, "v": v, **({} if k_rope is None else {"k_rope": k_rope})}
     extras = {n: t for n, t in (("mask", inputs.mask), ("sinks", inputs.sinks)) if t is not None}
     starts = {"cu_seqlens_q": inputs.query_starts, "cu_seqlens_k": inputs.key_starts}
     checks.check_tensors({**qkv, **extras, **(starts if max_lengths else {})})
     checks.check_same_dtype(qkv)
     if q.dtype not in _FLOATS:
         raise UnsupportedInput(f"q is {q.dtype}; accepted: bfloat16 or float16")
-    axes = ("tokens", "heads", "dim") if max_lengths else ("batch", "heads", "tokens", "dim")
+    batched = not max_lengths and k_rope is None
+    axes = ("batch", "heads", "tokens", "dim") if batched else ("tokens", "heads", "dim")
     for name, tensor in qkv.items():
         checks.check_axes(name, tensor, *axes)
-    if k.shape[:-1] != v.shape[:-1]:
-        raise UnsupportedInput(
-            f"v has shape {list(v.shape)}, but k has {list(k.shape)}; only the last axis may differ"
-        )
-    if k.shape[-1] != q.shape[-1] or q.shape[-1] == 0:
-        raise UnsupportedInput(
-            f"k has head dim {k.shape[-1]} and q has {q.shape[-1]}; accepted: the same, above 0"
-        )
+    _check_keys(inputs, k_name)
     heads, kv_heads = q.shape[1], k.shape[1]
-    if heads != kv_heads and (kv_heads == 0 or heads % kv_heads):
-        raise UnsupportedInput(f"k has {kv_heads} heads; accepted: a divisor of q's {heads}")
 
     if max_lengths:
+        if k_rope is not None:  # There they are optional.
+            given = zip(max_lengths, (q, k), strict=True)
+            max_lengths = tuple(len(x) if longest is None else longest for longest, x in given)
         batch, (query_len, key_len) = _check_packing(inputs, max_lengths), map(int, max_lengths)
+    elif not batched:
+        batch, query_len, key_len = 1, len(q), len(k)
     else:
         batch, query_len, key_len = q.shape[0], q.shape[2], k.shape[2]
         if k.shape[0] != batch:
@@ -80,6 +94,25 @@ def check(inputs: Inputs, max_lengths: tuple[int, int] | None) -> Sizes:
     return Sizes(batch, heads, kv_heads, query_len, key_len, q.shape[-1], v.shape[-1])
 
 
+def _check_keys(inputs: Inputs, name: str) -> None:
+    q, k, v = inputs[:3]
+    if k.shape[:-1] != v.shape[:-1]:
+        raise UnsupportedInput(
+            f"v has shape {list(v.shape)}, but {name} has {list(k.shape)}; "
+            "only the last axis may differ"
+        )
+    if inputs.k_rope is not None:
+        checks.check_shared_rope(inputs.k_rope, len(k))
+    if (width := k.shape[-1] + inputs.rope_dim) != q.shape[-1] or width == 0:
+        whole = name if inputs.k_rope is None else "k_nope with k_rope"
+        raise UnsupportedInput(
+            f"{whole} has head dim {width} and q has {q.shape[-1]}; accepted: the same, above 0"
+        )
+    heads, kv_heads = q.shape[1], k.shape[1]
+    if heads != kv_heads and (kv_heads == 0 or heads % kv_heads):
+        raise UnsupportedInput(f"{name} has {kv_heads} heads; accepted: a divisor of q's {heads}")
+
+
 def _check_mask(mask: torch.Tensor, dtype: torch.dtype, scores: list[int]) -> None:
     if mask.dtype not in (torch.bool, torch.float32, dtype):
         raise UnsupportedInput(f"mask is {mask.dtype}; accepted: bool, float32 or q's {dtype}")
@@ -90,7 +123,7 @@ def _check_mask(mask: torch.Tensor, dtype: torch.dtype, scores: list[int]) -> No
         )
 
 
-def _check_packing(inputs: Inputs, max_lengths: tuple[int, int]) -> int:
+def _check_packing(inputs: Inputs, max_lengths: tuple[Any, ...]) -> int:
     """Returns the number of sequences. The offsets' values are checked where they are read."""
     assert inputs.query_starts is not None and inputs.key_starts is not None
     for side, starts, longest in zip(

@@ -2,34 +2,17 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
 
 from vortex_kernels.ops.attention.inputs import Inputs
+from vortex_kernels.ops.attention.tiles import panel_columns
+from vortex_kernels.ops.buffers import Buffer
 
 _TMA_STRIDE_LIMIT = 2**39  # elements
 
 
-def memory_order(tensor: torch.Tensor) -> list[int]:
-    """The axes from outermost to innermost. Those whose stride says nothing keep their place."""
-    telling = [a for a in range(tensor.dim()) if tensor.shape[a] > 1 and tensor.stride(a) > 0]
-    by_stride = iter(sorted(telling, key=lambda axis: -tensor.stride()[axis]))
-    return [next(by_stride) if axis in telling else axis for axis in range(tensor.dim())]
-
-
-def dense_strides(shape: Sequence[int], order: Sequence[int]) -> tuple[int, ...]:
-    strides, step = [0] * len(shape), 1
-    for axis in reversed(order):
-        strides[axis] = step
-        step *= max(1, shape[axis])
-    return tuple(strides)
-
-
 def empty_output(q: torch.Tensor, value_dim: int) -> torch.Tensor:
-    shape = (*q.shape[:-1], value_dim)
-    strides = dense_strides(shape, memory_order(q))
-    return torch.empty_strided(shape, strides, dtype=q.dtype, device=q.device)
+    return Buffer((*q.shape[:-1], value_dim), q.dtype, q.device, like=q).allocate()
 
 
 def has_aligned_rows(tensor: torch.Tensor, elements: int) -> bool:
@@ -55,12 +38,20 @@ def compact_mask(mask: torch.Tensor) -> torch.Tensor:
 
 def readable(inputs: Inputs) -> Inputs:
     """The same inputs, with a copy in place of each that the kernel cannot read as it lies."""
-    q, k, v, mask, sinks, query_starts, key_starts = inputs
+    if inputs.k_rope is not None and not _parts_fill_panels(inputs.k.shape[-1], inputs.rope_dim):
+        inputs = inputs.with_whole_keys()
+    q, k, v, mask, sinks, query_starts, key_starts, k_rope = inputs
     if mask is not None and not has_aligned_rows(compact_mask(mask), 1):
         mask = compact_mask(mask).contiguous()
-    return Inputs(
-        _rows(q), _rows(k), _rows(v), mask, sinks, _offsets(query_starts), _offsets(key_starts)
-    )
+    starts = _offsets(query_starts), _offsets(key_starts)
+    k_rope = None if k_rope is None else _rows(k_rope)
+    return Inputs(_rows(q), _rows(k), _rows(v), mask, sinks, *starts, k_rope)
+
+
+def _parts_fill_panels(nope_dim: int, rope_dim: int) -> bool:
+    """Whether TMA can put the two parts of K side by side in a tile."""
+    padded = nope_dim + rope_dim + -rope_dim % 8
+    return nope_dim > 0 and rope_dim > 0 and nope_dim % panel_columns(padded) == 0
 
 
 def _rows(tensor: torch.Tensor) -> torch.Tensor:

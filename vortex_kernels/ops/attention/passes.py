@@ -2,8 +2,6 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-
 import torch
 
 from vortex_kernels.ops.attention import layout
@@ -11,29 +9,10 @@ from vortex_kernels.ops.attention.inputs import Inputs, Sizes
 from vortex_kernels.ops.attention.merge import prepare_merge
 from vortex_kernels.ops.attention.quantisation import BLOCK_KEYS
 from vortex_kernels.ops.attention.tiles import Tiling, ceil_div, quantised_block_bytes
+from vortex_kernels.ops.buffers import Buffer
 from vortex_kernels.ops.plans import shipped_module
 
 MASK_SUMMARY_SOURCE = "attention/mask_summary.cu"
-
-
-class Buffer:
-    """A tensor that each call allocates afresh: contiguous, or in the memory order of `like`."""
-
-    def __init__(
-        self,
-        shape: Sequence[int],
-        dtype: torch.dtype,
-        device: torch.device,
-        like: torch.Tensor | None = None,
-    ) -> None:
-        self._shape, self._dtype, self._device = tuple(shape), dtype, device
-        order = range(len(shape)) if like is None else layout.memory_order(like)
-        self._strides = layout.dense_strides(shape, order)
-
-    def allocate(self) -> torch.Tensor:
-        return torch.empty_strided(
-            self._shape, self._strides, dtype=self._dtype, device=self._device
-        )
 
 
 class MaskSummary:

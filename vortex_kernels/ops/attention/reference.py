@@ -17,12 +17,12 @@ _SCORES_AT_ONCE = 2**24
 
 
 def attend(inputs: Inputs, sizes: Sizes, options: Options) -> tuple[torch.Tensor, torch.Tensor]:
-    q, k, v, mask, sinks, query_starts, key_starts = inputs
+    q, k, v, mask, sinks, query_starts, key_starts, _ = inputs.with_whole_keys()
     out = empty_output(q, sizes.value_dim).zero_()
     lse = torch.full(q.shape[:-1], -math.inf, dtype=torch.float32, device=q.device)
     if mask is not None:
         mask = mask.expand(sizes.batch, sizes.heads, sizes.query_len, sizes.key_len)
-    if query_starts is None or key_starts is None:
+    if q.dim() == 4:
         _attend_into(out, lse, q, k, v, mask, sinks, options)
         return out, lse
 
@@ -109,8 +109,8 @@ def _live_keys(k: torch.Tensor, mask: torch.Tensor | None, band: range) -> torch
     return live & shown.unflatten(1, (min(k.shape[1], shown.shape[1]), -1)).any(2)
 
 
-def _spans(side: str, starts: torch.Tensor, tokens: int, longest: int | None) -> list[slice]:
-    offsets = starts.tolist()
+def _spans(side: str, starts: torch.Tensor | None, tokens: int, longest: int | None) -> list[slice]:
+    offsets = [0, tokens] if starts is None else starts.tolist()
     if offsets[0] != 0 or offsets != sorted(offsets) or offsets[-1] > tokens:
         raise UnsupportedInput(f"cu_seqlens_{side} must rise from 0 to at most {tokens} tokens")
     spans = [slice(begin, end) for begin, end in itertools.pairwise(offsets)]

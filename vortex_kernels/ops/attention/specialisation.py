@@ -48,6 +48,7 @@ def specialise(
         "T": inputs.q.dtype,
         "HEAD_DIM": sizes.head_dim,
         "VALUE_DIM": sizes.value_dim,
+        "ROPE_DIM": inputs.rope_dim,
         "QUERY_LEN": sizes.query_len if options.static else 0,
         "KEY_LEN": sizes.key_len if options.static else 0,
         "VARLEN": packed,

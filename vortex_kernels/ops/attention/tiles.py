@@ -187,7 +187,11 @@ def _with_buffers(shape: Tiling, head_dim: int, value_dim: int) -> Tiling:
     return next(o for o in options if o.shared_bytes(head_dim, value_dim) <= MAX_SHARED_BYTES)
 
 
-def _row_bytes(columns: int) -> int:
+def panel_columns(columns: int) -> int:
     """As in vortex::SwizzledTile."""
-    panel = 32 if columns <= 32 or columns % 64 == 32 else 64
+    return 32 if columns <= 32 or columns % 64 == 32 else 64
+
+
+def _row_bytes(columns: int) -> int:
+    panel = panel_columns(columns)
     return 2 * panel * ceil_div(columns, panel)

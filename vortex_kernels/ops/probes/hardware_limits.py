@@ -8,6 +8,7 @@ from collections.abc import Iterator
 import torch
 
 from vortex_kernels.errors import WrongResult
+from vortex_kernels.ops.buffers import Buffer
 from vortex_kernels.ops.plans import shipped_module
 from vortex_kernels.ops.probes.limits import Feature
 from vortex_kernels.ops.probes.results import Measurement, measurement
@@ -60,8 +61,8 @@ def launch_wgmma(
     kind: str, a: torch.Tensor, b: torch.Tensor, blocks: int, rounds: int
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Each warpgroup's `a @ b.T`; and each block's clocks, and sum of first elements."""
-    product = torch.empty(blocks, _GROUPS, _ROWS, _COLUMNS, dtype=torch.float32, device=a.device)
-    counts = torch.empty(blocks, 2, dtype=torch.float64, device=a.device)
+    product = Buffer([blocks, _GROUPS, _ROWS, _COLUMNS], torch.float32, a.device).allocate()
+    counts = Buffer([blocks, 2], torch.float64, a.device).allocate()
     getattr(shipped_module(WGMMA_SOURCE, a.device), f"wgmma_{kind}")(
         *(product, counts, a.view(torch.uint8), b.view(torch.uint8), rounds),
         grid=blocks,
@@ -83,7 +84,7 @@ def wgmma_operands(kind: str, source: torch.Generator) -> list[torch.Tensor]:
 
 def launch_instruction(kernel: str, state: torch.Tensor, steps: int) -> torch.Tensor:
     """Steps `state`, which is uint32 `[blocks, 1024, 8]`, in place. Returns each block's clocks."""
-    clocks = torch.empty(len(state), dtype=torch.int64, device=state.device)
+    clocks = Buffer([len(state)], torch.int64, state.device).allocate()
     launch = getattr(shipped_module(INSTRUCTION_SOURCE, state.device), kernel)
     launch(state, clocks, steps, grid=len(state), block=_THREADS)
     return clocks

@@ -8,6 +8,7 @@ import torch
 
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.jit import Module, target
+from vortex_kernels.ops.buffers import Buffer
 from vortex_kernels.ops.plans import shipped_module
 from vortex_kernels.ops.probes import limits
 from vortex_kernels.ops.probes.geometry import (
@@ -74,8 +75,8 @@ def launch_tensor_issue_probe(
     blocks, iterations = limits.checked_work(blocks, "iterations", iterations)
     gpu = limits.gpu(device)
     (Feature.INT8_MMA if mode == 1 else Feature.FP8).require(gpu)
-    values = torch.empty(blocks, geometry.warps, dtype=torch.int64, device=gpu)
-    clocks = torch.empty(blocks, geometry.warps, 2, dtype=torch.int64, device=gpu)
+    values = Buffer([blocks, geometry.warps], torch.int64, gpu).allocate()
+    clocks = Buffer([blocks, geometry.warps, 2], torch.int64, gpu).allocate()
     _tensor_module(gpu, geometry, chains).tensor_issue(
         values, clocks, iterations, mode != 2, mode != 1, 0, grid=blocks, block=geometry.threads
     )
@@ -96,7 +97,7 @@ def launch_register_probe(
     weight = 1 if geometry.warps <= DEFAULT.warps else 4 if geometry.warps < 16 else 64
     blocks, iterations = limits.checked_work(blocks, "iterations", iterations, weight=weight)
     gpu = limits.gpu(device)
-    result = torch.empty(blocks, geometry.threads, dtype=torch.float32, device=gpu)
+    result = Buffer([blocks, geometry.threads], torch.float32, gpu).allocate()
     kernel = getattr(_register_module(gpu, geometry), ROLE_KERNELS[role])
     kernel(result, iterations, grid=blocks, block=geometry.threads)
     return result
@@ -117,7 +118,7 @@ def probe_kernel_attributes(
     shared_bytes = limits.checked_integer(
         "dynamic_shared_bytes", dynamic_shared_bytes, 0, limit, f", the limit of {gpu}"
     )
-    rows = torch.empty(len(KERNELS), 8, dtype=torch.int64, device=gpu)
+    rows = Buffer([len(KERNELS), 8], torch.int64, gpu).allocate()
     _handoff_module(gpu, geometry).describe(rows[:2], shared_bytes, limit)
     _tensor_module(gpu, geometry, 1).describe(rows[2])
     _register_module(gpu, geometry).describe(rows[3:])
@@ -145,7 +146,7 @@ def _hand_off(
     if kernel != "named_handoff":
         Feature.MBARRIER.require(gpu)
     check_fits(geometry, gpu)
-    result = torch.empty(blocks, 4, dtype=torch.int64, device=gpu)
+    result = Buffer([blocks, 4], torch.int64, gpu).allocate()
     launch = getattr(_handoff_module(gpu, geometry), kernel)
     shared_bytes = geometry.shared_bytes
     launch(result, epochs, payload, grid=blocks, block=geometry.threads, shared_bytes=shared_bytes)

@@ -5,13 +5,6 @@ import vortex_kernels as vk
 from tests.support import Guarded, needs_gpu_memory, same_bits
 
 
-@pytest.fixture(
-    params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)], ids=["reference", "kernel"]
-)
-def device(request):
-    return request.param
-
-
 def random_bits(device, *shape, dtype=torch.bfloat16):
     """Every bit pattern, NaNs among them."""
     size = (*shape[:-1], shape[-1] * dtype.itemsize)

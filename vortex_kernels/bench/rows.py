@@ -1,0 +1,40 @@
+"""What each case does on the way to its row of results."""
+
+from __future__ import annotations
+
+import dataclasses
+from collections.abc import Callable
+
+import torch
+
+from vortex_kernels import timing
+from vortex_kernels.bench.results import Ceilings, Result
+from vortex_kernels.errors import WrongResult
+
+Case = Callable[[str, Ceilings], Result]
+
+# Two right bf16 results differ by about 0.3%, and the 8-bit one is off by about 4%.
+_AGREEMENT = {"exact": 0.01, "int8": 0.05}
+
+
+def timed(name: str, baseline: str, times: timing.Comparison) -> Result:
+    return Result(name, baseline, times.ours_ms, times.baseline_ms, times.speedup)
+
+
+def with_flops(result: Result, flops: float, ceilings: Ceilings) -> Result:
+    rate = flops / result.ours_ms / 1e9
+    share = rate / ceilings.gemm_tflops
+    return dataclasses.replace(result, rate=rate, unit="TFLOP/s", share_of_ceiling=share)
+
+
+def with_bytes(result: Result, moved: int, copy_gbps: float) -> Result:
+    rate = moved / result.ours_ms / 1e6
+    return dataclasses.replace(result, rate=rate, unit="GB/s", share_of_ceiling=rate / copy_gbps)
+
+
+def check_close(
+    name: str, ours: torch.Tensor, theirs: torch.Tensor, precision: str = "exact"
+) -> None:
+    difference = ((ours.float() - theirs).norm() / theirs.float().norm()).item()
+    if not difference < _AGREEMENT[precision]:
+        raise WrongResult(f"{name}: the result differs from SDPA's by {difference:.2%}")
