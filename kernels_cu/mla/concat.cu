@@ -39,16 +39,30 @@ __device__ auto* unit_at(const View& view, int64_t token, int head, int column) 
   return &view(token, head, 0) + (UNIT > 1 ? column : column * view.stride[2]);
 }
 
-// A true division, as a product with the reciprocal would round some ties the other way. The FP8
-// constructors saturate.
+// A product with the reciprocal would round some ties the other way. One correction makes it the
+// true quotient, in far fewer instructions than a division takes.
+__device__ inline float quotient(float value, float scale, float reciprocal) {
+  const float guess = value * reciprocal;
+  constexpr float kSaturated = 0x1p17f;  // An infinity would be corrected to NaN.
+  return fabsf(guess) < kSaturated ? fmaf(-fmaf(guess, scale, -value), reciprocal, guess) : guess;
+}
+
+// The FP8 constructors saturate.
 template <typename Out, typename In>
 __device__ Unit<Out> convert(const Unit<In>& from, float scale) {
   if constexpr (std::is_same_v<In, Out>) {
     return from;
   } else {
     Unit<Out> to;
+    const auto fill = [&](const auto& divide) {
 #pragma unroll
-    for (int i = 0; i < UNIT; ++i) to.elements[i] = Out(float(from.elements[i]) / scale);
+      for (int i = 0; i < UNIT; ++i) to.elements[i] = Out(divide(float(from.elements[i])));
+    };
+    if (scale > 0x1p-60f && scale < 0x1p60f) {
+      fill([&, reciprocal = 1 / scale](float value) { return quotient(value, scale, reciprocal); });
+    } else {
+      fill([&](float value) { return value / scale; });
+    }
     return to;
   }
 }

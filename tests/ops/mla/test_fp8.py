@@ -41,7 +41,7 @@ def check(k, k_nope, k_rope, scale=0.03):
 def test_every_bit_pattern(device, source, target):
     k_nope = torch.arange(2**16, device=device).short().view(source).view(64, 8, 128)
     k_rope = random_bits(device, 64, 1, 64, dtype=source)
-    for number in (1, 0.03, 7.0, 1e-37, 1e38):
+    for number in (1, 0.03, 3.0, 7.0, 1e-37, 1e-18, 1e18, 1e38, *torch.randn(20).exp().tolist()):
         for scale in (number, torch.tensor(float(number), device=device)):
             output = Guarded(64 * 8 * 192, target, device)
             check(output.inside.view(64, 8, 192), k_nope, k_rope, scale)
