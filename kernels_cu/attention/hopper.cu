@@ -202,7 +202,7 @@ struct ExactConsumer {
 
 static __global__ void __launch_bounds__(kThreads, 1)
     hopper_attention(const __grid_constant__ Parameters<ExactKeys> parameters) {
-  run_roles<ExactKeys, ExactConsumer>(parameters);
+  run_roles<ExactKeys, ExactConsumer>(parameters, shared_memory);
 }
 
 VORTEX_ENTRY cudaError_t attend(ATTENTION_PARAMETERS, cudaStream_t stream) {

@@ -23,10 +23,12 @@ constexpr int kProducerRegisters = kConsumerGroups > 2 ? 32 : MASK ? 40 : 24;
 constexpr int kBlockRegisters = 65536 / kThreads / 8 * 8 * (1 + kConsumerGroups);
 constexpr int kConsumerRegisters = (kBlockRegisters - kProducerRegisters) / kConsumerGroups;
 
+extern __shared__ __align__(1024) unsigned char shared_memory[];
+
+// `memory` points to shared_memory.
 template <typename Keys, typename Consumer>
-__device__ void run_roles(const Parameters<Keys>& parameters) {
-  extern __shared__ __align__(1024) unsigned char shared_memory[];
-  auto& shared = *reinterpret_cast<Shared<Keys>*>(shared_memory);
+__device__ void run_roles(const Parameters<Keys>& parameters, void* memory) {
+  auto& shared = *static_cast<Shared<Keys>*>(memory);
   const int warp = vortex::warp_uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) shared.init_barriers();
   if (threadIdx.x == 32) {

@@ -118,6 +118,7 @@ struct Int8Consumer {
             rows[half][i].to_int8(factor);
       }
     }
+    softmax.begin_tile();
     vortex::publish_shared_writes();
     group.sync();
   }
@@ -130,9 +131,11 @@ struct Int8Consumer {
     int scores[TILE_KEYS / 2];
     start_scores(scores, key_stage);
     const Block block = blocks.take(group.problem, tile);
-    softmax.begin_block(group.shared.block_scales[key_stage].x);
-    const bool in_pairs = !block.needs_mask && !block.on_edge && softmax.can_weigh_pairs();
     const int value_stage = group.wait_values();
+    // Read any earlier, this is scheduled among the products, and holds up the last of them.
+    const float key_scale = group.shared.block_scales[key_stage].x;
+    softmax.begin_block(key_scale);
+    const bool in_pairs = !block.needs_mask && !block.on_edge && softmax.can_weigh_pairs(key_scale);
     vortex::wgmma_wait<0>();
     vortex::pin(scores);
 
@@ -172,7 +175,7 @@ struct Int8Consumer {
     vortex::wgmma_commit();
   }
 
-  // Each starts from zero: left in the tensor cores, a sum over 32,768 keys is off by 4%.
+  // Each starts from zero: the tensor cores keep only 14 bits of an FP8 product's sum.
   template <int First>
   __device__ void start_product(Product<First>& product, ByteWeights& weights, int stage) {
     const vortex::SharedOperand values(group.shared.blocks.values[stage]);
@@ -211,26 +214,29 @@ struct Int8Consumer {
 
 static __global__ void __launch_bounds__(kThreads, 1)
     int8_attention(const __grid_constant__ Parameters<Int8Keys> parameters) {
-  run_roles<Int8Keys, Int8Consumer>(parameters);
+  // Hidden from the compiler, the address stays in a register, and is not derived anew for each
+  // block. The exact kernel is slower that way.
+  const uint32_t address = vortex::warp_uniform(vortex::shared_address(shared_memory));
+  run_roles<Int8Keys, Int8Consumer>(parameters, __cvta_shared_to_generic(address));
 }
 
-VORTEX_ENTRY cudaError_t attend(ATTENTION_PARAMETERS, vortex::View<uint8_t, 1> scratch,
-                                vortex::OptionalView<const bool, 3> live_keys,
-                                cudaStream_t stream) {
-  Parameters<Int8Keys> parameters = {};
-  const Problem& problem = parameters.problem = ATTENTION_PROBLEM;
-  Workspace& workspace = parameters.keys.workspace;
-  workspace.kv_heads = k.size[1];
-  workspace.slots_per_sequence = ceil_div(problem.key_len, TILE_KEYS);
-  workspace.slots = VARLEN ? first_slot<TILE_KEYS>(problem.batch, problem.key_len)
-                           : problem.batch * workspace.slots_per_sequence;
-  workspace.blocks = reinterpret_cast<QuantisedBlock*>(scratch.data);
-  workspace.channels = reinterpret_cast<Channels*>(workspace.blocks + k.size[1] * workspace.slots);
-  const void* end = workspace.channels + k.size[1] * problem.batch;
-  if (end != scratch.data + scratch.size[0]) return cudaErrorInvalidValue;
+using Scratch = vortex::View<uint8_t, 1>;
 
-  VORTEX_TRY(launch_offset_check(problem, stream));
-  VORTEX_TRY(launch_prepass({problem, workspace, q, k, k_rope, v, live_keys}, stream));
+// The pre-pass. Of Q it reads only a sample.
+VORTEX_ENTRY cudaError_t quantise(ATTENTION_PARAMETERS, Scratch scratch,
+                                  vortex::OptionalView<const bool, 3> live_keys,
+                                  cudaStream_t stream) {
+  Prepass prepass = {ATTENTION_PROBLEM, {}, q, k, k_rope, v, live_keys};
+  VORTEX_TRY(prepass.workspace.init(prepass.problem, scratch));
+  VORTEX_TRY(launch_offset_check(prepass.problem, stream));
+  return launch_prepass(prepass, stream);
+}
+
+// Follows quantise, once for each range of the queries.
+VORTEX_ENTRY cudaError_t attend(ATTENTION_PARAMETERS, Scratch scratch, cudaStream_t stream) {
+  Parameters<Int8Keys> parameters = {};
+  parameters.problem = ATTENTION_PROBLEM;
+  VORTEX_TRY(parameters.keys.workspace.init(parameters.problem, scratch));
   return launch_roles<int8_attention>(parameters, q, stream);
 }
 

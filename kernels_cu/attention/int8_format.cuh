@@ -44,6 +44,17 @@ struct Workspace {
   int slots;
   int slots_per_sequence;  // unless they are packed
 
+  cudaError_t init(const Problem& problem, const vortex::View<uint8_t, 1>& scratch) {
+    kv_heads = problem.heads / problem.heads_per_kv_head;
+    slots_per_sequence = ceil_div(problem.key_len, TILE_KEYS);
+    slots = VARLEN ? first_slot<TILE_KEYS>(problem.batch, problem.key_len)
+                   : problem.batch * slots_per_sequence;
+    blocks = reinterpret_cast<QuantisedBlock*>(scratch.data);
+    channels = reinterpret_cast<Channels*>(blocks + int64_t{kv_heads} * slots);
+    const void* end = channels + int64_t{kv_heads} * problem.batch;
+    return end == scratch.data + scratch.size[0] ? cudaSuccess : cudaErrorInvalidValue;
+  }
+
   __device__ QuantisedBlock& block(const Tile& tile, int index) const {
     const int first = VARLEN ? first_slot<TILE_KEYS>(tile.sequence, tile.key_start)
                              : tile.sequence * slots_per_sequence;

@@ -30,15 +30,20 @@ class ByteSoftmax {
   float query_scale[2] = {0, 0};
   float mean_logit[2] = {0, 0};
 
+  // Follows the setting of query_scale. Pairs are weighed in fp16, which is evenly spaced only up
+  // to 2,048 of its smallest, so the byte must reach 0 by then.
+  __device__ void begin_tile() {
+    constexpr float kFlattest = kTopByte / 2040.f / kBytesPerNat;
+    const float own = kFlattest * vortex::fast_reciprocal(fminf(query_scale[0], query_scale[1]));
+    least_key_scale_ = __uint_as_float(__reduce_max_sync(vortex::kWholeWarp, __float_as_uint(own)));
+  }
+
   __device__ void begin_block(float key_scale) {
     for (int half = 0; half < 2; ++half) nats_per_unit_[half] = query_scale[half] * key_scale;
   }
 
-  // fp16 is evenly spaced only up to 2,048 of its smallest, so the byte must reach 0 by then.
-  __device__ bool can_weigh_pairs() const {
-    constexpr float kFlattest = kTopByte / 2040.f / kBytesPerNat;
-    return !__any_sync(vortex::kWholeWarp, fminf(nats_per_unit_[0], nats_per_unit_[1]) < kFlattest);
-  }
+  // The same in all lanes.
+  __device__ bool can_weigh_pairs(float key_scale) const { return key_scale >= least_key_scale_; }
 
   // Two scores to a register, in two thirds of the instructions of weigh(). None may be hidden.
   __device__ void weigh_pairs(ByteWeights& weights, const Scores& scores) {
@@ -201,6 +206,7 @@ class ByteSoftmax {
     }
   }
 
+  float least_key_scale_ = 0;
   float nats_per_unit_[2];  // of the current block
   float block_top_[2];
   float reference_[2] = {-FLT_MAX, -FLT_MAX};

@@ -51,7 +51,7 @@ struct Mbarriers {
   }
   __device__ static void send(Shared& shared, int signal) {
     if (ThreadsPerArrival > 1) __syncwarp();
-    if (threadIdx.x % ThreadsPerArrival == 0) shared.signals[signal].arrive();
+    if (ThreadsPerArrival == 1 || vortex::elect_one()) shared.signals[signal].arrive();
   }
   __device__ static void wait(Shared& shared, int signal, int round) {
     shared.signals[signal].wait(round & 1);

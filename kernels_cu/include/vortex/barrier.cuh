@@ -19,10 +19,14 @@ __device__ inline int warp_uniform(int value) { return __shfl_sync(kWholeWarp, v
 
 // True in one lane of a converged warp.
 __device__ inline bool elect_one() {
+#if __CUDA_ARCH__ < 900
+  return lane_index() == 0;
+#else
   uint32_t elected;
   asm volatile("{ .reg .pred p; elect.sync _|p, 0xffffffff; selp.u32 %0, 1, 0, p; }"
                : "=r"(elected));
   return elected;
+#endif
 }
 
 class Barrier {

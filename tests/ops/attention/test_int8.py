@@ -10,7 +10,7 @@ import vortex_kernels as vk
 from tests.ops.attention import test_layouts, test_property, test_varlen
 from tests.ops.attention.oracle import exact, offsets, random_qkv
 from tests.support import needs_gpu_memory, same_bits
-from vortex_kernels.ops.attention import reference
+from vortex_kernels.ops.attention import hopper, reference
 from vortex_kernels.ops.attention.inputs import Inputs
 from vortex_kernels.ops.attention.inputs import check as sizes_of
 from vortex_kernels.ops.attention.options import parse
@@ -260,6 +260,19 @@ def test_any_layout(device, layout):
     check(*test_layouts.LAYOUTS[layout](*random_qkv(device)), causal=True)
 
 
+@pytest.mark.hopper
+@pytest.mark.parametrize("layout", ["contiguous", "tokens outermost"])
+@pytest.mark.parametrize("options", [{}, {"static": True, "softcap": 9.0}], ids=str)
+def test_a_last_wave_with_a_launch_of_its_own(force_tiles, poisoned_outputs, layout, options):
+    force_tiles(0, multiprocessors=12)
+    q, k, v = random_qkv("cuda", 2, 2, 1, queries=6 * 192 + 70, keys=5000, dim=128)
+    if layout == "tokens outermost":
+        q = q.transpose(1, 2).contiguous().transpose(1, 2)
+    inputs, given = Inputs(q, k, v), parse(128, False, None, None, None, "int8", True, False, None)
+    assert len(hopper.query_ranges(inputs, sizes_of(inputs, None), given, 12)) == 2
+    check(q, k + 2, v, sinks=torch.tensor([7.0, -1], device="cuda"), **options)
+
+
 def check_packed(q, k, v, queries, keys, mask=None, sinks=None, **options):
     starts, longest = (
         (offsets(queries, q.device), offsets(keys, q.device)),
@@ -348,17 +361,3 @@ def test_side_stream_and_graph_replay():
 def test_scratch_is_about_half_of_k_and_v(tokens):
     q, k, v = random_qkv("cuda", 1, 4, queries=tokens, dim=128)
     assert test_layouts.extra_bytes(lambda: int8(q, k, v)) <= 0.55 * (k.nbytes + v.nbytes)
-
-
-@pytest.mark.hopper
-@pytest.mark.parametrize(
-    ("queries", "keys", "chosen"), [(8192, 8192, "int8"), (1, 8192, "exact"), (256, 256, "exact")]
-)
-def test_auto(queries, keys, chosen):
-    q, k, v = random_qkv("cuda", 1, 16, queries=queries, keys=keys, dim=128)
-    assert same_bits(vk.ModelNew(precision="auto")(q, k, v), vk.ModelNew(precision=chosen)(q, k, v))
-
-
-def test_auto_is_exact_on_the_cpu():
-    q, k, v = random_qkv("cpu")
-    assert same_bits(vk.attention(q, k, v, precision="auto"), vk.attention(q, k, v))

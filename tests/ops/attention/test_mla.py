@@ -87,7 +87,7 @@ LAYOUTS = {
 
 
 @pytest.mark.parametrize("layout", LAYOUTS)
-def test_layouts(device, layout):
+def test_any_layout(device, layout):
     for changed in range(4):
         tensors = list(deepseek(device))
         tensors[changed] = LAYOUTS[layout](tensors[changed])

@@ -12,7 +12,12 @@ from vortex_kernels.ops.attention.inputs import Inputs, Sizes
 from vortex_kernels.ops.attention.merge import MERGE_SOURCE
 from vortex_kernels.ops.attention.options import Options
 from vortex_kernels.ops.attention.passes import MASK_SUMMARY_SOURCE
-from vortex_kernels.ops.attention.specialisation import HOPPER_SOURCE, INT8_SOURCE, specialise
+from vortex_kernels.ops.attention.specialisation import (
+    HOPPER_SOURCE,
+    INT8_SOURCE,
+    query_ranges,
+    specialise,
+)
 from vortex_kernels.ops.plans import shipped_template
 
 SHAPES = ATTENTION | DECODE
@@ -24,7 +29,9 @@ def meta(*shape, dtype=torch.bfloat16):
 
 def choose(sizes, tensors=None, dtype=torch.bfloat16, **options):
     q = meta(sizes.batch * sizes.query_len, dtype=dtype)
-    return specialise(Inputs(q, q, q, **tensors or {}), sizes, Options(0.1, **options), 132)
+    return specialise(
+        Inputs(q, q, q)._replace(**tensors or {}), sizes, Options(0.1, **options), 132
+    )
 
 
 def sizes_of(name):
@@ -120,3 +127,20 @@ def test_partial_results_stay_small_whatever_the_keys():
     for queries, keys in itertools.product((1, 100, 5000), (10**3, 10**5, 10**8)):
         chosen = choose(Sizes(1, 4, 4, queries, keys, 128, 128))
         assert chosen.splits == 1 or chosen.units <= 3 * 132
+
+
+@pytest.mark.parametrize(
+    ("name", "options", "lengths"),
+    [
+        ("16k", {"precision": "int8"}, [15_744, 640]),
+        ("flux", {"precision": "auto"}, [4224, 384]),
+        ("4k", {"precision": "int8"}, [4096]),
+        ("16k", {"precision": "int8", "right": 0}, [16_384]),
+        ("16k", {}, [16_384]),
+    ],
+)
+def test_a_nearly_empty_last_wave_of_8_bit_tiles_is_launched_apart(name, options, lengths):
+    q = meta(1)
+    ranges = query_ranges(Inputs(q, q, q), sizes_of(name), Options(0.1, **options), 132)
+    assert [len(rows) for rows in ranges] == lengths
+    assert [row for rows in ranges for row in rows] == list(range(sum(lengths)))

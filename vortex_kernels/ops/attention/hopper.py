@@ -3,17 +3,24 @@
 from __future__ import annotations
 
 import functools
+from dataclasses import replace
+from typing import NamedTuple
 
 import torch
 
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.jit import target
-from vortex_kernels.jit.module import raw_stream
+from vortex_kernels.jit.module import Launch, raw_stream
 from vortex_kernels.ops.attention import layout
 from vortex_kernels.ops.attention.inputs import Inputs, Sizes
 from vortex_kernels.ops.attention.options import Options
 from vortex_kernels.ops.attention.passes import MaskSummary, Quantised, Split
-from vortex_kernels.ops.attention.specialisation import INT8_SOURCE, specialise
+from vortex_kernels.ops.attention.specialisation import (
+    INT8_SOURCE,
+    Specialisation,
+    query_ranges,
+    specialise,
+)
 from vortex_kernels.ops.buffers import Buffer
 from vortex_kernels.ops.plans import shipped_module
 
@@ -46,7 +53,14 @@ class HopperPlan:
         q = inputs.q
         self._device = q.device
         multiprocessors = _multiprocessors(q.device)
-        chosen = specialise(inputs, sizes, options, multiprocessors)
+        ranges = query_ranges(inputs, sizes, options, multiprocessors)
+        if len(ranges) > 1:  # The choice for the whole holds for its parts.
+            options = replace(options, precision="int8", static=False)
+        choices = [
+            specialise(inputs, sizes._replace(query_len=len(rows)), options, multiprocessors)
+            for rows in ranges
+        ]
+        chosen = choices[0]
         if chosen.units > _MAX_UNITS:
             raise UnsupportedInput(f"q makes {chosen.units} tiles; accepted: up to 2^30")
         self._claims_tiles = chosen.claims_tiles
@@ -56,9 +70,6 @@ class HopperPlan:
         # Launches are prepared on real tensors, which are then dropped.
         out = _batched(self._out.allocate(), 4)
         lse = None if self._lse is None else _batched(self._lse.allocate(), 3)
-        self._split = Split(out, lse, chosen.splits) if chosen.splits > 1 else None
-        if self._split:
-            out, lse = (part.flatten(0, 1) for part in self._split.example_parts())
         self._summary, mask, summary = None, None, None
         if inputs.mask is not None:
             compact = layout.compact_mask(inputs.mask)
@@ -67,54 +78,82 @@ class HopperPlan:
             # Only the strides matter: 0 along each axis that the mask is broadcast on.
             summary = self._summary.buffer.allocate()
             summary = summary.expand([max(2, size) for size in summary.shape])
-
         self._quantised = Quantised(inputs, sizes) if chosen.source == INT8_SOURCE else None
+        scratch_and_live = self._quantised.examples(sizes) if self._quantised else []
 
-        module = shipped_module(chosen.source, q.device, **chosen.constants)
-        self._launch = module.attend.prepare(
-            *(_batched(tensor, 4) for tensor in inputs[:3]),
-            out,
-            lse,
-            None if inputs.k_rope is None else _batched(inputs.k_rope, 4),
-            inputs.sinks,
-            mask,
-            summary,
-            inputs.query_starts,
-            inputs.key_starts,
-            None,  # The tile counter, of which only the address is read.
-            *(min(bound or 0, _MAX_TOKENS) for bound in (options.left, options.right)),
-            options.top_left,
-            options.scale,
-            options.softcap or 0.0,
-            chosen.splits,
-            *chosen.sections,
-            multiprocessors,
-            *(self._quantised.examples(sizes) if self._quantised else ()),
-        )
+        q, k, v = (_batched(tensor, 4) for tensor in inputs[:3])
+        self._parts: list[_Part] = []
+        for rows, chosen in zip(ranges, choices, strict=True):
+            own = slice(rows.start, None if rows is ranges[-1] else rows.stop)
+            own_out, own_lse = out[:, :, own], None if lse is None else lse[:, :, own]
+            split = Split(own_out, own_lse, chosen.splits) if chosen.splits > 1 else None
+            if split:
+                own_out, own_lse = (part.flatten(0, 1) for part in split.example_parts())
+            after_q = (
+                *(k, v, own_out, own_lse),
+                None if inputs.k_rope is None else _batched(inputs.k_rope, 4),
+                *(inputs.sinks, mask, summary, inputs.query_starts, inputs.key_starts),
+                None,  # The tile counter, of which only the address is read.
+                *_scalars(options, chosen, multiprocessors),
+            )
+            module = shipped_module(chosen.source, q.device, **chosen.constants)
+            quantise = None
+            if self._quantised and rows is ranges[0]:
+                quantise = module.quantise.prepare(q, *after_q, *scratch_and_live)
+            attend = module.attend.prepare(q[:, :, own], *after_q, *scratch_and_live[:1])
+            steps = (0 if x is None else x.stride(2) * x.element_size() for x in (q, out, lse))
+            self._parts.append(
+                _Part(quantise, attend, split, *(rows.start * step for step in steps))
+            )
 
     def __call__(self, inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor | None]:
         q, k, v, mask, sinks, query_starts, key_starts, k_rope = inputs
         out = self._out.allocate()
         lse = None if self._lse is None else self._lse.allocate()
-        results = targets = out.data_ptr(), 0 if lse is None else lse.data_ptr()
-        if self._split:
-            parts = self._split.buffer.allocate()
-            targets = self._split.addresses(parts)
         counter = _tile_counter(self._device) if self._claims_tiles else None
         summary = None if self._summary is None or mask is None else self._summary(mask)
         optional = [k_rope, sinks, mask, summary, query_starts, key_starts, counter]
         if self._quantised:
             optional += self._quantised(mask)
-        self._launch(
-            q.data_ptr(),
-            k.data_ptr(),
-            v.data_ptr(),
-            *targets,
-            *[0 if tensor is None else tensor.data_ptr() for tensor in optional],
-        )
-        if self._split:
-            self._split.merge(results, targets)
+        rest = [0 if tensor is None else tensor.data_ptr() for tensor in optional]
+        q_at, k_at, v_at = q.data_ptr(), k.data_ptr(), v.data_ptr()
+        for quantise, attend, split, q_offset, out_offset, lse_offset in self._parts:
+            results = out.data_ptr() + out_offset, 0 if lse is None else lse.data_ptr() + lse_offset
+            targets = results
+            if split:
+                partial_results = split.buffer.allocate()
+                targets = split.addresses(partial_results)
+            if quantise:
+                quantise(q_at, k_at, v_at, *targets, *rest)
+                rest.pop()  # Only the pre-pass takes the live keys.
+            attend(q_at + q_offset, k_at, v_at, *targets, *rest)
+            if split:
+                split.merge(results, targets)
         return out, lse
+
+
+class _Part(NamedTuple):
+    """The launches for a range of queries, and the bytes to that range in each tensor."""
+
+    quantise: Launch | None
+    attend: Launch
+    split: Split | None
+    q_offset: int
+    out_offset: int
+    lse_offset: int
+
+
+def _scalars(options: Options, chosen: Specialisation, multiprocessors: int) -> tuple[float, ...]:
+    """In the order of kernels_cu/attention/entry.cuh."""
+    return (
+        *(min(bound or 0, _MAX_TOKENS) for bound in (options.left, options.right)),
+        options.top_left,
+        options.scale,
+        options.softcap or 0.0,
+        chosen.splits,
+        *chosen.sections,
+        multiprocessors,
+    )
 
 
 @functools.cache

@@ -105,7 +105,8 @@ def _relative_peaks(rows: torch.Tensor) -> torch.Tensor:
     peaks = rows.abs().amax(2, keepdim=True)
     total = peaks.sum(3, keepdim=True)
     usable = (total > 1e-30) & (total < 1e30)
-    return torch.where(usable, peaks * rows.shape[3] / total, 1) + _PEAK_FLOOR
+    width = rows.shape[3] + -rows.shape[3] % 8  # The kernel gets rows padded with zeros.
+    return torch.where(usable, peaks * width / total, 1) + _PEAK_FLOOR
 
 
 def _rotate(rows: torch.Tensor) -> torch.Tensor:

@@ -7,7 +7,7 @@ from dataclasses import dataclass, replace
 import torch
 
 from vortex_kernels.jit.constants import Constant
-from vortex_kernels.ops.attention import tiles
+from vortex_kernels.ops.attention import auto, tiles
 from vortex_kernels.ops.attention.inputs import Inputs, Sizes
 from vortex_kernels.ops.attention.layout import compact_mask, has_aligned_rows
 from vortex_kernels.ops.attention.options import Options
@@ -38,8 +38,7 @@ def specialise(
     traits = _traits(inputs, sizes, options)
     tiling, splits = tiles.choose(sizes, traits, multiprocessors)
     units = tiles.tile_count(sizes, traits, tiling) * splits
-    banded = options.left is not None or options.right is not None
-    uneven = banded or packed or inputs.mask is not None
+    uneven = _is_uneven(inputs, options)
     read_once = sizes.query_len * sizes.heads <= tiling.rows * sizes.kv_heads
 
     softcap = options.softcap is not None
@@ -84,19 +83,40 @@ def specialise(
     )
 
 
+def query_ranges(
+    inputs: Inputs, sizes: Sizes, options: Options, multiprocessors: int
+) -> list[range]:
+    """The queries of each launch. The exact kernel makes one, as it then needs no memory."""
+    traits, first = _traits(inputs, sizes, options), sizes.query_len
+    if traits.int8 and not _is_uneven(inputs, options):
+        first = tiles.queries_in_full_waves(sizes, traits, multiprocessors)
+    return (
+        [range(first), range(first, sizes.query_len)] if first < sizes.query_len else [range(first)]
+    )
+
+
+def _is_uneven(inputs: Inputs, options: Options) -> bool:
+    """Whether tiles may differ in their number of keys."""
+    causes = options.left, options.right, inputs.query_starts, inputs.mask
+    return any(cause is not None for cause in causes)
+
+
 def _traits(inputs: Inputs, sizes: Sizes, options: Options) -> tiles.Traits:
     left, right = options.left, options.right
     keys = len(options.band(sizes.query_len, sizes.key_len))
     if left is not None and right is not None:
         keys = min(keys, left + right + 1)
+    mask = None if inputs.mask is None else compact_mask(inputs.mask)
+    hides_keys_only = mask is None or (mask.dtype == torch.bool and mask.shape[2] == 1)
     traits = tiles.Traits(
         band_keys=keys,
         triangular=right == 0 and left is None and keys < 1.5 * sizes.query_len,
         extra_registers=inputs.mask is not None or options.softcap is not None,
+        work_per_score=options.softcap is not None or not hides_keys_only,
         packed_tokens=None if inputs.query_starts is None else len(inputs.q),
     )
-    auto = options.precision == "auto" and tiles.int8_is_faster(sizes, traits)
-    return replace(traits, int8=auto or options.precision == "int8")
+    faster = options.precision == "auto" and auto.int8_is_faster(sizes, traits)
+    return replace(traits, int8=faster or options.precision == "int8")
 
 
 def _mask_constants(mask: torch.Tensor | None, tiling: Tiling, packed: bool) -> dict[str, Constant]:

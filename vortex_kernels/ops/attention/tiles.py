@@ -17,8 +17,11 @@ MAX_SHARED_BYTES = 227 * 1024
 # warpgroups to hide each other's softmax.
 _SPEED_BY_ROWS = {64: 0.6, 128: 0.85, 192: 1.0, 256: 1.0}
 _TILE_START_KEYS = 128
+_INT8_TILE_START_KEYS = 512  # It first quantises its queries.
 _MERGE_SCORES = 40_000
 _SPLIT_PENALTY = 1.1
+_LAUNCH_SCORES = 110_000
+_WORTH_A_LAUNCH = 0.98
 _FEWEST_KEYS_IN_A_SPLIT = 256
 
 
@@ -61,6 +64,7 @@ class Traits:
     band_keys: int  # the most keys that one query sees
     triangular: bool = False  # the average tile covers about half the keys of the longest
     extra_registers: bool = False  # for a mask tensor or a cap
+    work_per_score: bool = False  # a cap, a bias, or a mask that differs between queries
     packed_tokens: int | None = None
     int8: bool = False
 
@@ -71,6 +75,27 @@ def ceil_div(value: int, divisor: int) -> int:
 
 def choose(sizes: Sizes, traits: Traits, multiprocessors: int) -> tuple[Tiling, int]:
     """The tiling, and into how many parts each tile's keys are split."""
+    _, tiling, splits = _cheapest(sizes, traits, multiprocessors)
+    return replace(tiling, staged_output=False) if splits > 1 else tiling, splits
+
+
+def queries_in_full_waves(sizes: Sizes, traits: Traits, multiprocessors: int) -> int:
+    """How many queries a first launch should take, where all tiles cost the same.
+
+    The rest would leave most SMs idle in a last wave. A launch of their own can split their keys.
+    """
+    whole, tiling, splits = _cheapest(sizes, traits, multiprocessors)
+    waves = tile_count(sizes, traits, tiling) // multiprocessors
+    across = sizes.batch * sizes.heads // tiling.packed_heads
+    first = waves * multiprocessors // across * tiling.queries
+    if splits > 1 or waves < 2 or not 0 < first < sizes.query_len:
+        return sizes.query_len
+    parts = (sizes._replace(query_len=count) for count in (first, sizes.query_len - first))
+    cost = sum(_cheapest(part, traits, multiprocessors)[0] for part in parts) + _LAUNCH_SCORES
+    return first if cost < _WORTH_A_LAUNCH * whole else sizes.query_len
+
+
+def _cheapest(sizes: Sizes, traits: Traits, multiprocessors: int) -> tuple[float, Tiling, int]:
     group = sizes.heads // sizes.kv_heads
     short = sizes.query_len <= 64
     packed_heads = next(n for n in range(min(group, 64), 0, -1) if group % n == 0) if short else 1
@@ -90,8 +115,7 @@ def choose(sizes: Sizes, traits: Traits, multiprocessors: int) -> tuple[Tiling, 
             if best is None or cost < best[0]:
                 best = cost, tiling, splits
     assert best is not None
-    _, tiling, splits = best
-    return replace(tiling, staged_output=False) if splits > 1 else tiling, splits
+    return best
 
 
 @functools.cache
@@ -146,10 +170,6 @@ def quantised_block_bytes(head_dim: int, value_dim: int) -> int:
     return BLOCK_KEYS * (_row_bytes(16 * ceil_div(head_dim, 32)) + value_dim)
 
 
-def int8_is_faster(sizes: Sizes, traits: Traits) -> bool:
-    return True
-
-
 def tile_count(sizes: Sizes, traits: Traits, tiling: Tiling) -> int:
     """Exact for a batch. For packed sequences it is an estimate from above."""
     row_tiles = sizes.batch * ceil_div(max(1, sizes.query_len), tiling.queries)
@@ -171,7 +191,7 @@ def sections(sizes: Sizes, tiling: Tiling, uneven: bool, multiprocessors: int) -
 def _cost(tiling: Tiling, tiles: int, splits: int, traits: Traits, multiprocessors: int) -> float:
     load = tiles * splits / multiprocessors
     waves = max(1, load / 2) if traits.triangular else -(-load // 1)
-    keys = traits.band_keys / splits + _TILE_START_KEYS
+    keys = traits.band_keys / splits + (_INT8_TILE_START_KEYS if traits.int8 else _TILE_START_KEYS)
     cost = waves * keys * tiling.rows / _SPEED_BY_ROWS[tiling.rows]
     return cost if splits == 1 else _SPLIT_PENALTY * cost + _MERGE_SCORES
 

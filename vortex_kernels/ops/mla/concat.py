@@ -61,7 +61,7 @@ def concat_mla_absorb_q(q_nope: torch.Tensor, q_rope: torch.Tensor) -> torch.Ten
 def concat_constants(
     out: torch.Tensor, nope: torch.Tensor, rope: torch.Tensor
 ) -> dict[str, Constant]:
-    unit = max(1, 16 // nope.element_size())
+    unit = max(1, 16 // out.element_size())
     for tensor in (out, nope, rope):
         if tensor.shape[2] == 0:
             continue

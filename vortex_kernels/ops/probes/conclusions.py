@@ -73,9 +73,7 @@ def _registers(geometry: Geometry, kernels: Mapping[str, KernelUse]) -> str:
             f"The roles do not fit in the registers: each of {geometry.threads} threads gets "
             f"{both.registers}, and spills {both.spilled_bytes} bytes."
         )
-    resident = (
-        "" if both.blocks_per_sm is None else f" An SM holds {both.blocks_per_sm} such block(s)."
-    )
+    resident = "" if both.blocks_per_sm is None else f" Blocks per SM: {both.blocks_per_sm}."
     return (
         f"The roles fit in the registers: {both.registers} for each of {geometry.threads} threads, "
         f"with no spill. The score role alone needs {score.registers}.{resident}"

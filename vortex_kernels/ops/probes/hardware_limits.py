@@ -152,10 +152,10 @@ def _fp8_accumulator(name: str) -> Iterator[Measurement]:
     gpu, fp8 = current_gpu(), torch.float8_e4m3fn
     start = torch.zeros(64, 8, dtype=torch.float32, device=gpu)
     # Row r adds a single 1 to 2^r. The rows that keep it count the bits.
-    powers = start + 2.0 ** torch.arange(64, device=gpu)[:, None].double()
+    powers = start + start.new_tensor([2.0**row for row in range(64)])[:, None]
     one = (torch.arange(128, device=gpu) == 0).float()
-    sums = accumulate_fp8(powers.float(), one.repeat(64, 1).to(fp8), one.repeat(8, 1).to(fp8))
-    kept = (sums - powers == 1).sum(0)
+    sums = accumulate_fp8(powers, one.repeat(64, 1).to(fp8), one.repeat(8, 1).to(fp8))
+    kept = (sums.double() - powers == 1).sum(0)
     yield measurement(f"{name}.bits", kept.tolist(), "bits", "of precision, where fp32 has 24")
     for terms in (1024, 32_768):
         values = torch.rand(72, terms, generator=generator(), device=gpu, dtype=torch.float32)

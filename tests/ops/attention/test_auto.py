@@ -1,0 +1,65 @@
+import csv
+from pathlib import Path
+
+import pytest
+import torch
+
+import vortex_kernels as vk
+from tests.ops.attention.oracle import random_qkv
+from tests.ops.attention.test_specialisation import choose, meta
+from tests.support import same_bits
+from vortex_kernels.ops.attention.inputs import Sizes
+from vortex_kernels.ops.attention.specialisation import INT8_SOURCE
+
+# The exact kernel's time over the 8-bit kernel's, as measured on an H100.
+MEASURED = Path(__file__).with_name("int8_speedups.csv")
+OPTIONS = {
+    "": {},
+    "pad": {"tensors": {"mask": meta(4, 1, 1, 4096, dtype=torch.bool)}},
+    "bool": {"tensors": {"mask": meta(4096, 4096, dtype=torch.bool)}},
+    "bias": {"tensors": {"mask": meta(4096, 4096)}},
+    "softcap": {"softcap": 30.0},
+    **{f"w{keys}": {"left": keys - 1} for keys in (1024, 2048, 4096)},
+}
+
+
+def takes_int8(sizes, **options):
+    return choose(sizes, precision="auto", **options).source == INT8_SOURCE
+
+
+def test_it_takes_int8_only_where_that_measured_faster():
+    speedups = {True: [], False: []}
+    for *sizes, causal, option, speedup in list(csv.reader(MEASURED.read_text().splitlines()))[1:]:
+        right = 0 if causal == "1" else None
+        taken = takes_int8(Sizes(*map(int, sizes)), right=right, **OPTIONS[option])
+        speedups[taken].append(float(speedup))
+    assert min(speedups[True]) > 1.05
+    assert sum(speedup > 1.25 for speedup in speedups[False]) <= 3
+
+
+@pytest.mark.parametrize(("sequences", "expected"), [(2, True), (200, False)])
+def test_packed_sequences_count_by_their_mean_length(sequences, expected):
+    starts, q = meta(sequences + 1, dtype=torch.int32), meta(32_768)
+    tensors = {"q": q, "query_starts": starts, "key_starts": starts}
+    assert (
+        takes_int8(Sizes(sequences, 16, 16, 32_768, 32_768, 128, 128), tensors=tensors) == expected
+    )
+
+
+@pytest.mark.parametrize(("queries", "keys"), [(0, 5), (5, 0)])
+def test_nothing_to_do(queries, keys):
+    assert not takes_int8(Sizes(1, 1, 1, queries, keys, 64, 64))
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(
+    ("queries", "keys", "chosen"), [(8192, 8192, "int8"), (1, 8192, "exact"), (256, 256, "exact")]
+)
+def test_auto(queries, keys, chosen):
+    q, k, v = random_qkv("cuda", 1, 16, queries=queries, keys=keys, dim=128)
+    assert same_bits(vk.ModelNew(precision="auto")(q, k, v), vk.ModelNew(precision=chosen)(q, k, v))
+
+
+def test_auto_is_exact_on_the_cpu():
+    q, k, v = random_qkv("cpu")
+    assert same_bits(vk.attention(q, k, v, precision="auto"), vk.attention(q, k, v))
