@@ -1,8 +1,13 @@
 """Templates that show which code runs, even on a machine with no GPU."""
 
 import re
+import subprocess
+import sys
 
 import pytest
+
+import vortex_kernels as vk
+from tests.support import environment
 
 # Host entry points report through their status, which comes back in the error's text.
 ECHO = "VORTEX_ENTRY cudaError_t echo(cudaStream_t) { return cudaError_t(VALUE); }\n"
@@ -20,3 +25,18 @@ def compiles(stderr):
 
 def build_script(source=ECHO, constants="VALUE=7"):
     return f"import vortex_kernels as vk; print(vk.Template({source!r}).build({constants}))"
+
+
+def build(value=7):
+    return vk.Template(ECHO).build(VALUE=value)
+
+
+def start_build(script=None, **variables):
+    return subprocess.Popen(
+        [sys.executable, "-c", script or build_script()],
+        env=environment(**variables),
+        stdout=subprocess.PIPE,
+        stderr=subprocess.PIPE,
+        text=True,
+        start_new_session=True,
+    )

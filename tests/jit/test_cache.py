@@ -6,8 +6,6 @@ import json
 import os
 import shutil
 import signal
-import subprocess
-import sys
 import time
 import warnings
 from pathlib import Path
@@ -15,43 +13,13 @@ from pathlib import Path
 import pytest
 
 import vortex_kernels as vk
-from tests.jit.support import ECHO, build_script, compiles, echoed
-from tests.support import ROOT, environment, run_python
+from tests.jit.support import ECHO, build, build_script, compiles, echoed, start_build
+from tests.support import ROOT, run_python
 from vortex_kernels.jit import store
-
-
-def build(value=7):
-    return vk.Template(ECHO).build(VALUE=value)
-
-
-@pytest.fixture(scope="module")
-def built_once(tmp_path_factory):
-    root = tmp_path_factory.mktemp("built") / "cache"
-    with pytest.MonkeyPatch.context() as patch:
-        patch.setenv("VORTEX_CACHE_DIR", str(root))
-        return root, build().relative_to(root)
-
-
-@pytest.fixture
-def library(built_once, cache):
-    """The entry for VALUE=7, in a cache that was copied from elsewhere."""
-    shutil.copytree(built_once[0], cache)
-    return cache / built_once[1]
 
 
 def listing(folder):
     return {path: path.stat().st_mtime_ns for path in [folder, *folder.rglob("*")]}
-
-
-def start_build(script=None, **variables):
-    return subprocess.Popen(
-        [sys.executable, "-c", script or build_script()],
-        env=environment(**variables),
-        stdout=subprocess.PIPE,
-        stderr=subprocess.PIPE,
-        text=True,
-        start_new_session=True,
-    )
 
 
 def test_an_entry_keeps_its_source_command_report_and_compiler(library):

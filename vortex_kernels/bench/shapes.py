@@ -25,14 +25,18 @@ class AttentionShape:
         scores = self.batch * self.heads * (self.query_len or self.length) * self.length
         return scores * (self.head_dim + (self.value_dim or self.head_dim)) * (2 - self.causal)
 
+    @property
+    def sizes(self) -> list[tuple[int, int, int, int]]:
+        """Of q, k and v."""
+        return [
+            (self.batch, self.heads, self.query_len or self.length, self.head_dim),
+            (self.batch, self.kv_heads, self.length, self.head_dim),
+            (self.batch, self.kv_heads, self.length, self.value_dim or self.head_dim),
+        ]
+
     def tensors(self, device: str = "cuda") -> list[torch.Tensor]:
         """Random normal bf16 q, k and v."""
-        shapes = (
-            (self.heads, self.query_len or self.length, self.head_dim),
-            (self.kv_heads, self.length, self.head_dim),
-            (self.kv_heads, self.length, self.value_dim or self.head_dim),
-        )
-        return [torch.randn(self.batch, *s, dtype=torch.bfloat16, device=device) for s in shapes]
+        return [torch.randn(size, dtype=torch.bfloat16, device=device) for size in self.sizes]
 
 
 ATTENTION = {

@@ -19,13 +19,16 @@ from vortex_kernels.jit import cache, report, store, target
 from vortex_kernels.jit.constants import Constant
 from vortex_kernels.ops.attention.inputs import Inputs, check
 from vortex_kernels.ops.attention.options import Options
-from vortex_kernels.ops.attention.specialisation import HOPPER_SOURCE, specialise
+from vortex_kernels.ops.attention.specialisation import (
+    H100_MULTIPROCESSORS,
+    HOPPER_SOURCE,
+    specialise,
+)
 from vortex_kernels.ops.mla.concat import CONCAT_SOURCE, concat_constants, concat_mla_k
 from vortex_kernels.ops.plans import shipped_template
 
 _SHAPE = ATTENTION["4k"]
 _TOKENS = 8192
-_H100_MULTIPROCESSORS = 132
 _ATTENTION_TITLE = (
     f"attention, bf16 [{_SHAPE.batch}, {_SHAPE.heads}, {_SHAPE.length}, {_SHAPE.head_dim}]"
 )
@@ -83,7 +86,7 @@ def _attention_without_gpu() -> None:
     shape = _SHAPE.batch, _SHAPE.heads, _SHAPE.length, _SHAPE.head_dim
     inputs = Inputs(*[torch.empty(1, dtype=torch.bfloat16).expand(shape)] * 3)
     options = Options(scale=_SHAPE.head_dim**-0.5, static=True)
-    chosen = specialise(inputs, check(inputs, None), options, _H100_MULTIPROCESSORS)
+    chosen = specialise(inputs, check(inputs, None), options, H100_MULTIPROCESSORS)
     shared_bytes = chosen.tiling.shared_bytes(_SHAPE.head_dim, _SHAPE.head_dim)
     _show_build(HOPPER_SOURCE, chosen.constants, "hopper_attention", shared_bytes)
     q, k, v = AttentionShape("small", 1, 2, 2, 256, _SHAPE.head_dim).tensors("cpu")

@@ -14,7 +14,13 @@ from vortex_kernels._version import __version__
 from vortex_kernels.errors import CompileError, UnsupportedInput
 from vortex_kernels.jit import store, target, toolchain
 
-_SETTINGS = ("VORTEX_CACHE_DIR", "VORTEX_ARCH", "VORTEX_NO_COMPILE", "CUDA_HOME")
+_SETTINGS = (
+    "VORTEX_CACHE_DIR",
+    "VORTEX_ARCH",
+    "VORTEX_NO_COMPILE",
+    "VORTEX_COMPILE_TIMEOUT",
+    "CUDA_HOME",
+)
 
 
 def run(options: argparse.Namespace) -> int:

@@ -21,7 +21,7 @@ from vortex_kernels.jit import compiler, store, toolchain
 
 _BUILD_PREFIX = "vortex-build-"
 _ABANDONED_AFTER_S = 24 * 3600
-_FAILURE_LOG = "failure.log"
+_TRIES = 3
 _READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
 # nvcc adds these to every command.
 _NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
@@ -46,12 +46,20 @@ def library_for(job: compiler.Job, description: str) -> Path:
             "Build it beforehand, or unset the variable."
         )
     toolkit = toolchain.find_toolkit()
+
+    def build() -> Path:
+        own = slot
+        if not _can_write(own):
+            own = slot_under(_stand_in_for(root))
+            own.create()
+        with _locked(own, description):
+            return own.find(compiler=toolkit.version) or _build(job, toolkit, own, description)
+
     try:
-        if not _can_write(slot):
-            slot = slot_under(_stand_in_for(root))
-            slot.create()
-        with _locked(slot, description):
-            return slot.find(compiler=toolkit.version) or _build(job, toolkit, slot, description)
+        for _ in range(_TRIES - 1):
+            with contextlib.suppress(FileNotFoundError):  # A prune has just removed the folder.
+                return build()
+        return build()
     except OSError as error:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         remedy = "Free some space" if full else "Try again"
@@ -118,7 +126,7 @@ def _stand_in_for(root: Path) -> Path:
 def _locked(slot: store.Slot, description: str) -> Iterator[None]:
     import filelock  # It brings asyncio with it, which a warm load need not pay for.
 
-    lock = filelock.FileLock(slot.folder / "build.lock")
+    lock = filelock.FileLock(slot.folder / store.LOCK)
     try:
         lock.acquire(timeout=0)
     except filelock.Timeout:
@@ -137,7 +145,7 @@ def _build(
     store.remove_all(_abandoned_builds(prefix))
     _say(f"compiling {description}")
     started = time.perf_counter()
-    log = slot.folder / _FAILURE_LOG
+    log = slot.folder / store.FAILURE_LOG
     with tempfile.TemporaryDirectory(
         prefix=prefix, dir=_build_root(), ignore_cleanup_errors=True
     ) as folder:
@@ -150,7 +158,7 @@ def _build(
             except OSError:
                 raise CompileError(message) from None
             raise CompileError(f"{message}\nThe whole log is in {log}", log) from None
-        notes = {"source.cu": job.unit, "command.txt": build.command, store.REPORT: build.report}
+        notes = {store.SOURCE: job.unit, store.COMMAND: build.command, store.REPORT: build.report}
         fingerprint = toolchain.fingerprint(toolkit.nvcc)
         library = slot.publish(build.library, toolkit.version, fingerprint, notes)
     log.unlink(missing_ok=True)

@@ -19,6 +19,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from vortex_kernels.jit import watchdog
 from vortex_kernels.jit.source import TEMPLATE_ALIAS, Snapshot
 from vortex_kernels.jit.toolchain import Toolkit, find_host_compiler, find_ninja
 
@@ -84,7 +85,11 @@ def run(job: Job, toolkit: Toolkit, folder: Path) -> Build:
     name = f"vortex_{uuid.uuid4().hex}"
     library = folder / f"{name}.so"
 
-    with _torch_settings.applied(ninja) as cpp_extension:
+    seconds = watchdog.time_limit()
+    with (
+        _torch_settings.applied(ninja) as cpp_extension,
+        watchdog.watching(folder, seconds) as expired,
+    ):
         try:
             cpp_extension.load_inline(
                 name,
@@ -105,7 +110,10 @@ def run(job: Job, toolkit: Toolkit, folder: Path) -> Build:
             # torch ends by loading the library. That may fail, and nothing here depends on it.
             if not (isinstance(error, OSError) and library.exists()):
                 log = _log(job, folder, aliases)
-                raise BuildFailed(_summary(log, str(error)), f"{log}\n{error}\n") from None
+                summary = _summary(log, str(error))
+                if expired.is_set():
+                    summary = f"stopped after {seconds:g} s. Raise {watchdog.SETTING} for more."
+                raise BuildFailed(summary, f"{log}\n{error}\n") from None
     command = shlex.join(["nvcc", *flags, "-c", "source.cu"])
     return Build(library, command, _log(job, folder, aliases))
 

@@ -28,6 +28,16 @@ TEMPLATE_ALIAS = "vortex_template.cu"
 # File systems round timestamps, so a second edit soon after the first can leave the same stamp.
 _STAMP_SETTLES_NS = 2 * 10**9
 
+MAX_SOURCE_BYTES = 16 * 2**20
+
+
+def check_size(shown_as: str, size: int) -> None:
+    if size > MAX_SOURCE_BYTES:
+        raise UnsupportedInput(
+            f"{shown_as} has {size:,} bytes; accepted: up to {MAX_SOURCE_BYTES:,} in a source or a "
+            "header. Pass large tables as tensors."
+        )
+
 
 def clean_text(text: str) -> str:
     """The same source, whichever editor saved it."""
@@ -36,6 +46,7 @@ def clean_text(text: str) -> str:
 
 def _read(path: str) -> str:
     with open(path, "rb") as file:
+        check_size(path, os.fstat(file.fileno()).st_size)
         data = file.read()
     try:
         return clean_text(data.decode("utf-8"))

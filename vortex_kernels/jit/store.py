@@ -26,8 +26,15 @@ from vortex_kernels.errors import CompileError
 FORMAT = 1
 LIBRARY = "module.so"
 REPORT = "ptxas.txt"
-_MANIFEST = "manifest.json"
-_STAGING = ".staging-"
+MANIFEST = "manifest.json"
+SOURCE = "source.cu"
+COMMAND = "command.txt"
+ENTRY_FILES = (LIBRARY, REPORT, MANIFEST, SOURCE, COMMAND)
+ENTRY_PREFIX = "nvcc-"
+STAGING_PREFIX = ".staging-"
+# These two lie beside the entries.
+LOCK = "build.lock"
+FAILURE_LOG = "failure.log"
 
 _T = TypeVar("_T")
 
@@ -38,7 +45,7 @@ def cache_root() -> Path:
 
 
 def libraries(root: Path) -> list[Path]:
-    return sorted(root.glob(f"v{FORMAT}/*/*/nvcc-*/{LIBRARY}"))
+    return sorted(root.glob(f"v{FORMAT}/*/*/{ENTRY_PREFIX}*/{LIBRARY}"))
 
 
 def refuse_if_world_writable(path: Path) -> None:
@@ -71,7 +78,7 @@ class Slot:
     def find(self, **wanted: object) -> Path | None:
         """The library of an intact entry whose manifest has the `wanted` values."""
         try:
-            entries = _retrying(lambda: sorted(self.folder.glob("nvcc-*"), reverse=True))
+            entries = _retrying(lambda: sorted(self.folder.glob(f"{ENTRY_PREFIX}*"), reverse=True))
         except OSError:
             return None
         expected = {"format": FORMAT, "key": self.key, **wanted}
@@ -81,8 +88,8 @@ class Slot:
         self, library: Path, compiler: str, fingerprint: str | None, notes: Mapping[str, str]
     ) -> Path:
         """Stores a copy of `library`, with `notes` as text files. The caller holds the lock."""
-        remove_all(self.folder.glob(f"{_STAGING}*"))
-        entry = self.folder / f"nvcc-{compiler}"
+        remove_all(self.folder.glob(f"{STAGING_PREFIX}*"))
+        entry = self.folder / f"{ENTRY_PREFIX}{compiler}"
         binary = library.read_bytes()
         manifest = {
             "format": FORMAT,
@@ -91,9 +98,9 @@ class Slot:
             "compiler_fingerprint": fingerprint,
             "sha256": hashlib.sha256(binary).hexdigest(),
         }
-        texts = {**notes, _MANIFEST: json.dumps(manifest, indent=2) + "\n"}
+        texts = {**notes, MANIFEST: json.dumps(manifest, indent=2) + "\n"}
         files = {name: text.encode("utf-8", "replace") for name, text in texts.items()}
-        staging = Path(tempfile.mkdtemp(prefix=_STAGING, dir=self.folder))
+        staging = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=self.folder))
         try:
             for name, data in {**files, LIBRARY: binary}.items():
                 (staging / name).write_bytes(data)
@@ -103,7 +110,7 @@ class Slot:
                 _retrying(lambda: os.rename(entry, f"{staging}-damaged"))
             _retrying(lambda: os.rename(staging, entry))
         finally:
-            remove_all(self.folder.glob(f"{_STAGING}*"))
+            remove_all(self.folder.glob(f"{STAGING_PREFIX}*"))
         return entry / LIBRARY
 
 
@@ -114,7 +121,7 @@ def remove_all(folders: Iterable[Path]) -> None:
 
 def _is_intact(entry: Path, expected: Mapping[str, object]) -> bool:
     try:
-        manifest = json.loads(_retrying((entry / _MANIFEST).read_bytes))
+        manifest = json.loads(_retrying((entry / MANIFEST).read_bytes))
         if not isinstance(manifest, dict) or any(manifest.get(k) != v for k, v in expected.items()):
             return False
         binary = _retrying((entry / LIBRARY).read_bytes)

@@ -4,6 +4,8 @@ from __future__ import annotations
 
 import os
 import re
+import warnings
+from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
 
@@ -14,7 +16,7 @@ from vortex_kernels.jit import cache, target, toolchain
 from vortex_kernels.jit.compiler import Job
 from vortex_kernels.jit.constants import Constant, prelude
 from vortex_kernels.jit.module import Module
-from vortex_kernels.jit.source import Snapshot, clean_text
+from vortex_kernels.jit.source import Snapshot, check_size, clean_text
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 # These would bring in text that the cache key does not cover, or change the target.
@@ -22,6 +24,9 @@ _RESERVED_FLAG = re.compile(
     r"(^|[=,\s])--?(I|include|isystem|iquote|pre-include|system-include|optf|options-file|"
     r"arch|gencode|gpu-|generate-code)"
 )
+
+# More than a sweep over tile sizes or head dims takes.
+_MANY_VALUES = 32
 
 StrPath = str | os.PathLike[str]
 
@@ -54,6 +59,7 @@ class Template:
                 f"name is {name!r}; accepted: up to 64 ASCII letters, digits, '_', '.' and '-', "
                 "not starting with '.' or '-'"
             )
+        check_size("source", len(source.encode("utf-8", "replace")))
         self.name = name
         self._origin: str | Path = clean_text(source)
         self._folder = Path.cwd()
@@ -61,6 +67,7 @@ class Template:
         self._flags = _checked_flags(flags)
         self._snapshot: Snapshot | None = None
         self._modules: dict[tuple[str, str, str], Module] = {}
+        self._compiled_values: defaultdict[str, set[str]] | None = defaultdict(set)
 
     @classmethod
     def from_file(
@@ -94,8 +101,7 @@ class Template:
         if (module := self._modules.get(key)) is None:
             if toolchain.torch_cuda_major() is None:
                 raise CompileError(toolchain.CPU_ONLY_TORCH)
-            library = self._library(snapshot, arch, constants)
-            module = self._modules.setdefault(key, Module(library, snapshot.entry_points, arch))
+            module = self._modules.setdefault(key, self._load(snapshot, arch, constants))
         return module
 
     def build(self, arch: str | None = None, **constants: Constant) -> Path:
@@ -113,6 +119,30 @@ class Template:
         if self._snapshot is None or not self._snapshot.is_current():
             self._snapshot = Snapshot(self._origin, self._folder, self._include_dirs)
         return self._snapshot
+
+    def _load(self, snapshot: Snapshot, arch: str, constants: Mapping[str, Constant]) -> Module:
+        library = self._library(snapshot, arch, constants)
+        if library in cache.built:
+            self._warn_of_many_values(constants)
+        try:
+            return Module(library, snapshot.entry_points, arch)
+        except CompileError:  # A prune may have come between finding it and loading it.
+            return Module(self._library(snapshot, arch, constants), snapshot.entry_points, arch)
+
+    def _warn_of_many_values(self, constants: Mapping[str, Constant]) -> None:
+        if (seen := self._compiled_values) is None:
+            return
+        for name, value in constants.items():
+            seen[name].add(str(value))
+            if len(seen[name]) > _MANY_VALUES:
+                self._compiled_values = None
+                warnings.warn(
+                    f"{self.name} has been compiled for {len(seen[name])} values of {name}, and "
+                    "each new one takes seconds. Pass what varies as a run-time argument.",
+                    RuntimeWarning,
+                    stacklevel=4,
+                )
+                return
 
     def _library(self, snapshot: Snapshot, arch: str, constants: Mapping[str, Constant]) -> Path:
         shown_as = str(self._origin) if isinstance(self._origin, Path) else f"{self.name}.cu"

@@ -269,7 +269,7 @@ def test_a_last_wave_with_a_launch_of_its_own(force_tiles, poisoned_outputs, lay
     if layout == "tokens outermost":
         q = q.transpose(1, 2).contiguous().transpose(1, 2)
     inputs, given = Inputs(q, k, v), parse(128, False, None, None, None, "int8", True, False, None)
-    assert len(hopper.query_ranges(inputs, sizes_of(inputs, None), given, 12)) == 2
+    assert len(hopper.plan_launches(inputs, sizes_of(inputs, None), given, 12)) == 2
     check(q, k + 2, v, sinks=torch.tensor([7.0, -1], device="cuda"), **options)
 
 

@@ -15,7 +15,7 @@ from vortex_kernels.ops.attention.passes import MASK_SUMMARY_SOURCE
 from vortex_kernels.ops.attention.specialisation import (
     HOPPER_SOURCE,
     INT8_SOURCE,
-    query_ranges,
+    plan_launches,
     specialise,
 )
 from vortex_kernels.ops.plans import shipped_template
@@ -141,6 +141,8 @@ def test_partial_results_stay_small_whatever_the_keys():
 )
 def test_a_nearly_empty_last_wave_of_8_bit_tiles_is_launched_apart(name, options, lengths):
     q = meta(1)
-    ranges = query_ranges(Inputs(q, q, q), sizes_of(name), Options(0.1, **options), 132)
+    launches = plan_launches(Inputs(q, q, q), sizes_of(name), Options(0.1, **options), 132)
+    ranges = [rows for rows, _ in launches]
+    assert len({kernel.source for _, kernel in launches}) == 1
     assert [len(rows) for rows in ranges] == lengths
     assert [row for rows in ranges for row in rows] == list(range(sum(lengths)))

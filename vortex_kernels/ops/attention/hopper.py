@@ -3,7 +3,6 @@
 from __future__ import annotations
 
 import functools
-from dataclasses import replace
 from typing import NamedTuple
 
 import torch
@@ -18,8 +17,7 @@ from vortex_kernels.ops.attention.passes import MaskSummary, Quantised, Split
 from vortex_kernels.ops.attention.specialisation import (
     INT8_SOURCE,
     Specialisation,
-    query_ranges,
-    specialise,
+    plan_launches,
 )
 from vortex_kernels.ops.buffers import Buffer
 from vortex_kernels.ops.plans import shipped_module
@@ -53,14 +51,8 @@ class HopperPlan:
         q = inputs.q
         self._device = q.device
         multiprocessors = _multiprocessors(q.device)
-        ranges = query_ranges(inputs, sizes, options, multiprocessors)
-        if len(ranges) > 1:  # The choice for the whole holds for its parts.
-            options = replace(options, precision="int8", static=False)
-        choices = [
-            specialise(inputs, sizes._replace(query_len=len(rows)), options, multiprocessors)
-            for rows in ranges
-        ]
-        chosen = choices[0]
+        launches = plan_launches(inputs, sizes, options, multiprocessors)
+        chosen = launches[0][1]
         if chosen.units > _MAX_UNITS:
             raise UnsupportedInput(f"q makes {chosen.units} tiles; accepted: up to 2^30")
         self._claims_tiles = chosen.claims_tiles
@@ -83,8 +75,10 @@ class HopperPlan:
 
         q, k, v = (_batched(tensor, 4) for tensor in inputs[:3])
         self._parts: list[_Part] = []
-        for rows, chosen in zip(ranges, choices, strict=True):
-            own = slice(rows.start, None if rows is ranges[-1] else rows.stop)
+        for rows, chosen in launches:
+            own = slice(
+                rows.start, None if rows.stop == sizes.query_len else rows.stop
+            )  # Packed: all.
             own_out, own_lse = out[:, :, own], None if lse is None else lse[:, :, own]
             split = Split(own_out, own_lse, chosen.splits) if chosen.splits > 1 else None
             if split:
@@ -98,7 +92,7 @@ class HopperPlan:
             )
             module = shipped_module(chosen.source, q.device, **chosen.constants)
             quantise = None
-            if self._quantised and rows is ranges[0]:
+            if self._quantised and rows.start == 0:
                 quantise = module.quantise.prepare(q, *after_q, *scratch_and_live)
             attend = module.attend.prepare(q[:, :, own], *after_q, *scratch_and_live[:1])
             steps = (0 if x is None else x.stride(2) * x.element_size() for x in (q, out, lse))

@@ -9,6 +9,7 @@ import torch
 
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.jit import Launch
+from vortex_kernels.jit.constants import Constant
 from vortex_kernels.ops import checks
 from vortex_kernels.ops.attention import layout
 from vortex_kernels.ops.attention.reference import weights_and_lse
@@ -34,6 +35,13 @@ def merge_attention(outputs: Parts, lses: Parts) -> tuple[torch.Tensor, torch.Te
     return _merge(outputs, lses)
 
 
+def merge_constants(
+    out: torch.dtype, parts: torch.dtype, aligned: bool, remainders: bool
+) -> dict[str, Constant]:
+    run = 16 // parts.itemsize if aligned else 1
+    return {"T": out, "PART_T": parts, "RUN": run, "REMAINDERS": remainders}
+
+
 def prepare_merge(
     out: torch.Tensor,
     lse: torch.Tensor | None,
@@ -49,11 +57,9 @@ def prepare_merge(
     With `remainders`, each LSE is followed in memory by what rounding took from it.
     """
     run = 16 // first.element_size()
-    if not all(layout.has_aligned_rows(tensor, run) for tensor in (out, first, rest)):
-        run = 1
-    module = shipped_module(
-        MERGE_SOURCE, out.device, T=out.dtype, PART_T=first.dtype, RUN=run, REMAINDERS=remainders
-    )
+    aligned = all(layout.has_aligned_rows(tensor, run) for tensor in (out, first, rest))
+    constants = merge_constants(out.dtype, first.dtype, aligned, remainders)
+    module = shipped_module(MERGE_SOURCE, out.device, **constants)
     return module.merge.prepare(out, lse, first, first_lse, rest, rest_lses)
 
 

@@ -15,6 +15,7 @@ from vortex_kernels.ops.attention.tiles import Tiling
 
 HOPPER_SOURCE = "attention/hopper.cu"
 INT8_SOURCE = "attention/int8.cu"
+H100_MULTIPROCESSORS = 132
 # Below this, folding the scale into the exponent would overflow the softmax's slack.
 _SMALLEST_FOLDED_SCALE = 1e-30
 
@@ -83,16 +84,22 @@ def specialise(
     )
 
 
-def query_ranges(
+def plan_launches(
     inputs: Inputs, sizes: Sizes, options: Options, multiprocessors: int
-) -> list[range]:
-    """The queries of each launch. The exact kernel makes one, as it then needs no memory."""
+) -> list[tuple[range, Specialisation]]:
+    """The queries and the kernel of each. The exact kernel makes one, so as to need no memory."""
     traits, first = _traits(inputs, sizes, options), sizes.query_len
     if traits.int8 and not _is_uneven(inputs, options):
         first = tiles.queries_in_full_waves(sizes, traits, multiprocessors)
-    return (
-        [range(first), range(first, sizes.query_len)] if first < sizes.query_len else [range(first)]
-    )
+    ranges = [range(first)]
+    if first < sizes.query_len:
+        ranges.append(range(first, sizes.query_len))
+        # The choice for the whole holds for its parts, and the pre-pass needs all the queries.
+        options = replace(options, precision="int8", static=False)
+    return [
+        (rows, specialise(inputs, sizes._replace(query_len=len(rows)), options, multiprocessors))
+        for rows in ranges
+    ]
 
 
 def _is_uneven(inputs: Inputs, options: Options) -> bool:

@@ -15,7 +15,9 @@ def handoff(epochs: int, payload: bool, geometry: Geometry) -> torch.Tensor:
     epoch = torch.arange(256)
     times = (epochs - epoch + 255) // 256  # that each value of the epoch's low byte comes
     read = 2 * epoch + ((epoch[:, None] + torch.arange(geometry.score_bytes)) % 256).sum(1)
-    return torch.tensor([epochs, payload * int(times @ read), 0, 32 * geometry.consumer_warps])
+    return torch.tensor(
+        [epochs, payload * int((times * read).sum()), 0, 32 * geometry.consumer_warps]
+    )
 
 
 def tensor_issue(iterations: int, mode: int, geometry: Geometry) -> torch.Tensor:
@@ -33,7 +35,7 @@ def tensor_issue(iterations: int, mode: int, geometry: Geometry) -> torch.Tensor
 def registers(blocks: int, iterations: int, role: int, geometry: Geometry) -> torch.Tensor:
     thread = torch.arange(geometry.threads)
     offset = (torch.arange(blocks)[:, None] + thread) % _PRIME
-    result = torch.zeros(blocks, geometry.threads)
+    result = torch.zeros(blocks, geometry.threads, dtype=torch.float32)
     for idle_in, warps, counts in (
         (1, geometry.score_range, (32, 16)),
         (0, geometry.consumer_range, (128,)),

@@ -2,16 +2,14 @@
 
 from __future__ import annotations
 
-import os
 from collections.abc import Sequence
-from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 import torch
 
 from vortex_kernels._version import __version__
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.jit import target
+from vortex_kernels.jit import batch, target
 from vortex_kernels.jit.constants import Constant
 from vortex_kernels.jit.report import resources
 from vortex_kernels.ops.plans import shipped_template
@@ -86,8 +84,7 @@ def _build(arch: str, geometry: Geometry) -> list[Path]:
     ]
     if not Feature.WGMMA.missing_on(arch):
         jobs.append((hardware_limits.WGMMA_SOURCE, {}))
-    with ThreadPoolExecutor(len(os.sched_getaffinity(0))) as pool:
-        return list(pool.map(lambda job: shipped_template(job[0]).build(arch, **job[1]), jobs))
+    return batch.build_all(batch.Request(shipped_template(s), arch, c) for s, c in jobs)
 
 
 def _kernels(

@@ -1,0 +1,87 @@
+import shutil
+
+import pytest
+import torch
+
+import vortex_kernels as vk
+from tests.jit.support import echoed
+from tests.support import run_python
+from vortex_kernels.cli import main
+from vortex_kernels.jit import target
+
+SOURCE = """#include <offset.h>
+VORTEX_ENTRY cudaError_t echo(cudaStream_t) {
+  return cudaError_t(sizeof(T) + COUNT + 10 * FACTOR + FLAG + kOffset + MACRO);
+}
+"""
+
+
+def test_a_file_built_ahead_serves_where_nothing_can_be_compiled(
+    cache, tmp_path, monkeypatch, capsys
+):
+    headers = tmp_path / "my headers"
+    headers.mkdir()
+    (headers / "offset.h").write_text("constexpr int kOffset = 20;")
+    file = tmp_path / "a $file.cu"
+    file.write_text(SOURCE)
+    constants = ["-DT=bfloat16", "-DCOUNT=1,3", "-DFACTOR=0.5", "-DFLAG=false"]
+    arches = ["--arch", target.current_arch(), "--arch", "sm_75"]
+    assert (
+        main(["build", str(file), *constants, *arches, f"-I{headers}", "--flag=-DMACRO=100"]) == 0
+    )
+    assert sorted(capsys.readouterr().out.split()) == sorted(map(str, cache.rglob("module.so")))
+    assert len(list(cache.glob("v1/sm_75/*"))) == 2
+
+    monkeypatch.setenv("VORTEX_CACHE_DIR", str(shutil.move(cache, tmp_path / "shipped")))
+    monkeypatch.setenv("VORTEX_NO_COMPILE", "1")
+    monkeypatch.setenv("CUDA_HOME", "/nowhere")
+    template = vk.Template.from_file(file, include_dirs=[headers], flags=["-DMACRO=100"])
+    fixed = {"T": torch.bfloat16, "FACTOR": 0.5, "FLAG": False}
+    assert [echoed(template.specialize(COUNT=n, **fixed)) for n in (1, 3)] == [128, 130]
+    with pytest.raises(vk.CompileError, match=r"COUNT=2.* is not in the cache"):
+        template.specialize(COUNT=2, **fixed)
+
+
+def test_a_shape_brings_the_passes_that_it_needs(capsys):
+    assert main(["build", "decode-1x32k", "concat", "--arch", "sm_90a"]) == 0
+    names = [path.split("/")[-3].partition("-")[0] for path in capsys.readouterr().out.splitlines()]
+    assert names == ["attention_hopper", "attention_merge", "mla_concat"]
+
+
+@pytest.mark.hopper
+def test_shapes_built_without_a_gpu_run_on_one(cache):
+    sms = torch.cuda.get_device_properties().multi_processor_count
+    build = ["build", "flux", "gpt2", "decode-1x32k", "concat", "--precision=auto", f"--sms={sms}"]
+    run_python("-m", "vortex_kernels", *build, CUDA_VISIBLE_DEVICES="")
+    script = """
+import vortex_kernels as vk
+from vortex_kernels.bench.shapes import ATTENTION, DECODE, concat_tensors
+for shape in (ATTENTION["flux"], ATTENTION["gpt2"], DECODE["decode-1x32k"]):
+    assert vk.attention(*shape.tensors(), causal=shape.causal, precision="auto").isfinite().all()
+vk.concat_mla_k(*concat_tensors(100))
+"""
+    assert "compiling" not in run_python("-c", script, VORTEX_NO_COMPILE=1).stderr
+
+
+@pytest.mark.parametrize(
+    ("arguments", "message"),
+    [
+        (["absent.cu"], "not a file"),
+        (["4k", "5k"], "no target is named '5k'"),
+        (["4k", "--arch", "sm_80"], "accepted for attention (4k): sm_90a"),
+        (["4k", "--arch", "../x"], "--arch is '../x'"),
+        (["4k", "--sms", "0"], "--sms is 0"),
+        (["4k", "-DTILE_ROWS=64"], "are for .cu files"),
+        (["k.cu", "-DN"], "N the value ''"),
+        (["k.cu", "-DN=1;exit(0)"], "N the value '1;exit(0)'"),
+        (["k.cu", "-DN=1", "-DN=2"], "N twice"),
+        (["k.cu", "-Darch=1"], "UPPER_CASE"),
+        (["k.cu", "-DOTHER=1"], "never uses it"),
+    ],
+)
+def test_refusals(cache, tmp_path, monkeypatch, capsys, arguments, message):
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "k.cu").write_text("constexpr int n = N;")
+    assert main(["build", *arguments]) == 1
+    assert message in capsys.readouterr().err
+    assert not cache.exists()
