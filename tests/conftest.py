@@ -6,6 +6,7 @@ import pytest
 import torch
 
 from tests.support import DEVICES, Guarded
+from vortex_kernels.jit.tuning import records
 
 
 def pytest_configure():
@@ -44,6 +45,14 @@ def cache(tmp_path, monkeypatch):
     """An empty kernel cache."""
     monkeypatch.setenv("VORTEX_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
+
+
+@pytest.fixture
+def tuning_folder(tmp_path, monkeypatch):
+    """An empty folder of tuning results, beside the kernels that tests share."""
+    folder = tmp_path / "tuning"
+    monkeypatch.setattr(records, "_folder", lambda: folder)
+    return folder
 
 
 @pytest.fixture(params=DEVICES)

@@ -14,6 +14,7 @@ LAYERS = [
     "probes",
     "ops",
     "jit",
+    "checking",
     "timing",
     "tables",
     "errors",

@@ -2,10 +2,19 @@
 
 from vortex_kernels import probes
 from vortex_kernels._version import __version__
+from vortex_kernels.bench.compare import compare
 from vortex_kernels.errors import CompileError, UnsupportedInput
+from vortex_kernels.integrations import notebook as _notebook
 from vortex_kernels.integrations.model_new import ModelNew
 from vortex_kernels.jit import Template
-from vortex_kernels.ops.attention import attention, attention_varlen, merge_attention, mla_attention
+from vortex_kernels.jit.tuning import autotune
+from vortex_kernels.ops.attention import (
+    attention,
+    attention_varlen,
+    merge_attention,
+    mla_attention,
+    tune_attention,
+)
 from vortex_kernels.ops.mla import concat_mla_absorb_q, concat_mla_k
 
 __all__ = [
@@ -16,9 +25,14 @@ __all__ = [
     "__version__",
     "attention",
     "attention_varlen",
+    "autotune",
+    "compare",
     "concat_mla_absorb_q",
     "concat_mla_k",
     "merge_attention",
     "mla_attention",
     "probes",
+    "tune_attention",
 ]
+
+load_ipython_extension = _notebook.register  # What `%load_ext vortex_kernels` calls.

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import abc
 import html
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -33,3 +34,21 @@ class Table:
 
         body = "".join(line("td", row) for row in self.rows)
         return f"<table><thead>{line('th', self.header)}</thead><tbody>{body}</tbody></table>"
+
+
+class Displayed(abc.ABC):
+    """Shows as lines of text and tables. All of the text is escaped."""
+
+    @abc.abstractmethod
+    def _parts(self) -> Sequence[str | Table]: ...
+
+    def __repr__(self) -> str:
+        return "\n".join(part if isinstance(part, str) else part.text() for part in self._parts())
+
+    def _repr_html_(self) -> str:
+        body = "".join(
+            f"<p>{html.escape(part)}</p>" if isinstance(part, str) else part.html()
+            for part in self._parts()
+        )
+        # Jupyter would typeset whatever lies between two dollar signs.
+        return f'<div class="tex2jax_ignore mathjax_ignore">{body}</div>'

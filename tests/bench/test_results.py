@@ -49,12 +49,12 @@ def test_version_1_of_the_json():
 def test_interleaving_cancels_a_drifting_clock(monkeypatch):
     slots = []
 
-    def slowing_gpu(work, calls, flush):
+    def slowing_gpu(work, calls, prepare):
         slots.append(work)
-        return work() * (1 + len(slots) / 10)
+        return [work() * (1 + len(slots) / 10)]
 
     monkeypatch.setattr(torch, "empty", lambda *_, **__: None)
-    monkeypatch.setattr(timing, "_median_ms", slowing_gpu)
+    monkeypatch.setattr(timing, "_gpu_ms", slowing_gpu)
     assert timing.compare(lambda: 2.0, lambda: 3.0).speedup == pytest.approx(1.5)
 
 

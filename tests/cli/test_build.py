@@ -53,8 +53,19 @@ def test_shapes_built_without_a_gpu_run_on_one(cache):
     sms = torch.cuda.get_device_properties().multi_processor_count
     build = ["build", "flux", "gpt2", "decode-1x32k", "concat", "--precision=auto", f"--sms={sms}"]
     run_python("-m", "vortex_kernels", *build, CUDA_VISIBLE_DEVICES="")
+    custom = [
+        "2,8,300,36",
+        "--causal",
+        "--kv-heads=2",
+        "--dtype=float16",
+        "--static",
+        f"--sms={sms}",
+    ]
+    run_python("-m", "vortex_kernels", "build", *custom, CUDA_VISIBLE_DEVICES="")
     script = """
-import vortex_kernels as vk
+import torch, vortex_kernels as vk
+q, k = (torch.randn(2, heads, 300, 36, device="cuda").half() for heads in (8, 2))
+assert vk.attention(q, k, k, causal=True, static=True).isfinite().all()
 from vortex_kernels.bench.shapes import ATTENTION, DECODE, concat_tensors
 for shape in (ATTENTION["flux"], ATTENTION["gpt2"], DECODE["decode-1x32k"]):
     assert vk.attention(*shape.tensors(), causal=shape.causal, precision="auto").isfinite().all()
@@ -70,6 +81,10 @@ vk.concat_mla_k(*concat_tensors(100))
         (["4k", "5k"], "no target is named '5k'"),
         (["4k", "--arch", "sm_80"], "accepted for attention (4k): sm_90a"),
         (["4k", "--arch", "../x"], "--arch is '../x'"),
+        (["1,8,0,64"], "no target is named '1,8,0,64'"),
+        (["1,8,100,64", "--kv-heads=3"], "3 K/V heads do not divide"),
+        (["1,8,100,64", "--query-len=0"], "--query-len is 0"),
+        (["1,8,100,264"], "head dim 264"),
         (["4k", "--sms", "0"], "--sms is 0"),
         (["4k", "-DTILE_ROWS=64"], "are for .cu files"),
         (["k.cu", "-DN"], "N the value ''"),

@@ -53,11 +53,17 @@ def test_a_long_compile_is_stopped(endless, cache, tmp_path, monkeypatch):
     assert build().exists()
 
 
-def test_an_interrupt_of_python_alone_ends_the_compiler(endless, cache, tmp_path):
-    builder = start_build(build_script(endless))
+@pytest.mark.parametrize("many", [False, True])
+def test_an_interrupt_of_python_alone_ends_the_compiler(endless, cache, tmp_path, many):
+    (tmp_path / "slow.cu").write_text(endless)
+    batch = (
+        "from vortex_kernels.cli import main; print(main(['build', 'slow.cu', '-DVALUE=1,2,3']))"
+    )
+    builder = start_build(batch if many else build_script(endless))
     eventually(lambda: "cc1plus" in compilers(tmp_path))
     builder.send_signal(signal.SIGINT)  # As a notebook does, and unlike Ctrl-C.
-    assert "KeyboardInterrupt" in builder.communicate(timeout=60)[1]
+    out, err = builder.communicate(timeout=60)
+    assert out == "130\n" if many else "KeyboardInterrupt" in err
     eventually(lambda: not compilers(tmp_path))
 
 

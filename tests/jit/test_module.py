@@ -4,6 +4,7 @@ import math
 
 import pytest
 import torch
+from torch._subclasses import FakeTensorMode
 
 import vortex_kernels as vk
 
@@ -72,7 +73,8 @@ def module():
 
 def test_only_plain_definitions_are_entry_points(module):
     expected = {"scale", "add", "reverse", "scale_all", "show", "count", "takes_struct", "either"}
-    assert set(dir(module)) == expected
+    public = {name for name in dir(module) if not name.startswith("_")}
+    assert public == expected | {"template", "constants", "resources", "ptx", "sass"}
     with pytest.raises(AttributeError, match=r"no entry point is named templated.*scale"):
         module.templated()
 
@@ -105,6 +107,9 @@ BAD_CALLS = {
     r"grid is \(1, 65536\)": lambda m: m.scale(X, X, 1, 1, grid=(1, 65536), block=32),
     "at most 1024 threads": lambda m: m.scale(X, X, 1, 1, grid=1, block=(64, 32)),
     "out has 1 axes; accepted: 2": lambda m: m.add(torch.zeros(3), None, **GEOMETRY),
+    "shared_bytes is -1": lambda m: m.scale(X, X, 1, 1, **GEOMETRY, shared_bytes=-1),
+    "out is a FakeTensor": lambda m: m.scale(FakeTensorMode().from_tensor(X), X, 1, 1, **GEOMETRY),
+    "x is sparse": lambda m: m.scale(X, X.to_sparse(), 1, 1, **GEOMETRY),
     "takes no grid": lambda m: m.count(grid=1),
     "a is 128; accepted: an integer from -128 to 127": lambda m: m.show(128, 0, 0, 0, True),
     "b is -1": lambda m: m.show(0, -1, 0, 0, True),
@@ -156,6 +161,36 @@ def test_shared_memory_past_the_default_limit(module):
 @pytest.mark.gpu
 def test_a_failed_launch_raises_here_and_not_in_torch(module):
     out = torch.zeros(2, 2, device="cuda")
-    with pytest.raises(RuntimeError, match="add failed with CUDA error"):
-        module.add(out, None, grid=1, block=128)
-    assert (out + 1).sum().item() == 4
+    with pytest.raises(
+        vk.UnsupportedInput, match="block has 128 threads; accepted for add: up to 64"
+    ):
+        module.add(out, None, grid=1, block=(64, 2))
+    limit = torch.cuda.get_device_properties().shared_memory_per_block_optin
+    with pytest.raises(vk.UnsupportedInput, match=f"shared_bytes is {limit + 1:,}; .* {limit:,}"):
+        module.add(out, None, grid=1, block=64, shared_bytes=limit + 1)
+    module.add(out, None, grid=(1, 2), block=64, shared_bytes=limit)
+    assert (out + 1).sum().item() == 8
+
+
+@pytest.mark.gpu
+def test_tensors_on_two_devices(module):
+    with pytest.raises(vk.UnsupportedInput, match="x is on cpu"):
+        module.scale(X.cuda(), X, 1, 1, **GEOMETRY)
+
+
+@pytest.mark.gpu
+def test_autograd_learns_of_a_write_and_not_of_a_read(module):
+    out, x = X.cuda(), X.cuda()
+    module.scale(out, x, 1, 1, **GEOMETRY)
+    assert (out._version, x._version) == (1, 0)
+
+
+@pytest.mark.gpu
+def test_a_plain_call_under_torch_compile(module):
+    def double(x):
+        out = torch.empty_like(x)
+        module.scale(out, x + 1, 2.0, len(x), grid=1, block=256)
+        return out - 2
+
+    x = torch.arange(50, device="cuda").bfloat16()
+    assert torch.equal(torch.compile(double, backend="eager")(x), 2 * x)

@@ -107,4 +107,12 @@ GROUPS: dict[str, dict[str, Case]] = {
         "warm-concat": functools.partial(startup.warm_load, "concat"),
         "warm-attention": functools.partial(startup.warm_load, "attention"),
     },
+    "toolkit": {
+        **{
+            f"{stage}-{peer}": functools.partial(startup.against_peer, stage, peer)
+            for peer in startup.PEERS
+            for stage in ("cold", "warm", "call")
+        },
+        "autotune-16": startup.sixteen_candidates,
+    },
 }

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from typing import Any
 
 from vortex_kernels.bench.shapes import ATTENTION
+from vortex_kernels.timing import duration
 
 FORMAT_VERSION = 1
 
@@ -36,12 +37,6 @@ class Ceilings:
 
 
 HEADER = f"{'case':<18}{'ours':>11}{'rate':>15}{'of ceiling':>12}{'speedup':>9}  baseline"
-
-
-def duration(ms: float) -> str:
-    if ms < 1:
-        return f"{ms * 1e3:.1f} us"
-    return f"{ms:.2f} ms" if ms < 1000 else f"{ms / 1e3:.2f} s"
 
 
 def row(result: Result) -> str:

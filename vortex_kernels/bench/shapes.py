@@ -34,9 +34,11 @@ class AttentionShape:
             (self.batch, self.kv_heads, self.length, self.value_dim or self.head_dim),
         ]
 
-    def tensors(self, device: str = "cuda") -> list[torch.Tensor]:
-        """Random normal bf16 q, k and v."""
-        return [torch.randn(size, dtype=torch.bfloat16, device=device) for size in self.sizes]
+    def tensors(
+        self, device: str = "cuda", dtype: torch.dtype = torch.bfloat16
+    ) -> list[torch.Tensor]:
+        """Random normal q, k and v."""
+        return [torch.randn(size, dtype=dtype, device=device) for size in self.sizes]
 
 
 ATTENTION = {

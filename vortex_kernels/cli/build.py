@@ -3,35 +3,30 @@
 from __future__ import annotations
 
 import argparse
-import contextlib
 import itertools
 from collections.abc import Iterator
 
 import torch
 
-from vortex_kernels.bench.shapes import ATTENTION, DECODE, concat_tensors
+from vortex_kernels.bench.shapes import AttentionShape, concat_tensors
+from vortex_kernels.cli import shapes
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.jit import Template, batch, target
-from vortex_kernels.jit.constants import Constant
-from vortex_kernels.jit.dtypes import C_TYPES
+from vortex_kernels.jit.constants import Constant, from_text
+from vortex_kernels.jit.tuning import records
+from vortex_kernels.ops.attention import tuned
 from vortex_kernels.ops.attention.inputs import Inputs, check
-from vortex_kernels.ops.attention.merge import MERGE_SOURCE, merge_constants
 from vortex_kernels.ops.attention.options import Options
-from vortex_kernels.ops.attention.specialisation import H100_MULTIPROCESSORS, plan_launches
+from vortex_kernels.ops.attention.specialisation import H100_MULTIPROCESSORS, builds, plan_launches
 from vortex_kernels.ops.mla.concat import CONCAT_SOURCE, concat_constants
 from vortex_kernels.ops.plans import shipped_template
 
-_SHAPES = ATTENTION | DECODE
-_WORDS: dict[str, Constant] = {
-    "true": True,
-    "false": False,
-    **{str(dtype).removeprefix("torch."): dtype for dtype in C_TYPES},
-}
+_ACCEPTED = f"a .cu file, concat, {shapes.ACCEPTED}"
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
     add = parser.add_argument
-    add("targets", nargs="+", metavar="TARGET", help=f"a .cu file, concat, {', '.join(_SHAPES)}")
+    add("targets", nargs="+", metavar="TARGET", help=_ACCEPTED)
     add("--arch", action="append", help="such as sm_90a; may be repeated (default: this GPU's)")
 
     add = parser.add_argument_group("for .cu files; each may be repeated").add_argument
@@ -42,9 +37,9 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         "--flag", dest="flags", action="append", default=[], help="for nvcc, as in --flag=-lineinfo"
     )
 
-    add = parser.add_argument_group("for attention shapes").add_argument
-    add("--precision", choices=("exact", "int8", "auto"), default="exact")
-    add("--dtype", choices=("bfloat16", "float16"), default="bfloat16")
+    group = parser.add_argument_group("for attention shapes")
+    shapes.add_arguments(group)
+    add = group.add_argument
     add("--static", action="store_true", help="bake the lengths in, as ModelNew does")
     add("--sms", type=int, default=H100_MULTIPROCESSORS, help="of the GPU (default: %(default)s)")
 
@@ -59,43 +54,41 @@ def run(options: argparse.Namespace) -> int:
     if not has_file and (options.constants or options.include_dirs or options.flags):
         raise UnsupportedInput("-D, -I and --flag are for .cu files, and no target is one")
     wanted = [
-        batch.Request(template, arch, constants)
+        request
         for name in options.targets
         for arch in arches
-        for template, constants in _kernels(name, arch, options)
+        for request in _requests(name, arch, options)
     ]
     print(*dict.fromkeys(batch.build_all(wanted)), sep="\n")
     return 0
 
 
-def _kernels(
-    name: str, arch: str, options: argparse.Namespace
-) -> Iterator[tuple[Template, dict[str, Constant]]]:
+def _requests(name: str, arch: str, options: argparse.Namespace) -> Iterator[batch.Request]:
     if name.endswith(".cu"):
         template = Template.from_file(name, include_dirs=options.include_dirs, flags=options.flags)
         space = _parse_constants(options.constants)
         for values in itertools.product(*space.values()):
-            yield template, dict(zip(space, values, strict=True))
+            yield batch.Request(template, arch, dict(zip(space, values, strict=True)))
     elif name == "concat":
-        yield shipped_template(CONCAT_SOURCE), concat_constants(*concat_tensors(2, "cpu"))
-    elif name not in _SHAPES:
-        raise UnsupportedInput(
-            f"no target is named {name!r}; accepted: a .cu file, concat, {', '.join(_SHAPES)}"
-        )
+        constants = concat_constants(*concat_tensors(2, "cpu"))
+        yield batch.Request(shipped_template(CONCAT_SOURCE), arch, constants)
+    elif (shape := shapes.parse(name, options)) is None:
+        raise UnsupportedInput(f"no target is named {name!r}; accepted: {_ACCEPTED}")
     elif arch != "sm_90a":
         raise UnsupportedInput(f"--arch is {arch}; accepted for attention ({name}): sm_90a")
     else:
-        shape, dtype = _SHAPES[name], getattr(torch, options.dtype)
-        inputs = Inputs(*(torch.empty((), dtype=dtype).expand(size) for size in shape.sizes))
-        right = 0 if shape.causal else None
-        chosen = Options(1.0, right=right, static=options.static, precision=options.precision)
-        for _, kernel in plan_launches(inputs, check(inputs, None), chosen, options.sms):
-            yield shipped_template(kernel.source), kernel.constants
-            if kernel.splits > 1:
-                yield (
-                    shipped_template(MERGE_SOURCE),
-                    merge_constants(dtype, torch.float32, True, True),
-                )
+        yield from _attention(shape, options)
+
+
+def _attention(shape: AttentionShape, options: argparse.Namespace) -> Iterator[batch.Request]:
+    """With the table's tiles, and with those that the cache holds as tuned for any GPU."""
+    element = torch.empty((), dtype=getattr(torch, options.dtype))
+    inputs = Inputs(*(element.expand(*size[:3], size[3] + -size[3] % 8) for size in shape.sizes))
+    right = 0 if shape.causal else None
+    chosen = Options(1.0, right=right, static=options.static, precision=options.precision)
+    problem = inputs, check(inputs, None), chosen, options.sms
+    for choice in {None, *(tuned.recall(gpu, *problem) for gpu in records.known_gpus())}:
+        yield from builds(plan_launches(*problem, choice))
 
 
 def _parse_constants(definitions: list[str]) -> dict[str, list[Constant]]:
@@ -104,17 +97,5 @@ def _parse_constants(definitions: list[str]) -> dict[str, list[Constant]]:
         name, _, values = definition.partition("=")
         if name in space:
             raise UnsupportedInput(f"-D gives {name} twice; list its values with commas")
-        space[name] = [_parse_value(name, text) for text in values.split(",")]
+        space[name] = [from_text(name, text) for text in values.split(",")]
     return space
-
-
-def _parse_value(name: str, text: str) -> Constant:
-    if (word := _WORDS.get(text.lower().removeprefix("torch."))) is not None:
-        return word
-    for number in (int, float):
-        with contextlib.suppress(ValueError):
-            return number(text)
-    raise UnsupportedInput(
-        f"-D gives {name} the value {text!r}; accepted: a number, true, false, or a dtype such as "
-        "bfloat16"
-    )

@@ -11,7 +11,6 @@ import torch
 
 from vortex_kernels import timing
 from vortex_kernels.bench import baselines
-from vortex_kernels.bench.results import duration
 from vortex_kernels.bench.shapes import ATTENTION, AttentionShape, concat_tensors
 from vortex_kernels.errors import WrongResult
 from vortex_kernels.integrations.model_new import ModelNew
@@ -114,7 +113,7 @@ def _show_first_and_second(noun: str, work: Callable[[], object]) -> None:
         work()
         if target.has_gpu():
             torch.cuda.synchronize()
-        elapsed = duration((time.perf_counter() - started) * 1e3)
+        elapsed = timing.duration((time.perf_counter() - started) * 1e3)
         how = "compiled" if len(cache.built) > before else "cache hit"
         _show(f"{label} {noun}", f"{elapsed} ({how})")
 

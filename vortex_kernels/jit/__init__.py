@@ -1,6 +1,7 @@
 """Turns CUDA templates into cached, callable modules. Knows no kernel by name."""
 
-from vortex_kernels.jit.module import Launch, Module
+from vortex_kernels.jit.function import Launch
+from vortex_kernels.jit.module import Module
 from vortex_kernels.jit.source import KERNELS_DIR
 from vortex_kernels.jit.template import Template
 

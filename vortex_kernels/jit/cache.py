@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import errno
 import functools
 import hashlib
@@ -31,6 +32,7 @@ built: list[Path] = []
 
 _stand_ins: dict[Path, tempfile.TemporaryDirectory[str]] = {}
 _stand_ins_lock = threading.Lock()
+_quiet = contextvars.ContextVar("quiet", default=False)
 
 
 def library_for(job: compiler.Job, description: str) -> Path:
@@ -67,6 +69,16 @@ def library_for(job: compiler.Job, description: str) -> Path:
             f"could not store {description} in {root}: {error}. "
             f"{remedy}, or set VORTEX_CACHE_DIR to another folder."
         ) from error
+
+
+@contextlib.contextmanager
+def quietly() -> Iterator[None]:
+    """Keeps this thread's compiles off stderr, for a caller that shows progress itself."""
+    token = _quiet.set(True)
+    try:
+        yield
+    finally:
+        _quiet.reset(token)
 
 
 def never_compile() -> bool:
@@ -143,7 +155,8 @@ def _build(
 ) -> Path:
     prefix = f"{_BUILD_PREFIX}{hashlib.sha256(bytes(slot.folder)).hexdigest()[:12]}-"
     store.remove_all(_abandoned_builds(prefix))
-    _say(f"compiling {description}")
+    if not _quiet.get():
+        _say(f"compiling {description}")
     started = time.perf_counter()
     log = slot.folder / store.FAILURE_LOG
     with tempfile.TemporaryDirectory(
@@ -163,7 +176,8 @@ def _build(
         library = slot.publish(build.library, toolkit.version, fingerprint, notes)
     log.unlink(missing_ok=True)
     built.append(library)
-    _say(f"compiled {job.name} in {time.perf_counter() - started:.1f} s")
+    if not _quiet.get():
+        _say(f"compiled {job.name} in {time.perf_counter() - started:.1f} s")
     return library
 
 

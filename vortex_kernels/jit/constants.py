@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import math
 import re
 import struct
@@ -15,6 +16,28 @@ from vortex_kernels.jit.dtypes import C_TYPES
 Constant = int | float | bool | torch.dtype
 
 _NAME = re.compile(r"[A-Z][A-Z0-9_]*")
+_WORDS: dict[str, Constant] = {
+    "true": True,
+    "false": False,
+    **{str(dtype).removeprefix("torch."): dtype for dtype in C_TYPES},
+}
+
+
+def label(constants: Mapping[str, Constant]) -> str:
+    return ", ".join(f"{name}={value}" for name, value in constants.items())
+
+
+def from_text(name: str, text: str) -> Constant:
+    """Reads a value as it is typed on a command line, or as `str` writes it."""
+    if (word := _WORDS.get(text.lower().removeprefix("torch."))) is not None:
+        return word
+    for number in (int, float):
+        with contextlib.suppress(ValueError):
+            return number(text)
+    raise UnsupportedInput(
+        f"cannot give {name} the value {text!r}; accepted: a number, true, false, or a dtype such "
+        "as bfloat16"
+    )
 
 
 def prelude(constants: Mapping[str, Constant]) -> str:

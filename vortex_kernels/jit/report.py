@@ -6,6 +6,8 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
+import torch
+
 from vortex_kernels.jit.store import REPORT
 
 
@@ -18,13 +20,23 @@ class Resources:
     static_shared_bytes: int
     spilled_bytes: int
 
+    @property
+    def name(self) -> str:
+        """As written in C++, without its parameters."""
+        declaration = torch._C._demangle(self.symbol).replace("(anonymous namespace)::", "")
+        return re.sub(r"\([^()]*\)$", "", declaration).removeprefix("void ")
+
 
 def read_report(library: Path) -> str:
-    return library.with_name(REPORT).read_text(encoding="utf-8")
+    return library.with_name(REPORT).read_text(encoding="utf-8", errors="replace")
 
 
 def resources(library: Path) -> list[Resources]:
-    """One record for each kernel in `library`."""
+    return parse(read_report(library))
+
+
+def parse(report: str) -> list[Resources]:
+    """One record for each kernel."""
     return [
         Resources(
             symbol=section.partition("'")[0],
@@ -32,7 +44,7 @@ def resources(library: Path) -> list[Resources]:
             static_shared_bytes=_number(r"(\d+) bytes smem", section),
             spilled_bytes=_number(r"(\d+) bytes spill stores", section),
         )
-        for section in read_report(library).split("Compiling entry function '")[1:]
+        for section in report.split("Compiling entry function '")[1:]
     ]
 
 

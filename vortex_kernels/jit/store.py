@@ -125,6 +125,7 @@ def _is_intact(entry: Path, expected: Mapping[str, object]) -> bool:
         if not isinstance(manifest, dict) or any(manifest.get(k) != v for k, v in expected.items()):
             return False
         binary = _retrying((entry / LIBRARY).read_bytes)
+        _retrying((entry / REPORT).stat)
     except (OSError, ValueError):
         return False
     refuse_if_world_writable(entry)

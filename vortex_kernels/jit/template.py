@@ -14,8 +14,8 @@ import torch
 from vortex_kernels.errors import CompileError, UnsupportedInput
 from vortex_kernels.jit import cache, target, toolchain
 from vortex_kernels.jit.compiler import Job
-from vortex_kernels.jit.constants import Constant, prelude
-from vortex_kernels.jit.module import Module
+from vortex_kernels.jit.constants import Constant, label, prelude
+from vortex_kernels.jit.module import Module, Origin
 from vortex_kernels.jit.source import Snapshot, check_size, clean_text
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
@@ -39,6 +39,7 @@ class Template:
         name: Labels messages and cache entries.
         include_dirs: More folders of headers. Editing a header that is used causes a rebuild.
         flags: More nvcc flags, one argument each.
+        allow_spills: Do not warn when a kernel spills registers.
     """
 
     def __init__(
@@ -48,6 +49,7 @@ class Template:
         *,
         include_dirs: Iterable[StrPath] = (),
         flags: Iterable[str] = (),
+        allow_spills: bool = False,
     ) -> None:
         if not isinstance(source, str):
             raise UnsupportedInput(
@@ -65,6 +67,7 @@ class Template:
         self._folder = Path.cwd()
         self._include_dirs = _checked_folders(include_dirs)
         self._flags = _checked_flags(flags)
+        self._allow_spills = allow_spills
         self._snapshot: Snapshot | None = None
         self._modules: dict[tuple[str, str, str], Module] = {}
         self._compiled_values: defaultdict[str, set[str]] | None = defaultdict(set)
@@ -77,6 +80,7 @@ class Template:
         *,
         include_dirs: Iterable[StrPath] = (),
         flags: Iterable[str] = (),
+        allow_spills: bool = False,
     ) -> Template:
         """A template that follows edits to the file. Quoted includes start at its folder."""
         file = Path(path).expanduser().absolute()
@@ -84,7 +88,7 @@ class Template:
             raise UnsupportedInput(f"path is {str(path)!r}, which is not a file")
         if name is None:
             name = re.sub(r"[^A-Za-z0-9_]", "_", file.stem)[:64]
-        template = cls("", name, include_dirs=include_dirs, flags=flags)
+        template = cls("", name, include_dirs=include_dirs, flags=flags, allow_spills=allow_spills)
         template._origin, template._folder = file, file.parent.resolve()
         return template
 
@@ -95,14 +99,7 @@ class Template:
 
         Each call checks whether the source files have changed. In a hot loop, keep the module.
         """
-        snapshot = self._current_snapshot()
-        arch = target.current_arch(device)
-        key = (snapshot.digest, arch, prelude(constants))
-        if (module := self._modules.get(key)) is None:
-            if toolchain.torch_cuda_major() is None:
-                raise CompileError(toolchain.CPU_ONLY_TORCH)
-            module = self._modules.setdefault(key, self._load(snapshot, arch, constants))
-        return module
+        return self._module(device, constants, warn=True)
 
     def build(self, arch: str | None = None, **constants: Constant) -> Path:
         """Compiles into the cache, with or without a GPU, and returns the shared library.
@@ -110,7 +107,7 @@ class Template:
         `arch` defaults to the current GPU's; with no GPU, to VORTEX_ARCH or else sm_90a.
         """
         arch = target.current_arch() if arch is None else target.checked_arch(arch)
-        return self._library(self._current_snapshot(), arch, constants)
+        return _library(self._job(self._current_snapshot(), arch, constants), constants)
 
     def __repr__(self) -> str:
         return f"<vortex_kernels.Template {self.name}>"
@@ -120,14 +117,33 @@ class Template:
             self._snapshot = Snapshot(self._origin, self._folder, self._include_dirs)
         return self._snapshot
 
-    def _load(self, snapshot: Snapshot, arch: str, constants: Mapping[str, Constant]) -> Module:
-        library = self._library(snapshot, arch, constants)
-        if library in cache.built:
-            self._warn_of_many_values(constants)
+    def _fingerprint(self) -> list[object]:
+        """What decides the code, apart from the constants and the target."""
+        return [self._current_snapshot().digest, self._flags]
+
+    def _module(
+        self, device: torch.device | str | int | None, constants: Mapping[str, Constant], warn: bool
+    ) -> Module:
+        snapshot = self._current_snapshot()
+        arch = target.current_arch(device)
+        key = (snapshot.digest, arch, prelude(constants))
+        if (module := self._modules.get(key)) is not None:
+            return module
+        if toolchain.torch_cuda_major() is None:
+            raise CompileError(toolchain.CPU_ONLY_TORCH)
+        job = self._job(snapshot, arch, constants)
+        index = target.device_index(device) if target.has_gpu() else None
+        origin = Origin(self, dict(constants), job, index)
+        library = _library(job, constants)
         try:
-            return Module(library, snapshot.entry_points, arch)
+            module = Module(library, origin)
         except CompileError:  # A prune may have come between finding it and loading it.
-            return Module(self._library(snapshot, arch, constants), snapshot.entry_points, arch)
+            module = Module(_library(job, constants), origin)
+        if warn and library in cache.built:
+            self._warn_of_many_values(constants)
+        if warn and not self._allow_spills:
+            _warn_of_spills(module)
+        return self._modules.setdefault(key, module)
 
     def _warn_of_many_values(self, constants: Mapping[str, Constant]) -> None:
         if (seen := self._compiled_values) is None:
@@ -144,12 +160,27 @@ class Template:
                 )
                 return
 
-    def _library(self, snapshot: Snapshot, arch: str, constants: Mapping[str, Constant]) -> Path:
+    def _job(self, snapshot: Snapshot, arch: str, constants: Mapping[str, Constant]) -> Job:
         shown_as = str(self._origin) if isinstance(self._origin, Path) else f"{self.name}.cu"
-        job = Job(self.name, shown_as, snapshot, snapshot.render(constants), arch, self._flags)
-        # Switches that are off would bury the rest in a kernel that has many.
-        values = ", ".join(f"{k}={v}" for k, v in constants.items() if v is not False)
-        return cache.library_for(job, f"{self.name}({values}) for {arch}")
+        return Job(self.name, shown_as, snapshot, snapshot.render(constants), arch, self._flags)
+
+
+def _library(job: Job, constants: Mapping[str, Constant]) -> Path:
+    # Switches that are off would bury the rest in a kernel that has many.
+    values = label({name: value for name, value in constants.items() if value is not False})
+    return cache.library_for(job, f"{job.name}({values}) for {job.arch}")
+
+
+def _warn_of_spills(module: Module) -> None:
+    for used in module._resources:
+        if used.spilled_bytes:
+            warnings.warn(
+                f"{used.name} in {module._title()} spills {used.spilled_bytes} bytes from its "
+                f"{used.registers} registers to memory, which is slow. Keep less live at once, "
+                "loosen __launch_bounds__, or give the template allow_spills=True.",
+                RuntimeWarning,
+                stacklevel=4,
+            )
 
 
 def _checked_folders(include_dirs: Iterable[StrPath]) -> tuple[Path, ...]:

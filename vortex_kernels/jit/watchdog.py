@@ -7,10 +7,12 @@ processes are known by their working folder, which is private to the build.
 from __future__ import annotations
 
 import contextlib
+import contextvars
 import math
 import os
 import signal
 import threading
+import time
 from collections.abc import Iterator
 from pathlib import Path
 
@@ -18,6 +20,9 @@ from vortex_kernels.errors import UnsupportedInput
 
 SETTING = "VORTEX_COMPILE_TIMEOUT"
 _DEFAULT_SECONDS = 600
+_POLL_SECONDS = 0.05
+
+_stop: contextvars.ContextVar[threading.Event | None] = contextvars.ContextVar("stop", default=None)
 
 
 def time_limit() -> float:
@@ -28,20 +33,31 @@ def time_limit() -> float:
         seconds = math.nan
     if not seconds > 0:
         raise UnsupportedInput(f"{SETTING} is {text!r}; accepted: a number of seconds above 0")
-    return min(seconds, threading.TIMEOUT_MAX)
+    return seconds
+
+
+@contextlib.contextmanager
+def until(stop: threading.Event) -> Iterator[None]:
+    """Lets another thread end this one's builds. Only the main thread hears of an interrupt."""
+    token = _stop.set(stop)
+    try:
+        yield
+    finally:
+        _stop.reset(token)
 
 
 @contextlib.contextmanager
 def watching(folder: Path, seconds: float) -> Iterator[threading.Event]:
     """Yields an event that is set if the time ran out."""
     ended, expired = threading.Event(), threading.Event()
+    deadline, stop = time.monotonic() + seconds, _stop.get()
 
     def watch() -> None:
-        pause = seconds
-        while not ended.wait(pause):
-            expired.set()
-            _kill_processes_in(folder)
-            pause = 0.05  # The next one may not have started yet.
+        while not ended.wait(_POLL_SECONDS):  # After a kill, the next process may still start.
+            if time.monotonic() > deadline:
+                expired.set()
+            if expired.is_set() or (stop and stop.is_set()):
+                _kill_processes_in(folder)
 
     thread = threading.Thread(target=watch, name="vortex-build-watchdog", daemon=True)
     thread.start()

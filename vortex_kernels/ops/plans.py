@@ -47,7 +47,8 @@ def remember(plans: dict[Hashable, _Plan], key: Hashable, plan: _Plan) -> _Plan:
 @functools.cache
 def shipped_template(path: str) -> Template:
     """The template at `path` under kernels_cu."""
-    return Template.from_file(KERNELS_DIR / path, name=path.removesuffix(".cu").replace("/", "_"))
+    name = path.removesuffix(".cu").replace("/", "_")
+    return Template.from_file(KERNELS_DIR / path, name, allow_spills=True)  # Tests bound them.
 
 
 @functools.cache

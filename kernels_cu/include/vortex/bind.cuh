@@ -4,7 +4,8 @@
 // Python can check a call. vortex_call_N takes two arrays of 64-bit words:
 // - fixed: device, grid[3], block[3], shared bytes, then the scalars and views' sizes and strides
 // - live: stream, then each tensor's address
-// The Python half is vortex_kernels/jit/parameters.py.
+// A kernel also exports vortex_fit_N, which reports how it fits a GPU.
+// The Python half is vortex_kernels/jit/function.py and parameters.py.
 #pragma once
 
 #include <cstring>
@@ -127,6 +128,28 @@ cudaError_t on_device(int device, const Call& call) {
   return status != cudaSuccess ? status : unreported;
 }
 
+struct Fit {
+  int max_threads;
+  int max_shared_bytes;  // dynamic
+  int resident_blocks;   // on one SM, for the launch that was asked about; 0 if it is past a limit
+};
+
+template <auto Kernel>
+cudaError_t fit(int device, int threads, int shared_bytes, Fit* out) {
+  return on_device(device, [&] {
+    cudaFuncAttributes kernel;
+    int shared_limit;
+    VORTEX_TRY(cudaFuncGetAttributes(&kernel, Kernel));
+    VORTEX_TRY(
+        cudaDeviceGetAttribute(&shared_limit, cudaDevAttrMaxSharedMemoryPerBlockOptin, device));
+    *out = {kernel.maxThreadsPerBlock, shared_limit - static_cast<int>(kernel.sharedSizeBytes), 0};
+    if (threads > out->max_threads || shared_bytes > out->max_shared_bytes) return cudaSuccess;
+    VORTEX_TRY(allow_shared_memory<Kernel>(shared_bytes));
+    return cudaOccupancyMaxActiveBlocksPerMultiprocessor(&out->resident_blocks, Kernel, threads,
+                                                         shared_bytes);
+  });
+}
+
 template <auto Function, bool IsKernel, typename... Types>
 struct Binding {
   static int describe(Description* out) {
@@ -196,7 +219,12 @@ auto bind_host(Result (*)(Types...)) {
   VORTEX_EXPORT int vortex_call_##index(const int64_t* fixed, const int64_t* live) { \
     return decltype(__VA_ARGS__)::call(fixed, live);                                 \
   }
-#define VORTEX_BIND_KERNEL(index, name) VORTEX_BIND(index, vortex::bind::bind_kernel<name>(name))
+#define VORTEX_BIND_KERNEL(index, name)                                           \
+  VORTEX_BIND(index, vortex::bind::bind_kernel<name>(name))                       \
+  VORTEX_EXPORT int vortex_fit_##index(int device, int threads, int shared_bytes, \
+                                       vortex::bind::Fit* out) {                  \
+    return vortex::bind::fit<name>(device, threads, shared_bytes, out);           \
+  }
 #define VORTEX_BIND_HOST(index, name) VORTEX_BIND(index, vortex::bind::bind_host<name>(name))
 
 VORTEX_EXPORT const char* vortex_error_text(int status) {

@@ -2,5 +2,6 @@
 
 from vortex_kernels.ops.attention.api import attention, attention_varlen, mla_attention
 from vortex_kernels.ops.attention.merge import merge_attention
+from vortex_kernels.ops.attention.tune import tune_attention
 
-__all__ = ["attention", "attention_varlen", "merge_attention", "mla_attention"]
+__all__ = ["attention", "attention_varlen", "merge_attention", "mla_attention", "tune_attention"]

@@ -35,6 +35,10 @@ def run(inputs: Inputs, given: tuple[Any, ...], max_lengths: MaxLengths) -> Resu
     return plan(inputs)
 
 
+def forget_plans() -> None:
+    _plans.clear()
+
+
 def _plan(inputs: Inputs, sizes: Sizes, options: Options) -> _Plan:
     q = inputs.q
     if options.static and inputs.query_starts is not None:

@@ -9,8 +9,9 @@ import torch
 
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.jit import target
-from vortex_kernels.jit.module import Launch, raw_stream
-from vortex_kernels.ops.attention import layout
+from vortex_kernels.jit.function import Launch, raw_stream
+from vortex_kernels.jit.tuning import records
+from vortex_kernels.ops.attention import layout, tuned
 from vortex_kernels.ops.attention.inputs import Inputs, Sizes
 from vortex_kernels.ops.attention.options import Options
 from vortex_kernels.ops.attention.passes import MaskSummary, Quantised, Split
@@ -19,6 +20,7 @@ from vortex_kernels.ops.attention.specialisation import (
     Specialisation,
     plan_launches,
 )
+from vortex_kernels.ops.attention.tiles import Choice
 from vortex_kernels.ops.buffers import Buffer
 from vortex_kernels.ops.plans import shipped_module
 
@@ -47,11 +49,16 @@ def check_supported(inputs: Inputs, sizes: Sizes) -> None:
 class HopperPlan:
     """The launches for one call signature. Its inputs are readable as they lie, and not empty."""
 
-    def __init__(self, inputs: Inputs, sizes: Sizes, options: Options) -> None:
+    def __init__(
+        self, inputs: Inputs, sizes: Sizes, options: Options, choice: Choice | None = None
+    ) -> None:
         q = inputs.q
         self._device = q.device
         multiprocessors = _multiprocessors(q.device)
-        launches = plan_launches(inputs, sizes, options, multiprocessors)
+        if choice is None:
+            gpu = records.gpu_model(q.device)
+            choice = tuned.recall(gpu, inputs, sizes, options, multiprocessors)
+        launches = plan_launches(inputs, sizes, options, multiprocessors, choice)
         chosen = launches[0][1]
         if chosen.units > _MAX_UNITS:
             raise UnsupportedInput(f"q makes {chosen.units} tiles; accepted: up to 2^30")
@@ -76,9 +83,8 @@ class HopperPlan:
         q, k, v = (_batched(tensor, 4) for tensor in inputs[:3])
         self._parts: list[_Part] = []
         for rows, chosen in launches:
-            own = slice(
-                rows.start, None if rows.stop == sizes.query_len else rows.stop
-            )  # Packed: all.
+            # Packed sequences have more rows than the longest of them.
+            own = slice(rows.start, None if rows.stop == sizes.query_len else rows.stop)
             own_out, own_lse = out[:, :, own], None if lse is None else lse[:, :, own]
             split = Split(own_out, own_lse, chosen.splits) if chosen.splits > 1 else None
             if split:

@@ -3,15 +3,19 @@
 from __future__ import annotations
 
 from dataclasses import dataclass, replace
+from typing import cast
 
 import torch
 
+from vortex_kernels.jit.batch import Request
 from vortex_kernels.jit.constants import Constant
 from vortex_kernels.ops.attention import auto, tiles
 from vortex_kernels.ops.attention.inputs import Inputs, Sizes
 from vortex_kernels.ops.attention.layout import compact_mask, has_aligned_rows
+from vortex_kernels.ops.attention.merge import MERGE_SOURCE, merge_constants
 from vortex_kernels.ops.attention.options import Options
-from vortex_kernels.ops.attention.tiles import Tiling
+from vortex_kernels.ops.attention.tiles import Choice, Tiling
+from vortex_kernels.ops.plans import shipped_template
 
 HOPPER_SOURCE = "attention/hopper.cu"
 INT8_SOURCE = "attention/int8.cu"
@@ -32,12 +36,16 @@ class Specialisation:
 
 
 def specialise(
-    inputs: Inputs, sizes: Sizes, options: Options, multiprocessors: int
+    inputs: Inputs,
+    sizes: Sizes,
+    options: Options,
+    multiprocessors: int,
+    choice: Choice | None = None,
 ) -> Specialisation:
     """For inputs that are checked, not empty, and readable as they lie."""
     packed = inputs.query_starts is not None
-    traits = _traits(inputs, sizes, options)
-    tiling, splits = tiles.choose(sizes, traits, multiprocessors)
+    traits = traits_of(inputs, sizes, options)
+    tiling, splits = choice or tiles.choose(sizes, traits, multiprocessors)
     units = tiles.tile_count(sizes, traits, tiling) * splits
     uneven = _is_uneven(inputs, options)
     read_once = sizes.query_len * sizes.heads <= tiling.rows * sizes.kv_heads
@@ -85,10 +93,16 @@ def specialise(
 
 
 def plan_launches(
-    inputs: Inputs, sizes: Sizes, options: Options, multiprocessors: int
+    inputs: Inputs,
+    sizes: Sizes,
+    options: Options,
+    multiprocessors: int,
+    choice: Choice | None = None,
 ) -> list[tuple[range, Specialisation]]:
     """The queries and the kernel of each. The exact kernel makes one, so as to need no memory."""
-    traits, first = _traits(inputs, sizes, options), sizes.query_len
+    traits, first = traits_of(inputs, sizes, options), sizes.query_len
+    if choice and choice != tiles.choose(sizes, traits, multiprocessors):
+        return [(range(first), specialise(inputs, sizes, options, multiprocessors, choice))]
     if traits.int8 and not _is_uneven(inputs, options):
         first = tiles.queries_in_full_waves(sizes, traits, multiprocessors)
     ranges = [range(first)]
@@ -102,13 +116,24 @@ def plan_launches(
     ]
 
 
+def builds(launches: list[tuple[range, Specialisation]]) -> list[Request]:
+    """Their kernels, and the one that merges split keys."""
+    wanted = []
+    for _, kernel in launches:
+        wanted.append((kernel.source, kernel.constants))
+        if kernel.splits > 1:
+            dtype = cast(torch.dtype, kernel.constants["T"])
+            wanted.append((MERGE_SOURCE, merge_constants(dtype, torch.float32, True, True)))
+    return [Request(shipped_template(source), "sm_90a", constants) for source, constants in wanted]
+
+
 def _is_uneven(inputs: Inputs, options: Options) -> bool:
     """Whether tiles may differ in their number of keys."""
     causes = options.left, options.right, inputs.query_starts, inputs.mask
     return any(cause is not None for cause in causes)
 
 
-def _traits(inputs: Inputs, sizes: Sizes, options: Options) -> tiles.Traits:
+def traits_of(inputs: Inputs, sizes: Sizes, options: Options) -> tiles.Traits:
     left, right = options.left, options.right
     keys = len(options.band(sizes.query_len, sizes.key_len))
     if left is not None and right is not None:

@@ -6,12 +6,17 @@ Each distinct answer is a separate compile, so lengths only choose between a few
 from __future__ import annotations
 
 import functools
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import NamedTuple
 
 from vortex_kernels.ops.attention.inputs import Sizes
 from vortex_kernels.ops.attention.quantisation import BLOCK_KEYS
 
 MAX_SHARED_BYTES = 227 * 1024
+# A thread holds `value_dim / 2 + keys / 2` accumulators, and `keys / 4` more with overlap. Past
+# these it spills.
+_ACCUMULATORS_BY_ROWS = {64: 208, 128: 208, 192: 128, 256: 80}
 
 # The cost model counts scores, at the speed of the tallest tile. Shorter tiles have fewer
 # warpgroups to hide each other's softmax.
@@ -69,14 +74,58 @@ class Traits:
     int8: bool = False
 
 
+class Choice(NamedTuple):
+    tiling: Tiling
+    splits: int  # into how many parts each tile's keys are split
+
+
 def ceil_div(value: int, divisor: int) -> int:
     return -(-value // divisor)
 
 
-def choose(sizes: Sizes, traits: Traits, multiprocessors: int) -> tuple[Tiling, int]:
-    """The tiling, and into how many parts each tile's keys are split."""
-    _, tiling, splits = _cheapest(sizes, traits, multiprocessors)
-    return replace(tiling, staged_output=False) if splits > 1 else tiling, splits
+def choose(sizes: Sizes, traits: Traits, multiprocessors: int) -> Choice:
+    return _choice(*_cheapest(sizes, traits, multiprocessors)[1:])
+
+
+def alternatives(sizes: Sizes, traits: Traits, multiprocessors: int) -> list[Choice]:
+    """What is worth timing for one problem. The table's own choice comes first."""
+    usual = choose(sizes, traits, multiprocessors)
+    widths, packed_heads = (sizes.head_dim, sizes.value_dim), usual.tiling.packed_heads
+    if traits.int8:
+        tilings = list(int8_table(*widths, packed_heads, traits.extra_registers))
+    else:
+        tilings = [
+            fitted
+            for shape in _shapes(sizes.value_dim, traits.extra_registers)
+            # A tile with a whole warpgroup past the last query only wastes time.
+            if shape.rows - 64 < sizes.query_len * packed_heads
+            if (fitted := _fitted(replace(shape, packed_heads=packed_heads), *widths))
+        ]
+    others = (
+        _choice(tiling, splits)
+        for tiling in tilings
+        for splits in _splits(tile_count(sizes, traits, tiling), traits, multiprocessors)
+    )
+    return list(dict.fromkeys([usual, *others]))
+
+
+def _shapes(value_dim: int, extra_registers: bool) -> Iterator[Tiling]:
+    for rows, most in _ACCUMULATORS_BY_ROWS.items():
+        for keys in (64, 128) if extra_registers else (64, 96, 128):
+            held = value_dim // 2 + keys // 2
+            for take_turns in (False, True)[: rows // 64] if held <= most else ():
+                yield Tiling(rows, keys, overlap=held + keys // 4 <= most, take_turns=take_turns)
+
+
+def _choice(tiling: Tiling, splits: int) -> Choice:
+    return Choice(replace(tiling, staged_output=False) if splits > 1 else tiling, splits)
+
+
+def _splits(tiles: int, traits: Traits, multiprocessors: int) -> list[int]:
+    # This bound on tiles * splits also bounds the memory for partial results.
+    to_fill = [waves * multiprocessors // tiles for waves in (1, 2, 3)]
+    most = traits.band_keys // _FEWEST_KEYS_IN_A_SPLIT
+    return sorted({1, *(max(1, min(n, most)) for n in to_fill)})
 
 
 def queries_in_full_waves(sizes: Sizes, traits: Traits, multiprocessors: int) -> int:
@@ -107,10 +156,7 @@ def _cheapest(sizes: Sizes, traits: Traits, multiprocessors: int) -> tuple[float
     best: tuple[float, Tiling, int] | None = None
     for tiling in tilings:
         tiles = tile_count(sizes, traits, tiling)
-        # This bound on tiles * splits also bounds the memory for partial results.
-        to_fill = [waves * multiprocessors // tiles for waves in (1, 2, 3)]
-        most = traits.band_keys // _FEWEST_KEYS_IN_A_SPLIT
-        for splits in sorted({1, *(max(1, min(n, most)) for n in to_fill)}):
+        for splits in _splits(tiles, traits, multiprocessors):
             cost = _cost(tiling, tiles, splits, traits, multiprocessors)
             if best is None or cost < best[0]:
                 best = cost, tiling, splits
@@ -122,11 +168,7 @@ def _cheapest(sizes: Sizes, traits: Traits, multiprocessors: int) -> tuple[float
 def table(
     head_dim: int, value_dim: int, packed_heads: int, long_band: bool, extra_registers: bool
 ) -> tuple[Tiling, ...]:
-    """The tilings to choose from, tallest first.
-
-    A thread holds `value_dim / 2 + keys / 2` accumulators, and `keys / 4` more with overlap.
-    Without spilling, that can reach 80 at 256 rows, 128 at 192 rows and 208 at 128 rows.
-    """
+    """The tilings to choose from, tallest first."""
     if extra_registers and value_dim <= 64:
         tall = Tiling(256, 64, overlap=False)
     elif extra_registers and value_dim <= 128:
@@ -197,6 +239,12 @@ def _cost(tiling: Tiling, tiles: int, splits: int, traits: Traits, multiprocesso
 
 
 def _with_buffers(shape: Tiling, head_dim: int, value_dim: int) -> Tiling:
+    fitted = _fitted(shape, head_dim, value_dim)
+    assert fitted is not None
+    return fitted
+
+
+def _fitted(shape: Tiling, head_dim: int, value_dim: int) -> Tiling | None:
     """Spends the shared memory. A staged output gains more than a third stage does."""
     deepest = 2 if shape.rows == 64 else 4  # Decoding is slower with more loads in flight.
     options = (
@@ -204,7 +252,8 @@ def _with_buffers(shape: Tiling, head_dim: int, value_dim: int) -> Tiling:
         for staged in ((True, False) if shape.packed_heads == 1 else (False,))
         for stages, query_stages in ((4, 2), (3, 2), (3, 1), (2, 1))
     )
-    return next(o for o in options if o.shared_bytes(head_dim, value_dim) <= MAX_SHARED_BYTES)
+    fitting = (o for o in options if o.shared_bytes(head_dim, value_dim) <= MAX_SHARED_BYTES)
+    return next(fitting, None)
 
 
 def panel_columns(columns: int) -> int:

@@ -1,0 +1,152 @@
+import itertools
+from pathlib import Path
+
+import pytest
+import torch
+
+import vortex_kernels as vk
+from tests.ops.attention.oracle import assert_matches, check, exact, random_qkv
+from vortex_kernels.cli import main
+from vortex_kernels.jit.tuning import records
+from vortex_kernels.jit.tuning.results import Trial, Tuning
+from vortex_kernels.ops.attention import dispatch, hopper, tiles, tuned
+from vortex_kernels.ops.attention.inputs import Inputs, Sizes
+from vortex_kernels.ops.attention.inputs import check as sizes_of
+from vortex_kernels.ops.attention.options import Options
+from vortex_kernels.ops.attention.specialisation import traits_of
+from vortex_kernels.timing import Time
+
+pytestmark = pytest.mark.usefixtures("tuning_folder")
+
+UNUSUAL = {"TILE_ROWS": 128, "TILE_KEYS": 96, "OVERLAP": True, "TAKE_TURNS": True, "SPLITS": 1}
+KEY = (
+    "exact bfloat16 batch=2 heads=4 kv_heads=4 query_len=200 key_len=200 head_dim=64 value_dim=64 "
+    "right=0"
+)
+
+
+@pytest.fixture(autouse=True)
+def fresh_plans(monkeypatch):
+    monkeypatch.setattr(dispatch, "_plans", {})
+
+
+def store(gpu, constants):
+    trials = (Trial(constants, Time(1, 1, 1)),)
+    records.remember(KEY, Tuning("attention", KEY, gpu, constants, trials, True))
+
+
+def recall(gpu="GPU", mask=None, queries=200, **options):
+    inputs = Inputs(*random_qkv("cpu", queries=queries), mask)
+    options = Options(0.1, **{"right": 0} | options)
+    choice = tuned.recall(gpu, inputs, sizes_of(inputs, None), options, 132)
+    return choice and tuned.constants(choice)
+
+
+def test_a_result_serves_its_own_problem_only():
+    store("GPU", UNUSUAL)
+    assert recall() == recall(static=True, top_left=True, return_lse=True) == UNUSUAL
+    mask = torch.ones(200, dtype=torch.bool)
+    for other in (
+        *({"gpu": "other"}, {"queries": 201}, {"right": None}, {"left": 5}, {"mask": mask}),
+        *({"softcap": 1.0}, {"precision": "int8"}),
+    ):
+        assert recall(**other) is None, other
+
+
+@pytest.mark.parametrize("edit", [{"TILE_ROWS": 100}, {"SPLITS": 10**6}, {"MASK": True}])
+def test_a_file_cannot_ask_for_tiles_that_were_never_offered(edit):
+    store("GPU", UNUSUAL | edit)
+    assert recall() is None
+
+
+def test_alternatives_are_distinct_fit_and_start_with_the_tables_choice():
+    dims, switch = range(8, 257, 24), (False, True)
+    for dim, value_dim, queries, extra, int8 in itertools.product(
+        dims, dims, (1, 4096), switch, switch
+    ):
+        sizes = Sizes(1, 8, 2, queries, 4096, dim, value_dim)
+        traits = tiles.Traits(4096, extra_registers=extra, int8=int8)
+        choices = tiles.alternatives(sizes, traits, 132)
+        assert choices[0] == tiles.choose(sizes, traits, 132)
+        assert len({str(tuned.constants(choice)) for choice in choices}) == len(choices) > 1
+        assert all(c.tiling.shared_bytes(dim, value_dim) <= 227 * 1024 for c in choices)
+
+
+def test_build_adds_the_tuned_kernel(capsys):
+    store("Some GPU", UNUSUAL)
+    assert main(["build", "2,4,200,64", "--causal", "--arch", "sm_90a"]) == 0
+    sources = [path.replace("module.so", "source.cu") for path in capsys.readouterr().out.split()]
+    assert sorted("TILE_KEYS = 96;" in Path(path).read_text() for path in sources) == [False, True]
+
+
+def test_refusals(capsys):
+    with pytest.raises(vk.UnsupportedInput, match="q is on cpu; accepted for tuning"):
+        vk.tune_attention(*random_qkv("cpu"))
+    assert main(["tune", "4k", "1,2,3"]) == 1
+    assert "'1,2,3' is not a shape" in capsys.readouterr().err
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The constants of each attention kernel that a plan has taken."""
+    taken, real = [], hopper.shipped_module
+    monkeypatch.setattr(
+        hopper, "shipped_module", lambda *where, **c: (taken.append(c), real(*where, **c))[1]
+    )
+    return taken
+
+
+@pytest.mark.hopper
+def test_attention_and_model_new_use_a_stored_result(launched):
+    store(torch.cuda.get_device_name(), UNUSUAL)
+    qkv = random_qkv("cuda")
+    check(*qkv, causal=True)
+    assert_matches(vk.ModelNew(causal=True)(*qkv), None, *qkv, causal=True)
+    assert {(c["TILE_ROWS"], c["TILE_KEYS"], c["TAKE_TURNS"]) for c in launched} == {
+        (128, 96, True)
+    }
+
+
+PROBLEMS = {
+    "causal": ({"queries": 500, "dim": 64}, {"causal": True}),
+    "masked": ({"queries": 300, "keys": 441, "dim": 128}, {"mask": True}),
+    "decode": ({"queries": 1, "keys": 5000, "kv_heads": 1, "dim": 128}, {}),
+    "int8": ({"queries": 500, "dim": 128}, {"causal": True, "precision": "int8"}),
+}
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("name", PROBLEMS)
+def test_every_alternative_is_right_and_the_winner_is_used(name, launched):
+    shape, given = PROBLEMS[name]
+    qkv = random_qkv("cuda", **shape)
+    if "mask" in given:
+        given = {"mask": torch.rand(300, 441, device="cuda") < 0.7}
+    vk.attention(*qkv, **given)  # Its plan must not outlive the tuning.
+    found = vk.tune_attention(*qkv, **given)
+    assert len(found.trials) > 1 and all(trial.time for trial in found.trials), found
+    launched.clear()
+    vk.attention(*qkv, **given)
+    shared = ("TILE_ROWS", "TILE_KEYS", "OVERLAP", "TAKE_TURNS")
+    assert [launched[0][n] for n in shared] == [found.constants[n] for n in shared]
+
+    inputs = Inputs(*qkv, given.get("mask"))
+    sizes, maths = sizes_of(inputs, None), {n: v for n, v in given.items() if n != "precision"}
+    right, precision = 0 if "causal" in given else None, given.get("precision", "exact")
+    options = Options(sizes.head_dim**-0.5, right=right, precision=precision)
+    for choice in tiles.alternatives(sizes, traits_of(inputs, sizes, options), 132):
+        out, _ = hopper.HopperPlan(inputs, sizes, options, choice)(inputs)
+        if precision == "exact":
+            assert_matches(out, None, *qkv, **maths)
+        else:
+            expected = exact(*qkv, **maths)[0]
+            assert (out - expected).norm() < 0.043 * expected.norm()
+
+
+@pytest.mark.hopper
+def test_the_command(capsys):
+    assert main(["tune", "2,4,5000,128", "--kv-heads=1", "--query-len=1"]) == 0
+    assert "winner" in capsys.readouterr().out
+    inputs = Inputs(*random_qkv("cuda", **PROBLEMS["decode"][0]))
+    gpu = torch.cuda.get_device_name()
+    assert tuned.recall(gpu, inputs, sizes_of(inputs, None), Options(1), 132)

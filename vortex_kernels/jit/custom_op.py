@@ -1,0 +1,85 @@
+"""Registers an entry point as a torch operator, with a schema made from its C++ signature."""
+
+from __future__ import annotations
+
+import functools
+import hashlib
+import re
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.jit.function import Dims, Function
+
+
+class CustomOp:
+    """Called as the entry point is. `op` is the operator, which takes `grid` and `block` as lists
+    after the other arguments, and then `shared_bytes`."""
+
+    def __init__(self, function: Function, op: Any) -> None:
+        self.op = op
+        self._function = function
+        self._is_kernel = function._is_kernel
+
+    def __call__(
+        self,
+        *arguments: Any,
+        grid: Dims | None = None,
+        block: Dims | None = None,
+        shared_bytes: int = 0,
+    ) -> None:
+        # The dispatcher costs more than the launch, so it is used only where something traces.
+        if not (torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()):
+            self._function(*arguments, grid=grid, block=block, shared_bytes=shared_bytes)
+        elif self._is_kernel:
+            self.op(*arguments, _as_list(grid), _as_list(block), shared_bytes)
+        else:
+            self.op(*arguments)
+
+    def __repr__(self) -> str:
+        return f"<custom op {self.op}: {self._function!r}>"
+
+    def __deepcopy__(self, memo: object) -> CustomOp:
+        return self
+
+
+@functools.cache
+def register(function: Function) -> CustomOp:
+    parameters = function._parameters
+    # A C++ name may be a Python keyword, and torch writes these names into Python code.
+    declared = [f"{p.schema_type(f'a{i}')} arg{i}" for i, p in enumerate(parameters)]
+    if function._is_kernel:
+        declared += ["SymInt[] grid", "SymInt[] block", "SymInt shared_bytes"]
+    if not function._written:
+        raise UnsupportedInput(
+            f"{function!r} writes no tensor, so torch.compile would remove it; "
+            "accepted: an entry point with a tensor parameter that is not const"
+        )
+
+    def run(*arguments: Any) -> None:
+        count = len(parameters)
+        function._run(arguments[:count], *arguments[count:] or (None, None, 0))
+
+    name = _name(function)
+    if not hasattr(torch.ops.vortex_kernels, name):  # Another template may have the same code.
+        torch.library.custom_op(
+            f"vortex_kernels::{name}",
+            run,
+            mutates_args=[f"arg{i}" for i in function._written],
+            schema=f"({', '.join(declared)}) -> ()",
+            tags=[torch.Tag.needs_exact_strides],
+        ).register_fake(lambda *arguments: None)
+    return CustomOp(function, getattr(torch.ops.vortex_kernels, name).default)
+
+
+def _name(function: Function) -> str:
+    """The same for the same code in any process, so that torch.compile's own cache can hit."""
+    cache_entry = Path(function._library._name).parents[1].name
+    digest = hashlib.sha256(f"{cache_entry}/{function._index}".encode()).hexdigest()
+    return f"{re.sub('[^A-Za-z0-9]+', '_', 'run_' + function.name)}_{digest[:16]}"
+
+
+def _as_list(dims: Any) -> list[Any]:
+    return list(dims) if isinstance(dims, (tuple, list)) else [dims]

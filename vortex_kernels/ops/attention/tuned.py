@@ -1,0 +1,53 @@
+"""Finds the tiles that `tune_attention` measured as best for a problem."""
+
+from __future__ import annotations
+
+from vortex_kernels.jit.constants import Constant
+from vortex_kernels.jit.tuning import records
+from vortex_kernels.ops.attention import tiles
+from vortex_kernels.ops.attention.inputs import Inputs, Sizes
+from vortex_kernels.ops.attention.layout import compact_mask
+from vortex_kernels.ops.attention.options import Options
+from vortex_kernels.ops.attention.specialisation import traits_of
+
+
+def recall(
+    gpu: str, inputs: Inputs, sizes: Sizes, options: Options, multiprocessors: int
+) -> tiles.Choice | None:
+    """The file only picks among today's alternatives, so it cannot ask for tiles that are wrong."""
+    if inputs.q.dim() != 4 or not records.has_any(gpu):
+        return None
+    if (tuning := records.recall(gpu, key(inputs, sizes, options))) is None:
+        return None
+    choices = tiles.alternatives(sizes, traits_of(inputs, sizes, options), multiprocessors)
+    return next((choice for choice in choices if constants(choice) == tuning.constants), None)
+
+
+def key(inputs: Inputs, sizes: Sizes, options: Options) -> str:
+    """Users' files hold this text, so it must not change."""
+    precision = "int8" if traits_of(inputs, sizes, options).int8 else "exact"
+    words = [precision, str(inputs.q.dtype).removeprefix("torch.")]
+    words += [f"{name}={size}" for name, size in sizes._asdict().items()]
+    bounds = {"left": options.left, "right": options.right}
+    words += [f"{name}={bound}" for name, bound in bounds.items() if bound is not None]
+    if options.top_left and sizes.query_len != sizes.key_len:
+        words.append("top_left")
+    if options.softcap is not None:
+        words.append("softcap")
+    if inputs.sinks is not None:
+        words.append("sinks")
+    if inputs.mask is not None:
+        mask = compact_mask(inputs.mask)
+        words.append(f"mask={str(mask.dtype).removeprefix('torch.')}{list(mask.shape)}")
+    return " ".join(words)
+
+
+def constants(choice: tiles.Choice) -> dict[str, Constant]:
+    """What tells the alternatives apart. The buffers follow from the shared memory that is left."""
+    return {
+        "TILE_ROWS": choice.tiling.rows,
+        "TILE_KEYS": choice.tiling.keys,
+        "OVERLAP": choice.tiling.overlap,
+        "TAKE_TURNS": choice.tiling.take_turns,
+        "SPLITS": choice.splits,
+    }
