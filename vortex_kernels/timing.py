@@ -122,6 +122,8 @@ def _cpu_ms(work: Work, calls: int, prepare: Work) -> list[float]:
         prepare()
         started = time.perf_counter()
         work()
+        if torch.cuda.is_initialized():  # Work on CPU inputs may still use a GPU.
+            torch.cuda.synchronize()
         times.append((time.perf_counter() - started) * 1e3)
     return times
 

@@ -48,6 +48,12 @@ def test_a_shape_brings_the_passes_that_it_needs(capsys):
     assert names == ["attention_hopper", "attention_merge", "mla_concat"]
 
 
+def test_lengths_1_to_300_make_a_handful_of_libraries(capsys):
+    shapes = [f"1,8,{length},64" for length in range(1, 301)]
+    assert main(["build", *shapes, "--causal", "--arch", "sm_90a"]) == 0
+    assert 1 <= len(capsys.readouterr().out.splitlines()) <= 6
+
+
 @pytest.mark.hopper
 def test_shapes_built_without_a_gpu_run_on_one(cache):
     sms = torch.cuda.get_device_properties().multi_processor_count

@@ -10,7 +10,7 @@ import sys
 import threading
 import time
 from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from concurrent.futures import FIRST_EXCEPTION, ThreadPoolExecutor, wait
 from pathlib import Path
 from typing import NamedTuple
 
@@ -22,6 +22,7 @@ from vortex_kernels.jit.template import Template
 _BYTES_PER_BUILD = 2**30
 _CGROUP = Path("/sys/fs/cgroup")
 _BAR_WIDTH = 24
+_REDRAW_SECONDS = 0.2
 
 
 class Request(NamedTuple):
@@ -57,10 +58,12 @@ def _build(requests: list[Request], keep_going: bool) -> list[Path | CompileErro
     pool, progress = ThreadPoolExecutor(workers()), _Progress(len(requests))
     try:
         futures = [pool.submit(build, request) for request in requests]
-        progress.show(0)
-        for done, future in enumerate(as_completed(futures), 1):
-            future.result()
-            progress.show(done)
+        pending = set(futures)
+        while pending:
+            done, pending = wait(pending, _REDRAW_SECONDS, FIRST_EXCEPTION)
+            for future in done:
+                future.result()
+            progress.show(len(futures) - len(pending))
         return [future.result() for future in futures]
     finally:
         stop.set()
@@ -90,7 +93,7 @@ def _read(path: Path) -> str:
 
 
 class _Progress:
-    """A bar on stderr. Where that is a log, only its last state is written."""
+    """A bar on stderr. A log gets only its last state, and cache hits alone draw none."""
 
     def __init__(self, total: int) -> None:
         self._total = total
@@ -99,6 +102,8 @@ class _Progress:
         self._line = ""
 
     def show(self, done: int) -> None:
+        if done == self._total and not self._line:
+            return
         bar = "#" * (_BAR_WIDTH * done // max(1, self._total))
         seconds = time.perf_counter() - self._started
         self._line = (
@@ -108,4 +113,5 @@ class _Progress:
             print(f"\r{self._line}", end="", file=sys.stderr, flush=True)
 
     def close(self) -> None:
-        print("" if self._live else self._line, file=sys.stderr, flush=True)
+        if self._line:
+            print("" if self._live else self._line, file=sys.stderr, flush=True)

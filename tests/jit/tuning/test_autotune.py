@@ -56,7 +56,7 @@ def tune(run, space=(1, 2), inputs=X, **options):
     return vk.autotune(HOST, {"VALUE": space}, run, inputs, **options)
 
 
-def test_the_fastest_right_candidate_wins(run, capfd):
+def test_the_fastest_right_candidate_wins(run, cache, capfd):
     found = tune(run, range(1, 7))
     assert (found.constants, found.time.median, echoed(found.module)) == ({"VALUE": 2}, 3, 2)
     assert [trial.constants["VALUE"] for trial in found.trials] == [2, 1, 3, 4, 5, 6]
