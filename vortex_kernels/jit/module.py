@@ -54,6 +54,7 @@ class Module(Displayed):
         vars(self).update(functions)
         self._functions = functions
         self._origin = origin
+        self._path = path
         self._resources = tuple(report.parse(ptxas))
 
     @functools.cached_property
@@ -107,7 +108,7 @@ class Module(Displayed):
         header = ("kernel", "registers", "static shared bytes", "spilled bytes", "occupancy")
         entry_points = "; ".join(map(repr, self._functions.values())) or "none"
         table = [Table(header, "<>>><", rows)] if rows else []
-        return [self._title(), *table, f"Entry points: {entry_points}"]
+        return [self._title(), *table, f"Entry points: {entry_points}", f"Library: {self._path}"]
 
     def _occupancy(self, kernel: str) -> str:
         function = self._functions.get(kernel.rpartition("::")[2])
