@@ -53,6 +53,20 @@ def test_a_result_serves_its_own_problem_only():
         assert recall(**other) is None, other
 
 
+def test_version_1_of_the_file_opens_whole_and_is_used(tuning_folder):
+    # Written by `vortex-kernels tune 4k` on an H100. Every later release must open it.
+    text = Path(__file__).with_name("tuning_v1.json").read_text()
+    tuning_folder.mkdir()
+    (tuning_folder / "NVIDIA-H100-80GB-HBM3.json").write_text(text)
+    gpu, options = "NVIDIA H100 80GB HBM3", Options(0.1)
+    inputs = Inputs(*torch.empty((), dtype=torch.bfloat16).expand(3, 4, 16, 4096, 128))
+    sizes = sizes_of(inputs, None)
+    found = records.recall(gpu, tuned.key(inputs, sizes, options))
+    assert len(found.trials) == 15 and all(trial.time for trial in found.trials)
+    assert (found.constants["TILE_ROWS"], found.constants["TILE_KEYS"]) == (192, 64)
+    assert tuned.constants(tuned.recall(gpu, inputs, sizes, options, 132)) == found.constants
+
+
 @pytest.mark.parametrize("edit", [{"TILE_ROWS": 100}, {"SPLITS": 10**6}, {"MASK": True}])
 def test_a_file_cannot_ask_for_tiles_that_were_never_offered(edit):
     store("GPU", UNUSUAL | edit)
