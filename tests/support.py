@@ -11,7 +11,7 @@ import torch
 ROOT = Path(__file__).resolve().parents[1]
 DEVICES = [
     pytest.param("cpu", id="reference"),
-    pytest.param("cuda", marks=pytest.mark.hopper, id="kernel"),
+    pytest.param("cuda", marks=pytest.mark.gpu, id="kernel"),
 ]
 
 

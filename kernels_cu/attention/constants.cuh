@@ -5,7 +5,7 @@
 #include <cuda_bf16.h>
 
 // The problem.
-using T = __nv_bfloat16;
+using T = __nv_bfloat16;        // or fp16; or, in the wide kernels, float
 constexpr int HEAD_DIM = 128;   // of Q and K; a multiple of 8
 constexpr int VALUE_DIM = 128;  // of V and the output; a multiple of 8
 constexpr int ROPE_DIM = 0;  // the last columns of K, where they lie apart and all heads share them
@@ -27,14 +27,22 @@ constexpr int MASK_RUN = 1;  // keys read at once: 2 or 1, or 0 where one value 
 constexpr int TILE_ROWS = 128;
 constexpr int TILE_KEYS = 128;
 constexpr int PACKED_HEADS = 1;  // query heads of one GQA group that share a tile
-constexpr bool SPLIT = false;  // a tile covers part of the keys, and writes an fp32 partial result
+constexpr bool SPLIT = false;   // a tile covers part of the keys, and writes an fp32 partial result
+constexpr bool OVERLAP = true;  // exponentials run under a product with V
 
 // The Hopper pipeline.
-constexpr int STAGES = 2;  // buffers for K, and as many for V
+constexpr int STAGES = 2;  // buffers for K, and as many for V; the wide kernels have one ring
 constexpr int QUERY_STAGES = 1;
-constexpr bool OVERLAP = true;         // a block's softmax runs under the previous block's P * V
 constexpr bool TAKE_TURNS = true;      // warpgroups start their products in a fixed order
 constexpr bool STAGED_OUTPUT = false;  // the output leaves through shared memory and TMA
 constexpr bool STREAMED_KEYS = false;  // K and V are read once, so L2 need not keep them
-constexpr int VALUE_CHUNK = 128;       // 8-bit only: the columns of V in one product
+
+// The portable kernels.
+constexpr int WARP_ROWS = 32;
+constexpr int RESIDENT_BLOCKS = 2;  // thread blocks that share an SM's registers
+
+// The 8-bit and the wide kernels.
+constexpr int VALUE_CHUNK = 128;   // the columns of V in one product
+constexpr bool FP8_VALUES = true;  // 8-bit only: otherwise P and V stay in 16 bits
+constexpr int SPAN = 2;            // wide only: the key blocks whose weights are held at once
 #endif

@@ -4,16 +4,17 @@
 #include "problem.cuh"
 
 // q, k and v are [batch, heads, tokens, width] with contiguous, 16-byte-aligned rows. So is k_rope,
-// with one head, and k then has only the columns before it. For the others, see Problem.
-#define ATTENTION_PARAMETERS                                                                    \
-  Input q, Input k, Input v, vortex::View<Output, 4> out, vortex::OptionalView<float, 3> lse,   \
-      vortex::OptionalView<const T, 4> k_rope, vortex::OptionalView<const SINK_T, 1> sinks,     \
-      vortex::OptionalView<const MASK_T, 4> mask,                                               \
-      vortex::OptionalView<const uint8_t, 4> mask_summary,                                      \
-      vortex::OptionalView<const int32_t, 1> query_starts,                                      \
-      vortex::OptionalView<const int32_t, 1> key_starts,                                        \
-      vortex::OptionalView<uint32_t, 1> tile_counter, int left, int right, bool top_left,       \
-      float scale, float softcap, int splits, int heads_per_section, int heads_in_last_section, \
+// with one head, and k then has only the columns before it. In fp32 they are wider, as halves.cu
+// leaves them. For the others, see Problem.
+#define ATTENTION_PARAMETERS                                                                      \
+  Input q, Input k, Input v, vortex::View<Output, 4> out, vortex::OptionalView<float, 3> lse,     \
+      vortex::OptionalView<const Operand, 4> k_rope, vortex::OptionalView<const SINK_T, 1> sinks, \
+      vortex::OptionalView<const MASK_T, 4> mask,                                                 \
+      vortex::OptionalView<const uint8_t, 4> mask_summary,                                        \
+      vortex::OptionalView<const int32_t, 1> query_starts,                                        \
+      vortex::OptionalView<const int32_t, 1> key_starts,                                          \
+      vortex::OptionalView<uint32_t, 1> tile_counter, int left, int right, bool top_left,         \
+      float scale, float softcap, int splits, int heads_per_section, int heads_in_last_section,   \
       int multiprocessors
 
 // In the order of Problem's fields.

@@ -18,10 +18,10 @@ __device__ inline int output_query(const Tile& tile, int row) {
   return (VARLEN ? tile.query_start : 0) + tile.query_of(row);
 }
 
+// Writes the LSE, and sets what each row of the output is to be multiplied by.
 template <typename RunningSoftmax>
-__device__ void normalise(Accumulator& output, const RunningSoftmax& softmax,
-                          const Problem& problem, const Tile& tile, int first_row) {
-  float factor[2];
+__device__ void finish_rows(float (&factor)[2], const RunningSoftmax& softmax,
+                            const Problem& problem, const Tile& tile, int first_row) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + 8 * half;
@@ -36,6 +36,13 @@ __device__ void normalise(Accumulator& output, const RunningSoftmax& softmax,
       if (SPLIT) to[1] = total.lse_remainder;
     }
   }
+}
+
+template <typename RunningSoftmax>
+__device__ void normalise(Accumulator& output, const RunningSoftmax& softmax,
+                          const Problem& problem, const Tile& tile, int first_row) {
+  float factor[2];
+  finish_rows(factor, softmax, problem, tile, first_row);
 #pragma unroll
   for (int i = 0; i < VALUE_DIM / 2; ++i) output[i] *= factor[half_of(i)];
 }
@@ -56,16 +63,24 @@ __device__ inline void transpose_among_four_lanes(uint32_t (&words)[4]) {
   }
 }
 
-__device__ inline void store_from_registers(const Accumulator& output, const Problem& problem,
-                                            const Tile& tile, int first_row) {
+// `output` holds the columns from `first`, a multiple of their number. It may run past the last.
+template <int Count>
+__device__ void store_from_registers(const float (&output)[Count], const Problem& problem,
+                                     const Tile& tile, int first_row, int first = 0) {
+  constexpr int kColumns = 2 * Count;
+  constexpr bool kFloats = std::is_same_v<Output, float>;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + 8 * half;
-    const bool exists = tile.has_row(row);
+    const bool has_row = tile.has_row(row);
+    const auto exists = [&](int column) {
+      return has_row && (VALUE_DIM % kColumns == 0 || first + column < VALUE_DIM);
+    };
     Output* to =
-        &problem.out(output_batch(problem, tile), tile.head_of(row), output_query(tile, row), 0);
+        &problem.out(output_batch(problem, tile), tile.head_of(row), output_query(tile, row), 0) +
+        first;
     // Lanes trade pairs, so that each stores 16 bytes. What is left over goes as it lies.
-    constexpr int kTraded = SPLIT ? 0 : VALUE_DIM / 32 * 32;
+    constexpr int kTraded = kFloats ? 0 : kColumns / 32 * 32;
 #pragma unroll
     for (int column = 0; column < kTraded; column += 32) {
       uint32_t words[4];
@@ -75,17 +90,17 @@ __device__ inline void store_from_registers(const Accumulator& output, const Pro
         words[j] = vortex::pack_pair<T>(output[i], output[i + 1]);
       }
       transpose_among_four_lanes(words);
-      if (exists) {
-        *reinterpret_cast<uint4*>(to + column + 4 * first_column()) = {words[0], words[1], words[2],
-                                                                       words[3]};
+      if (const int own = column + 4 * first_column(); exists(own)) {
+        *reinterpret_cast<uint4*>(to + own) = {words[0], words[1], words[2], words[3]};
       }
     }
 #pragma unroll
-    for (int column = kTraded; column < VALUE_DIM; column += 8) {
+    for (int column = kTraded; column < kColumns; column += 8) {
       const float low = output[column / 2 + 2 * half], high = output[column / 2 + 2 * half + 1];
       Output* pair = to + column + first_column();
-      if (exists && SPLIT) *reinterpret_cast<float2*>(pair) = {low, high};
-      if (exists && !SPLIT) *reinterpret_cast<uint32_t*>(pair) = vortex::pack_pair<T>(low, high);
+      if (!exists(column)) continue;
+      if (kFloats) *reinterpret_cast<float2*>(pair) = {low, high};
+      if (!kFloats) *reinterpret_cast<uint32_t*>(pair) = vortex::pack_pair<T>(low, high);
     }
   }
 }

@@ -22,9 +22,9 @@ struct ExactKeys {
 
   cudaError_t init(const Input& k, const Input& k_rope, const Input& v) {
     if (k.size[2] == 0) return cudaSuccess;  // No block is loaded, and an empty map is refused.
-    VORTEX_TRY(key_map.init(blocks_of(k)));
-    if constexpr (ROPE_DIM > 0) VORTEX_TRY(rope_map.init(blocks_of(k_rope)));
-    return value_map.init(blocks_of(v));
+    VORTEX_TRY(key_map.init(key_rows(k)));
+    if constexpr (ROPE_DIM > 0) VORTEX_TRY(rope_map.init(key_rows(k_rope)));
+    return value_map.init(key_rows(v));
   }
 
   __device__ void prefetch() const {
@@ -51,11 +51,7 @@ struct ExactKeys {
   __device__ void load(Memory& shared, int stage, const Tile& tile, int block,
                        vortex::Barrier& full) const {
     constexpr auto kReuse = STREAMED_KEYS ? vortex::Reuse::kOnce : vortex::Reuse::kNormal;
-    int3 at = {tile.kv_head, block * TILE_KEYS, tile.batch};
-    if constexpr (VARLEN) {
-      const int present = min(TILE_KEYS, tile.key_len - at.y);
-      at = {at.x, TILE_KEYS - present, tile.key_start + at.y + present};
-    }
+    const int3 at = key_box(tile, block);
     if constexpr (IsKeys) {
       key_map.load<kReuse>(shared.blocks.keys[stage], TILE_KEYS, at, full);
       if constexpr (ROPE_DIM > 0) {
@@ -65,18 +61,6 @@ struct ExactKeys {
     } else {
       value_map.load<kReuse>(shared.blocks.values[stage], TILE_KEYS, at, full);
     }
-  }
-
-  // A block that runs past the end of a packed sequence must not read the next one: a zero weight
-  // would not cancel a NaN there. TMA only fills with zeros past the end of an axis, so the token
-  // axis is made one block long, and the batch axis slides it until it ends where the keys do.
-  static vortex::RowLayout blocks_of(const Input& view) {
-    if (!VARLEN) return rows_of(view, 1, TILE_KEYS);
-    const int64_t tokens = view.size[2], stride = tokens == 1 ? 8 : view.stride[2];
-    return {view.data - TILE_KEYS * stride,
-            {view.size[1], TILE_KEYS, tokens + 1},
-            {view.stride[1], stride, stride},
-            {1, TILE_KEYS, 1}};
   }
 
   vortex::TileMap<KeyTile, 0, kOwnKeyColumns> key_map;
@@ -171,14 +155,6 @@ struct ExactConsumer {
     scale_first(scores, group.problem);
     group.mask(scores, block, blocks, tile);
     softmax.update(scores);
-  }
-
-  // Scores come out of one product in the order in which the next takes its left operand.
-  __device__ static void round_weights(Weights& weights, const Scores& scores) {
-#pragma unroll
-    for (int i = 0; i < 4 * kKeySteps; ++i) {
-      weights[i / 4][i % 4] = vortex::pack_pair<T>(scores[2 * i], scores[2 * i + 1]);
-    }
   }
 
   __device__ void start_output(Accumulator& output, Weights& weights) {

@@ -8,31 +8,6 @@
 
 namespace attention {
 
-// One block of keys, and what it needs before the softmax.
-struct Block {
-  int index;
-  bool needs_mask;
-  bool on_edge;  // of the band
-};
-
-// The blocks of one tile that one warpgroup needs. The band may leave it fewer than the tile has.
-struct GroupWalk {
-  BlockWalk walk;
-  int end;
-  Range inner;
-
-  __device__ bool done() const { return walk.block() >= end; }
-
-  __device__ Block take(const Problem& problem, const Tile& tile) {
-    const int index = walk.block();
-    const bool on_edge =
-        kBandHasEdges && (index >= inner.end || (LEFT_BOUND && index < inner.begin));
-    const Block block = {index, walk.needs_mask(), on_edge};
-    walk.advance(problem, tile);
-    return block;
-  }
-};
-
 template <typename Keys>
 class ConsumerGroup {
  public:
@@ -51,7 +26,7 @@ class ConsumerGroup {
     if (LEFT_BOUND) skip_until(min(warp_uniform(ranges.touched.begin), end), walk, tile);
     shared.query_ring.wait_full(query_at_);
     if (walk.block() >= end) shared.query_ring.release(query_at_);
-    return {walk, end, {warp_uniform(ranges.inner.begin), warp_uniform(ranges.inner.end)}};
+    return {walk, end, uniform(ranges.inner)};
   }
 
   __device__ QueryTile& queries() const { return shared.queries[query_at_.stage]; }
@@ -73,15 +48,10 @@ class ConsumerGroup {
   }
   __device__ void release_values() { shared.value_ring.release(value_at_); }
 
-  // An additive mask is left out of integer scores.
   template <typename Score, int Count>
   __device__ void mask(Score (&scores)[Count], const Block& block, const GroupWalk& rest,
                        const Tile& tile) const {
-    if constexpr (std::is_same_v<Score, float> || std::is_same_v<MASK_T, bool>) {
-      if (block.needs_mask) apply_mask_tensor(scores, problem, tile, first_row(), block.index);
-    }
-    if (block.on_edge) hide_outside_band(scores, problem, tile, first_row(), block.index);
-    if (rest.walk.needs_mask()) prefetch_mask(problem, tile, first_row(), rest.walk.block());
+    mask_block(scores, problem, tile, first_row(), block, rest.walk);
   }
 
   template <typename RunningSoftmax>

@@ -1,4 +1,5 @@
-// The persistent, warp-specialised kernel behind both precisions on Hopper.
+// The persistent, warp-specialised kernel behind both precisions on Hopper, for head dims up to
+// 256.
 //
 // Roles. In warpgroup 0, one warp schedules tiles and loads Q, one loads K and one loads V. Each
 // further warpgroup is a Consumer of 64 rows of the tile: S = Q K^T, the softmax, O += P V.
@@ -11,19 +12,12 @@
 // barriers: one for its turn, and one among its own warps.
 #pragma once
 
+#include "hopper_boxes.cuh"
 #include "hopper_group.cuh"
 #include "hopper_producer.cuh"
 #include "varlen.cuh"
 
 namespace attention {
-
-// The roles share out the registers that the block is launched with. Walking a mask takes the
-// loaders more than the minimum.
-constexpr int kProducerRegisters = kConsumerGroups > 2 ? 32 : MASK ? 40 : 24;
-constexpr int kBlockRegisters = 65536 / kThreads / 8 * 8 * (1 + kConsumerGroups);
-constexpr int kConsumerRegisters = (kBlockRegisters - kProducerRegisters) / kConsumerGroups;
-
-extern __shared__ __align__(1024) unsigned char shared_memory[];
 
 // `memory` points to shared_memory.
 template <typename Keys, typename Consumer>
@@ -52,26 +46,18 @@ __device__ void run_roles(const Parameters<Keys>& parameters, void* memory) {
   } else {
     if constexpr (kConsumerGroups > 1) vortex::grow_warpgroup_registers<kConsumerRegisters>();
     Consumer consumer{{parameters, shared, warp - 4}};
-    shared.for_each_tile([&](const Tile& tile) { consumer.process(tile); });
+    shared.tiles.for_each([&](const Tile& tile) { consumer.process(tile); });
     if (STAGED_OUTPUT) vortex::wait_for_stores();
   }
-}
-
-template <typename Element>
-vortex::RowLayout rows_of(const vortex::View<Element, 4>& view, int box_heads, int box_tokens) {
-  return {view.data,
-          {view.size[1], view.size[2], view.size[0]},
-          {view.stride[1], view.stride[2], view.stride[0]},
-          {box_heads, box_tokens, 1}};
 }
 
 // Launches Kernel, which calls run_roles, once `parameters` has its problem and its keys.
 template <auto Kernel, typename Keys>
 cudaError_t launch_roles(Parameters<Keys>& parameters, const Input& q, cudaStream_t stream) {
   constexpr int kBytes = sizeof(Shared<Keys>) + STAGED_OUTPUT * kConsumerWarps * sizeof(OutputTile);
-  static_assert(kBytes <= 227 * 1024, "these tiles do not fit in shared memory");
+  static_assert(kBytes <= vortex::kMostSharedBytes, "these tiles do not fit in shared memory");
   const Problem& problem = parameters.problem;
-  VORTEX_TRY(parameters.queries.init(rows_of(q, PACKED_HEADS, kTileQueries)));
+  VORTEX_TRY(parameters.queries.init(query_rows(q)));
   if (STAGED_OUTPUT) VORTEX_TRY(parameters.output.init(rows_of(problem.out, 1, 16)));
   const int workers = min(unit_count(problem), problem.multiprocessors);
   return vortex::launch<Kernel>({dim3(workers), kThreads, kBytes, /*overlap_previous=*/true},

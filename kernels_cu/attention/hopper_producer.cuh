@@ -1,6 +1,7 @@
 // The three loading warps of a Hopper kernel. Each waits only for its own buffers.
 #pragma once
 
+#include "hopper_boxes.cuh"
 #include "hopper_shared.cuh"
 #include "mask.cuh"
 #include "scheduler.cuh"
@@ -15,24 +16,17 @@ template <typename Keys>
 __device__ void schedule_and_load_queries(const Parameters<Keys>& parameters,
                                           Shared<Keys>& shared) {
   Scheduler scheduler;
-  vortex::RingPosition<kTileStages> tile_at;
+  TileQueue::Position tile_at;
   vortex::RingPosition<QUERY_STAGES> query_at;
   for (int parity = 0;; parity ^= 1) {
-    shared.tile_ring.wait_empty(tile_at);
-    const Tile& tile = shared.tiles[tile_at.stage];
-    if (vortex::elect_one()) {
-      scheduler.next(parameters.problem, shared.tiles[tile_at.stage]);
-      shared.tile_ring.full[tile_at.stage].arrive();
-    }
-    __syncwarp();
+    const Tile& tile = shared.tiles.publish(scheduler, parameters.problem, tile_at);
     if (tile.batch < 0) return;
     tile_at.advance();
 
     shared.query_ring.wait_empty(query_at);
     if (vortex::elect_one()) {
       parameters.queries.template load<vortex::Reuse::kOnce>(
-          shared.queries[query_at.stage], kTileQueries * PACKED_HEADS,
-          {tile.head, tile.query_start + tile.first_query, tile.batch},
+          shared.queries[query_at.stage], kTileQueries * PACKED_HEADS, query_box(tile),
           shared.query_ring.full[query_at.stage]);
     }
     query_at.advance();
@@ -45,7 +39,7 @@ __device__ void load_blocks(const Parameters<Keys>& parameters, Shared<Keys>& sh
   const Problem& problem = parameters.problem;
   vortex::Ring<STAGES>& ring = IsKeys ? shared.key_ring : shared.value_ring;
   vortex::RingPosition<STAGES> at;
-  shared.for_each_tile([&](const Tile& tile) {
+  shared.tiles.for_each([&](const Tile& tile) {
     bool announced = !IsKeys;
     for (BlockWalk walk(problem, tile);; walk.advance(problem, tile), at.advance()) {
       if (!announced && walk.block() + kClaimAhead >= walk.end()) {

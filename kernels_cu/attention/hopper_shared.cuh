@@ -8,14 +8,9 @@
 #include <vortex/tile.cuh>
 #include <vortex/tma.cuh>
 
-#include "problem.cuh"
+#include "hopper_roles.cuh"
 
 namespace attention {
-
-constexpr int kConsumerGroups = TILE_ROWS / 64;
-constexpr int kConsumerWarps = 4 * kConsumerGroups;
-constexpr int kThreads = 128 * (1 + kConsumerGroups);
-constexpr int kTileStages = 4;
 
 static_assert(TILE_ROWS % 64 == 0 && TILE_KEYS % 16 == 0 && STAGES >= 2);
 static_assert(!STAGED_OUTPUT || !(SPLIT || PACKED_HEADS > 1), "a staged store writes 16 queries");
@@ -23,7 +18,6 @@ static_assert(!STAGED_OUTPUT || !(SPLIT || PACKED_HEADS > 1), "a staged store wr
 using QueryTile = vortex::SwizzledTile<TILE_ROWS, HEAD_DIM>;
 using OutputTile = vortex::SwizzledTile<16, VALUE_DIM>;  // one for each warp
 
-// The maps' axes are (head, token, batch).
 template <typename Keys>
 struct Parameters {
   vortex::TileMap<QueryTile> queries;
@@ -37,8 +31,7 @@ struct Shared {
   QueryTile queries[QUERY_STAGES];
   typename Keys::Buffers blocks;
 
-  Tile tiles[kTileStages];
-  vortex::Ring<kTileStages> tile_ring;
+  TileQueue tiles;
   vortex::Ring<QUERY_STAGES> query_ring;
   vortex::Ring<STAGES> key_ring;
   vortex::Ring<STAGES> value_ring;
@@ -47,7 +40,7 @@ struct Shared {
   alignas(16) float4 block_scales[STAGES];
 
   __device__ void init_barriers() {
-    tile_ring.init(kConsumerWarps + 2);  // the loaders of K and V read it too
+    tiles.ring.init(kConsumerWarps + 2);  // the loaders of K and V read it too
     query_ring.init(kConsumerWarps);
     key_ring.init(kConsumerWarps);
     value_ring.init(kConsumerWarps);
@@ -57,19 +50,6 @@ struct Shared {
 
   __device__ OutputTile& output_tile(int warp) {
     return reinterpret_cast<OutputTile*>(this + 1)[warp];
-  }
-
-  // Calls `work` on each tile that the scheduler publishes. A whole warp does so together.
-  template <typename Work>
-  __device__ void for_each_tile(const Work& work) {
-    for (vortex::RingPosition<kTileStages> at;;) {
-      tile_ring.wait_full(at);
-      const Tile& tile = tiles[at.stage];
-      if (vortex::warp_uniform(tile.batch) < 0) return;
-      work(tile);
-      __syncwarp();
-      tile_ring.release(at);
-    }
   }
 };
 

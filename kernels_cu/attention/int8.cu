@@ -25,7 +25,6 @@ struct Int8Keys {
 
   template <typename Memory>
   __device__ static void prepare(Memory& shared) {
-    constexpr uint32_t kFourOnes = 0x38383838;
     for (int i = threadIdx.x; i < STAGES * 256; i += kThreads) {
       shared.blocks.values[i / 256].template at<uint32_t>(VALUE_DIM + i / 32 % 8, i % 32 * 2) =
           kFourOnes;
@@ -61,64 +60,18 @@ struct Int8Consumer {
   __device__ void process(const Tile& tile) {
     GroupWalk blocks = group.begin(tile);
     ByteSoftmax softmax;
-    if (!blocks.done()) quantise_queries(softmax, tile);
+    if (!blocks.done()) prepare_queries(softmax, tile);
     Accumulator output = {};
     while (!blocks.done()) attend_block(output, softmax, blocks, tile);
     group.finish(output, softmax, blocks, tile);
   }
 
-  // Each row gets its own scale. Four lanes share it, as they will share its scores.
-  __device__ void quantise_queries(ByteSoftmax& softmax, const Tile& tile) {
-    constexpr int kOctets = kPaddedDim / 32;
+  __device__ void prepare_queries(ByteSoftmax& softmax, const Tile& tile) {
     const Channels& channels = group.parameters.keys.workspace.channels_of(tile);
-    QueryTile& queries = group.queries();
-    const int first = 4 * first_column();
-    Octet rows[2][kOctets] = {};
-    float amplitude[2] = {kSmallestAmplitude, kSmallestAmplitude}, with_mean[2] = {0, 0};
-#pragma unroll
-    for (int i = 0; i < kOctets; ++i) {
-      const int column = first + 32 * i;
-      if (column >= HEAD_DIM) continue;
-      const Octet mean = Octet::load(channels.mean + column);
-      const Octet balance = Octet::load(channels.balance + column);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        Octet& row = rows[half][i];
-        row = Octet::unpack(queries.at<uint4>(group.first_row() + 8 * half, column));
-#pragma unroll
-        for (int j = 0; j < 8; ++j) {
-          with_mean[half] = fmaf(row.values[j], mean.values[j], with_mean[half]);
-          row.values[j] *= vortex::fast_reciprocal(balance.values[j]);
-        }
-      }
-    }
-    __syncwarp();
-    const float scale = group.problem.scale;
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-#pragma unroll
-      for (Octet& octet : rows[half]) {
-        octet.rotate();
-        amplitude[half] = octet.amplitude(amplitude[half]);
-      }
-#pragma unroll
-      for (int distance = 1; distance <= 2; distance *= 2) {
-        const float other = __shfl_xor_sync(vortex::kWholeWarp, amplitude[half], distance);
-        amplitude[half] = vortex::max_or_nan(amplitude[half], other);
-        with_mean[half] += __shfl_xor_sync(vortex::kWholeWarp, with_mean[half], distance);
-      }
-      const float step = amplitude[half] * (1 / kLargestInt8);
-      softmax.query_scale[half] = step * (256.f / kRotatedColumns * fabsf(scale));
-      softmax.mean_logit[half] = with_mean[half] * scale;
-      // The sign goes into the integers, so that the least of them is the largest logit.
-      const float factor = copysignf(vortex::fast_reciprocal(step), -scale);
-#pragma unroll
-      for (int i = 0; i < kOctets; ++i) {
-        queries.at<uint2>(group.first_row() + 8 * half, (first + 32 * i) / 2) =
-            rows[half][i].to_int8(factor);
-      }
-    }
-    softmax.begin_tile();
+    const float sign = ByteSoftmax::query_sign(group.problem);
+    softmax.set_queries(quantise_queries(group.queries(), group.first_row(), channels, sign),
+                        group.problem);
+    softmax.allow_pairs();
     vortex::publish_shared_writes();
     group.sync();
   }
@@ -140,17 +93,8 @@ struct Int8Consumer {
     vortex::pin(scores);
 
     ByteWeights weights;
-    if (SOFTCAP || (!std::is_same_v<MASK_T, bool> && block.needs_mask)) {
-      float logits[TILE_KEYS / 2];
-      softmax.to_logits(logits, scores, group.problem);
-      group.mask(logits, block, blocks, tile);
-      softmax.weigh(weights, logits);
-    } else if (in_pairs) {
-      softmax.weigh_pairs(weights, scores);
-    } else {
-      group.mask(scores, block, blocks, tile);
-      softmax.weigh(weights, scores);
-    }
+    softmax.weigh_block(weights, scores, group.problem, block, in_pairs,
+                        [&](auto& values) { group.mask(values, block, blocks, tile); });
 
     Product<0> product;
     start_product<0>(product, weights, value_stage);
@@ -220,20 +164,15 @@ static __global__ void __launch_bounds__(kThreads, 1)
   run_roles<Int8Keys, Int8Consumer>(parameters, __cvta_shared_to_generic(address));
 }
 
-using Scratch = vortex::View<uint8_t, 1>;
-
 // The pre-pass. Of Q it reads only a sample.
-VORTEX_ENTRY cudaError_t quantise(ATTENTION_PARAMETERS, Scratch scratch,
-                                  vortex::OptionalView<const bool, 3> live_keys,
+VORTEX_ENTRY cudaError_t quantise(ATTENTION_PARAMETERS, Scratch scratch, LiveKeys live_keys,
                                   cudaStream_t stream) {
-  Prepass prepass = {ATTENTION_PROBLEM, {}, q, k, k_rope, v, live_keys};
-  VORTEX_TRY(prepass.workspace.init(prepass.problem, scratch));
-  VORTEX_TRY(launch_offset_check(prepass.problem, stream));
-  return launch_prepass(prepass, stream);
+  return launch_prepass({ATTENTION_PROBLEM, {}, q, k, k_rope, v, live_keys}, scratch, stream);
 }
 
-// Follows quantise, once for each range of the queries.
-VORTEX_ENTRY cudaError_t attend(ATTENTION_PARAMETERS, Scratch scratch, cudaStream_t stream) {
+// Follows quantise with the same parameters, once for each range of the queries.
+VORTEX_ENTRY cudaError_t attend(ATTENTION_PARAMETERS, Scratch scratch, LiveKeys live_keys,
+                                cudaStream_t stream) {
   Parameters<Int8Keys> parameters = {};
   parameters.problem = ATTENTION_PROBLEM;
   VORTEX_TRY(parameters.keys.workspace.init(parameters.problem, scratch));

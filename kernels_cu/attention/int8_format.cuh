@@ -5,6 +5,7 @@
 // - V in e4m3: v / value scale, transposed. Within each 16 keys, position 4t + i holds key
 //   8 * (i / 2) + 2t + i % 2, which is the order in which a thread holds its scores.
 // - One scale for K and one for V.
+// Without FP8_VALUES, V is left out, and the kernel reads it where it lies.
 #pragma once
 
 #include <vortex/numeric.cuh>
@@ -14,20 +15,22 @@
 
 namespace attention {
 
-static_assert(TILE_KEYS == 128);
+constexpr int kScaledKeys = 128;
+static_assert(FP8_VALUES ? TILE_KEYS == kScaledKeys : kScaledKeys % TILE_KEYS == 0);
 constexpr int kRotatedColumns = 32;
 constexpr int kPaddedDim = ceil_div(HEAD_DIM, kRotatedColumns) * kRotatedColumns;
 constexpr float kLargestInt8 = 127;
 constexpr float kLargestE4m3 = 448;
+constexpr uint32_t kFourOnes = 0x38383838;  // in e4m3
 // Stands in for a smaller amplitude, so that no scale divides by zero.
 constexpr float kSmallestAmplitude = 0x1p-118f;
 
-using Int8KeyTile = vortex::SwizzledTile<TILE_KEYS, kPaddedDim / 2>;
-using E4m3ValueTile = vortex::SwizzledTile<VALUE_DIM, TILE_KEYS / 2>;
+using Int8KeyTile = vortex::SwizzledTile<kScaledKeys, kPaddedDim / 2>;
+using E4m3ValueTile = vortex::SwizzledTile<VALUE_DIM, kScaledKeys / 2>;
 
 struct alignas(128) QuantisedBlock {
   unsigned char keys[sizeof(Int8KeyTile)];
-  unsigned char values[sizeof(E4m3ValueTile)];
+  unsigned char values[FP8_VALUES ? sizeof(E4m3ValueTile) : 1];
   float4 scales;  // x for K, y for V
 };
 
@@ -37,6 +40,8 @@ struct alignas(16) Channels {
   float balance[HEAD_DIM];
 };
 
+using Scratch = vortex::View<uint8_t, 1>;
+
 struct Workspace {
   QuantisedBlock* blocks;  // [kv head, slot]
   Channels* channels;      // [sequence, kv head]
@@ -44,10 +49,10 @@ struct Workspace {
   int slots;
   int slots_per_sequence;  // unless they are packed
 
-  cudaError_t init(const Problem& problem, const vortex::View<uint8_t, 1>& scratch) {
+  cudaError_t init(const Problem& problem, const Scratch& scratch) {
     kv_heads = problem.heads / problem.heads_per_kv_head;
-    slots_per_sequence = ceil_div(problem.key_len, TILE_KEYS);
-    slots = VARLEN ? first_slot<TILE_KEYS>(problem.batch, problem.key_len)
+    slots_per_sequence = ceil_div(problem.key_len, kScaledKeys);
+    slots = VARLEN ? first_slot<kScaledKeys>(problem.batch, problem.key_len)
                    : problem.batch * slots_per_sequence;
     blocks = reinterpret_cast<QuantisedBlock*>(scratch.data);
     channels = reinterpret_cast<Channels*>(blocks + int64_t{kv_heads} * slots);
@@ -56,7 +61,7 @@ struct Workspace {
   }
 
   __device__ QuantisedBlock& block(const Tile& tile, int index) const {
-    const int first = VARLEN ? first_slot<TILE_KEYS>(tile.sequence, tile.key_start)
+    const int first = VARLEN ? first_slot<kScaledKeys>(tile.sequence, tile.key_start)
                              : tile.sequence * slots_per_sequence;
     return blocks[int64_t{tile.kv_head} * slots + first + index];
   }

@@ -7,14 +7,17 @@
 
 #include "int8_format.cuh"
 #include "mask.cuh"
+#include "varlen.cuh"
 
 namespace attention {
+
+using LiveKeys = vortex::OptionalView<const bool, 3>;
 
 struct Prepass {
   Problem problem;
   Workspace workspace;
   Input q, k, k_rope, v;
-  vortex::OptionalView<const bool, 3> live_keys;  // [sequence, kv head, key]: the mask shows it
+  LiveKeys live_keys;  // [sequence, kv head, key]: the mask shows it
 
   // The keys inside the band of some query.
   __device__ Range band(const Tile& tile) const {
@@ -177,7 +180,7 @@ __device__ inline void quantise_keys(const Prepass& p, const Tile& tile, int blo
   bool live[8];
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    const int key = block * TILE_KEYS + first_row + 16 * i;
+    const int key = block * kScaledKeys + first_row + 16 * i;
     live[i] = column < HEAD_DIM && p.is_live(tile, band, key);
     if (live[i]) raw[i] = p.read_key(tile, key, column);
   }
@@ -227,7 +230,7 @@ __device__ inline void quantise_values(const Prepass& p, const Tile& tile, int b
   uint2 raw[16] = {};
 #pragma unroll
   for (int i = 0; i < 16; ++i) {
-    const int key = block * TILE_KEYS + first_row + i;
+    const int key = block * kScaledKeys + first_row + i;
     if (column < VALUE_DIM && p.is_live(tile, band, key)) {
       raw[i] = p.read<uint2>(p.v, tile, tile.kv_head, tile.key_start + key, column);
     }
@@ -258,39 +261,43 @@ __device__ inline void quantise_values(const Prepass& p, const Tile& tile, int b
   }
 }
 
-// Two thread blocks for each block of keys: one for K and one for V. The last go first, so that
+constexpr int kQuantisedTensors = FP8_VALUES ? 2 : 1;
+
+// For each block of keys, one thread block takes K and another V. The last go first, so that
 // those which attention needs first are still in L2.
 static __global__ void __launch_bounds__(kQuantisingThreads)
     quantise_blocks(const __grid_constant__ Prepass p) {
   vortex::allow_next_kernel();
-  const unsigned index = (gridDim.x - 1 - blockIdx.x) / 2;
+  const unsigned index = (gridDim.x - 1 - blockIdx.x) / kQuantisedTensors;
   const Workspace& workspace = p.workspace;
   Tile tile;
   int block;
   if constexpr (VARLEN) {
     const int slot = index % workspace.slots;
-    set_sequence(p.problem, owner_of_slot<TILE_KEYS>(slot, p.problem.key_starts, p.problem.batch),
+    set_sequence(p.problem, owner_of_slot<kScaledKeys>(slot, p.problem.key_starts, p.problem.batch),
                  tile);
     tile.kv_head = index / workspace.slots;
-    block = slot - first_slot<TILE_KEYS>(tile.sequence, tile.key_start);
+    block = slot - first_slot<kScaledKeys>(tile.sequence, tile.key_start);
   } else {
     const unsigned head = index / workspace.slots_per_sequence;
     set_sequence(p.problem, head / workspace.kv_heads, tile);
     tile.kv_head = head % workspace.kv_heads;
     block = index % workspace.slots_per_sequence;
   }
-  if (block * int64_t{TILE_KEYS} >= tile.keys()) {
+  if (block * int64_t{kScaledKeys} >= tile.keys()) {
     vortex::wait_for_previous_kernel();  // Attention waits for this kernel alone.
-  } else if (blockIdx.x % 2) {
+  } else if (!FP8_VALUES || blockIdx.x % 2) {
     quantise_keys(p, tile, block);
   } else {
     quantise_values(p, tile, block);
   }
 }
 
-inline cudaError_t launch_prepass(const Prepass& p, cudaStream_t stream) {
+inline cudaError_t launch_prepass(Prepass p, const Scratch& scratch, cudaStream_t stream) {
+  VORTEX_TRY(p.workspace.init(p.problem, scratch));
+  VORTEX_TRY(launch_offset_check(p.problem, stream));
   const int64_t heads = int64_t{p.problem.batch} * p.workspace.kv_heads;
-  const int64_t blocks = 2 * int64_t{p.workspace.slots} * p.workspace.kv_heads;
+  const int64_t blocks = kQuantisedTensors * int64_t{p.workspace.slots} * p.workspace.kv_heads;
   if (heads > INT32_MAX || blocks > INT32_MAX) return cudaErrorInvalidValue;
   VORTEX_TRY(vortex::launch<measure_channels>({dim3(heads), 32 * kSamplingWarps}, stream, p));
   return vortex::launch<quantise_blocks>(

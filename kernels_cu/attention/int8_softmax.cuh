@@ -8,7 +8,7 @@
 
 #include <cfloat>
 
-#include "int8_format.cuh"
+#include "int8_queries.cuh"
 #include "mask.cuh"
 #include "softmax.cuh"
 
@@ -26,26 +26,50 @@ class ByteSoftmax {
  public:
   using Scores = int[TILE_KEYS / 2];
 
-  // A row's logit is mean_logit - (units + 0.5) * query_scale * key scale.
-  float query_scale[2] = {0, 0};
-  float mean_logit[2] = {0, 0};
+  // The sign goes into the integers, so that the least of them is the largest logit.
+  __device__ static float query_sign(const Problem& problem) { return -problem.scale; }
 
-  // Follows the setting of query_scale. Pairs are weighed in fp16, which is evenly spaced only up
-  // to 2,048 of its smallest, so the byte must reach 0 by then.
-  __device__ void begin_tile() {
+  __device__ void set_queries(const QueryScales& queries, const Problem& problem) {
+    for (int half = 0; half < 2; ++half) {
+      query_scale_[half] = queries.step[half] * (256.f / kRotatedColumns * fabsf(problem.scale));
+      mean_logit_[half] = queries.with_mean[half] * problem.scale;
+    }
+  }
+
+  // Follows set_queries, where pairs are to be weighed. That is in fp16, which is evenly spaced
+  // only up to 2,048 of its smallest, so the byte must reach 0 by then.
+  __device__ void allow_pairs() {
     constexpr float kFlattest = kTopByte / 2040.f / kBytesPerNat;
-    const float own = kFlattest * vortex::fast_reciprocal(fminf(query_scale[0], query_scale[1]));
+    const float own = kFlattest * vortex::fast_reciprocal(fminf(query_scale_[0], query_scale_[1]));
     least_key_scale_ = __uint_as_float(__reduce_max_sync(vortex::kWholeWarp, __float_as_uint(own)));
   }
 
   __device__ void begin_block(float key_scale) {
-    for (int half = 0; half < 2; ++half) nats_per_unit_[half] = query_scale[half] * key_scale;
+    for (int half = 0; half < 2; ++half) nats_per_unit_[half] = query_scale_[half] * key_scale;
   }
 
   // The same in all lanes.
   __device__ bool can_weigh_pairs(float key_scale) const { return key_scale >= least_key_scale_; }
 
+  // `mask(values)` masks integer scores or float logits.
+  template <typename Mask>
+  __device__ void weigh_block(ByteWeights& weights, Scores& scores, const Problem& problem,
+                              const Block& block, bool in_pairs, const Mask& mask) {
+    if (SOFTCAP || (!std::is_same_v<MASK_T, bool> && block.needs_mask)) {
+      float logits[TILE_KEYS / 2];
+      to_logits(logits, scores, problem);
+      mask(logits);
+      weigh(weights, logits);
+    } else if (in_pairs) {
+      weigh_pairs(weights, scores);
+    } else {
+      mask(scores);
+      weigh(weights, scores);
+    }
+  }
+
   // Two scores to a register, in two thirds of the instructions of weigh(). None may be hidden.
+  // Needs sm_90.
   __device__ void weigh_pairs(ByteWeights& weights, const Scores& scores) {
     uint32_t pairs[TILE_KEYS / 4], least[2];
 #pragma unroll
@@ -119,7 +143,7 @@ class ByteSoftmax {
     for (int i = 0; i < TILE_KEYS / 2; ++i) {
       logits[i] = logit_of(scores[i] >> 8, half_of(i));
       if constexpr (SOFTCAP) {
-        const float uncapped = logits[i] + mean_logit[half_of(i)];
+        const float uncapped = logits[i] + mean_logit_[half_of(i)];
         logits[i] =
             problem.softcap * accurate_tanh(uncapped * vortex::fast_reciprocal(problem.softcap));
       }
@@ -173,7 +197,7 @@ class ByteSoftmax {
   }
 
   __device__ RowTotal finish(int half, float sink) const {
-    return row_total(reference_[half] + (SOFTCAP ? 0 : mean_logit[half]), sum_[half], sink);
+    return row_total(reference_[half] + (SOFTCAP ? 0 : mean_logit_[half]), sum_[half], sink);
   }
 
  private:
@@ -206,6 +230,9 @@ class ByteSoftmax {
     }
   }
 
+  // A row's logit is mean_logit_ - (units + 0.5) * query_scale_ * key scale.
+  float query_scale_[2] = {0, 0};
+  float mean_logit_[2] = {0, 0};
   float least_key_scale_ = 0;
   float nats_per_unit_[2];  // of the current block
   float block_top_[2];

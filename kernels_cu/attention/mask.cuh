@@ -14,6 +14,10 @@ struct Range {
   int end;
 };
 
+__device__ inline Range uniform(const Range& range) {
+  return {vortex::warp_uniform(range.begin), vortex::warp_uniform(range.end)};
+}
+
 // The keys inside the band of `query`. Neither bound ever falls as the query rises.
 __device__ inline Range band_of(const Problem& problem, const Tile& tile, int query) {
   const int centre = query + tile.diagonal;
@@ -92,6 +96,32 @@ class BlockWalk {
 // Whether any block can cross the edge of the band.
 constexpr bool kBandHasEdges = LEFT_BOUND || RIGHT_BOUND || !KEY_LEN || KEY_LEN % TILE_KEYS;
 
+// One block of keys, and what it needs before the softmax.
+struct Block {
+  int index;
+  bool needs_mask;
+  bool on_edge;  // of the band
+};
+
+// The blocks of one tile that some of its rows need. The band may leave them fewer than the tile
+// has.
+struct GroupWalk {
+  BlockWalk walk;
+  int end;
+  Range inner;
+
+  __device__ bool done() const { return walk.block() >= end; }
+
+  __device__ Block take(const Problem& problem, const Tile& tile) {
+    const int index = walk.block();
+    const bool on_edge =
+        kBandHasEdges && (index >= inner.end || (LEFT_BOUND && index < inner.begin));
+    const Block block = {index, walk.needs_mask(), on_edge};
+    walk.advance(problem, tile);
+    return block;
+  }
+};
+
 // What a hidden key scores. Integer scores are negated, and this is far beyond any of them.
 template <typename Score>
 constexpr Score kHiddenScore = -vortex::kInfinity;
@@ -168,6 +198,18 @@ __device__ void apply_mask_tensor(Score (&scores)[Count], const Problem& problem
 #pragma unroll
     for (int j = 0; j < kRun; ++j) scores[i + j] = masked(scores[i + j], run.values[j]);
   }
+}
+
+// All that hides or biases the scores of a thread's two rows. An additive mask is left out of
+// integer scores. `next` stands at the following block.
+template <typename Score, int Count>
+__device__ void mask_block(Score (&scores)[Count], const Problem& problem, const Tile& tile,
+                           int row, const Block& block, const BlockWalk& next) {
+  if constexpr (std::is_same_v<Score, float> || std::is_same_v<MASK_T, bool>) {
+    if (block.needs_mask) apply_mask_tensor(scores, problem, tile, row, block.index);
+  }
+  if (block.on_edge) hide_outside_band(scores, problem, tile, row, block.index);
+  if (next.needs_mask()) prefetch_mask(problem, tile, row, next.block());
 }
 
 }  // namespace attention

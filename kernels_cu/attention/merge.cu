@@ -34,16 +34,10 @@ struct alignas(RUN * sizeof(Element)) Run {
 };
 
 static __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_constant__ Merge m) {
-  // Without hardware for it, 64-bit division costs more than the rest of this kernel.
-  uint64_t index = uint64_t{blockIdx.x} * kThreads + threadIdx.x;
-  const auto take = [&](uint32_t size) {
-    const uint64_t quotient = index >> 32 ? index / size : static_cast<uint32_t>(index) / size;
-    const uint32_t remainder = index - quotient * size;
-    index = quotient;
-    return remainder;
-  };
-  const int column = take(m.out.size[3] / RUN) * RUN;
-  const int64_t token = take(m.out.size[2]), head = take(m.out.size[1]), batch = index;
+  vortex::Digits index = {uint64_t{blockIdx.x} * kThreads + threadIdx.x};
+  const int column = index.take(m.out.size[3] / RUN) * RUN;
+  const int64_t token = index.take(m.out.size[2]), head = index.take(m.out.size[1]);
+  const int64_t batch = index.rest;
   if (batch >= m.out.size[0]) return;
   vortex::wait_for_previous_kernel();
 

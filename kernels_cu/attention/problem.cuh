@@ -4,6 +4,8 @@
 // r % PACKED_HEADS. Packed sequences arrive as a batch of one.
 #pragma once
 
+#include <cuda_bf16.h>
+
 #include <type_traits>
 
 #include <vortex/launch.cuh>
@@ -14,7 +16,9 @@
 namespace attention {
 
 using vortex::ceil_div;
-using Input = vortex::View<const T, 4>;
+// What the tensor cores multiply. halves.cu cuts each float into two.
+using Operand = std::conditional_t<std::is_same_v<T, float>, __nv_bfloat16, T>;
+using Input = vortex::View<const Operand, 4>;
 using Output = std::conditional_t<SPLIT, float, T>;
 
 constexpr int kOwnKeyColumns = HEAD_DIM - ROPE_DIM;

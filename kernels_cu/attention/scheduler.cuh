@@ -1,4 +1,4 @@
-// The order in which a persistent grid takes tiles.
+// The order in which thread blocks take tiles: one each, or many in a persistent grid.
 //
 // Heads are taken a section at a time, so that the K and V in use fit in L2. Within a section the
 // last rows go first: under a causal mask they are the longest. The last section is larger, so that

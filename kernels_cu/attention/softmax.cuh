@@ -33,6 +33,15 @@ __device__ void scale_first(float (&scores)[Count], const Problem& problem) {
   }
 }
 
+// Scores come out of one product in the order in which the next takes its left operand.
+template <int Steps>
+__device__ void round_weights(uint32_t (&weights)[Steps][4], const float (&scores)[8 * Steps]) {
+#pragma unroll
+  for (int i = 0; i < 4 * Steps; ++i) {
+    weights[i / 4][i % 4] = vortex::pack_pair<Operand>(scores[2 * i], scores[2 * i + 1]);
+  }
+}
+
 // What turns a row's accumulated output into its result.
 struct RowTotal {
   float factor;
@@ -64,8 +73,23 @@ class Softmax {
   __device__ void update(float (&scores)[Count]) {
     moved_ = false;
     if (needs_maximum_ || exceeds_limit(scores)) move_reference(scores);
+    exponentiate(scores, 0, Count);
+  }
+
+  // The same in two steps, where no product with the output is under way: this, and then
+  // exponentiate(). That has no branch, so parts of it can be scheduled among products.
+  template <int Count, int Outputs>
+  __device__ void admit(float (&scores)[Count], float (&output)[Outputs]) {
+    if (needs_maximum_ || exceeds_limit(scores)) {
+      move_reference(scores);
+      rescale(output);
+    }
+  }
+
+  template <int Count>
+  __device__ void exponentiate(float (&scores)[Count], int begin, int end) {
 #pragma unroll
-    for (int i = 0; i < Count; ++i) {
+    for (int i = begin; i < end; ++i) {
       scores[i] = vortex::fast_exp2(fmaf(scores[i], to_log2_, offset_[half_of(i)]));
       sum_[half_of(i)] += scores[i];
     }
@@ -76,6 +100,13 @@ class Softmax {
     if (!moved_) return;
 #pragma unroll
     for (int i = 0; i < Count; ++i) output[i] *= shrink_[half_of(i)];
+  }
+
+  // In place of rescale(): what a row's output is to be multiplied by.
+  __device__ float take_shrink(int half) {
+    const float shrink = shrink_[half];
+    shrink_[half] = 1;
+    return shrink;
   }
 
   __device__ RowTotal finish(int half, float sink) const {

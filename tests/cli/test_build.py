@@ -48,6 +48,15 @@ def test_a_shape_brings_the_passes_that_it_needs(capsys):
     assert names == ["attention_hopper", "attention_merge", "mla_concat"]
 
 
+def test_fp32_for_another_gpu(capsys):
+    assert main(["build", "4k", "--dtype=float32", "--arch", "sm_86"]) == 0
+    paths = [path.split("/") for path in capsys.readouterr().out.splitlines()]
+    assert {(path[-4], path[-3].partition("-")[0]) for path in paths} == {
+        ("sm_86", "attention_portable_wide"),
+        ("sm_86", "attention_halves"),
+    }
+
+
 def test_lengths_1_to_300_make_a_handful_of_libraries(capsys):
     shapes = [f"1,8,{length},64" for length in range(1, 301)]
     assert main(["build", *shapes, "--causal", "--arch", "sm_90a"]) == 0
@@ -85,12 +94,13 @@ vk.concat_mla_k(*concat_tensors(100))
     [
         (["absent.cu"], "not a file"),
         (["4k", "5k"], "no target is named '5k'"),
-        (["4k", "--arch", "sm_80"], "accepted for attention (4k): sm_90a"),
+        (["4k", "--arch", "sm_75"], "the GPU is sm_75; accepted for attention: sm_80"),
         (["4k", "--arch", "../x"], "--arch is '../x'"),
         (["1,8,0,64"], "no target is named '1,8,0,64'"),
         (["1,8,100,64", "--kv-heads=3"], "3 K/V heads do not divide"),
         (["1,8,100,64", "--query-len=0"], "--query-len is 0"),
-        (["1,8,100,264"], "head dim 264"),
+        (["1,8,100,2056"], "head dim 2056"),
+        (["d512", "--precision=int8"], "accepted in 8 bits: up to 256"),
         (["4k", "--sms", "0"], "--sms is 0"),
         (["4k", "-DTILE_ROWS=64"], "are for .cu files"),
         (["k.cu", "-DN"], "N the value ''"),

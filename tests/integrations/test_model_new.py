@@ -29,7 +29,7 @@ def test_bakes_in_the_first_four_lengths_only(monkeypatch):
     assert static == [True] * 5 + [False, False, True]
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 def test_a_sweep_of_lengths_makes_a_handful_of_compiles(cache):
     model = vk.ModelNew(causal=True)
     q, k, v = random_qkv("cuda", 1, 2, queries=300, dim=48, dtype=torch.float16)

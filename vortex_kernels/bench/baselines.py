@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import torch
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 from vortex_kernels import timing
 from vortex_kernels.bench.results import Ceilings
@@ -21,6 +22,13 @@ def sdpa(
     return torch.nn.functional.scaled_dot_product_attention(
         q, k, v, attn_mask=mask, is_causal=causal, enable_gqa=q.shape[1] != k.shape[1]
     )
+
+
+def flash_attention_2(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, causal: bool
+) -> torch.Tensor:
+    with sdpa_kernel(SDPBackend.FLASH_ATTENTION):
+        return sdpa(q, k, v, causal)
 
 
 def concat(k_nope: torch.Tensor, k_rope: torch.Tensor) -> torch.Tensor:

@@ -14,6 +14,7 @@ from vortex_kernels.bench.shapes import (
     ATTENTION,
     DECODE,
     LENGTHS,
+    WIDE,
     AttentionShape,
 )
 from vortex_kernels.ops.attention import attention
@@ -27,6 +28,25 @@ def _against_sdpa(shape: AttentionShape, precision: str, name: str, ceilings: Ce
     result = timed(name, "SDPA", timing.compare(ours, theirs))
     if name in DECODE:
         return with_bytes(result, k.nbytes + v.nbytes, ceilings.copy_gbps)
+    return with_flops(result, shape.flops, ceilings)
+
+
+def _fp32(shape: AttentionShape, name: str, ceilings: Ceilings) -> Result:
+    q, k, v = shape.tensors(dtype=torch.float32)
+    ours = functools.partial(attention, q, k, v, causal=shape.causal)
+    theirs = functools.partial(baselines.sdpa, q, k, v, shape.causal)
+    check_close(name, ours(), theirs(), "fp32")
+    return with_flops(timed(name, "SDPA", timing.compare(ours, theirs)), shape.flops, ceilings)
+
+
+def _portable(shape: AttentionShape, precision: str, name: str, ceilings: Ceilings) -> Result:
+    q, k, v = shape.tensors()
+    ours = functools.partial(
+        attention, q, k, v, causal=shape.causal, precision=precision, kernel="portable"
+    )
+    theirs = functools.partial(baselines.flash_attention_2, q, k, v, shape.causal)
+    check_close(name, ours(), theirs(), precision)
+    result = timed(name, "SDPA's FlashAttention 2", timing.compare(ours, theirs))
     return with_flops(result, shape.flops, ceilings)
 
 
@@ -96,6 +116,18 @@ DEFAULT: dict[str, Case] = {
 GROUPS: dict[str, dict[str, Case]] = {
     "int8": _INT8,
     "mla-all": mla.CASES,
+    "portable": {
+        f"{prefix}-{name}": functools.partial(_portable, ATTENTION[name], precision)
+        for prefix, precision in (("portable", "exact"), ("portable-int8", "int8"))
+        for name in ("4k", "llama", "cogvideo")
+    },
+    "wide": {
+        **{name: functools.partial(_against_sdpa, s, "exact") for name, s in WIDE.items()},
+        **{
+            f"fp32-{name}": functools.partial(_fp32, (ATTENTION | WIDE)[name])
+            for name in ("4k", "gpt2", "d32", *WIDE)
+        },
+    },
     "lengths": {
         f"{precision}-len-{length}": functools.partial(_against_sdpa, shape, precision)
         for length, shape in LENGTHS.items()

@@ -69,6 +69,15 @@ DECODE = {
     )
 }
 
+# Where cuDNN and FlashAttention have no kernel.
+WIDE = {
+    shape.name: shape
+    for shape in (
+        AttentionShape("d1024", 32, 32, 32, 512, 1024),
+        AttentionShape("d512", 1, 1, 1, 16384, 512),
+    )
+}
+
 # The batch shrinks as the length grows, to keep at least 16k tokens.
 LENGTHS = {
     length: AttentionShape(f"len-{length}", max(1, 16384 // length), 16, 16, length, 128)

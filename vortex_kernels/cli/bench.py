@@ -13,6 +13,7 @@ from vortex_kernels._version import __version__
 from vortex_kernels.bench import baselines, cases, plot, results
 from vortex_kernels.cli.info import driver_version
 from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.jit import target
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -36,10 +37,7 @@ def run(options: argparse.Namespace) -> int:
     chosen = _select([*options.cases, "lengths"] if options.plot else options.cases)
     if options.plot:
         plot.check_target(options.plot)
-    if not torch.cuda.is_available():
-        raise UnsupportedInput(
-            "bench needs a CUDA GPU, and there is none; see `vortex-kernels info`"
-        )
+    target.require_gpu("bench")
     table = sys.stderr if options.json else sys.stdout
     machine = {
         "gpu": torch.cuda.get_device_name(),

@@ -14,10 +14,11 @@ from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.jit import Template, batch, target
 from vortex_kernels.jit.constants import Constant, from_text
 from vortex_kernels.jit.tuning import records
-from vortex_kernels.ops.attention import tuned
+from vortex_kernels.ops.attention import gpus, layout, tuned
 from vortex_kernels.ops.attention.inputs import Inputs, check
 from vortex_kernels.ops.attention.options import Options
-from vortex_kernels.ops.attention.specialisation import H100_MULTIPROCESSORS, builds, plan_launches
+from vortex_kernels.ops.attention.plan import check_supported
+from vortex_kernels.ops.attention.specialisation import builds, plan_launches
 from vortex_kernels.ops.mla.concat import CONCAT_SOURCE, concat_constants
 from vortex_kernels.ops.plans import shipped_template
 
@@ -41,7 +42,12 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     shapes.add_arguments(group)
     add = group.add_argument
     add("--static", action="store_true", help="bake the lengths in, as ModelNew does")
-    add("--sms", type=int, default=H100_MULTIPROCESSORS, help="of the GPU (default: %(default)s)")
+    add(
+        "--sms",
+        type=int,
+        default=gpus.H100.multiprocessors,
+        help="of the GPU (default: %(default)s)",
+    )
 
 
 def run(options: argparse.Namespace) -> int:
@@ -74,21 +80,23 @@ def _requests(name: str, arch: str, options: argparse.Namespace) -> Iterator[bat
         yield batch.Request(shipped_template(CONCAT_SOURCE), arch, constants)
     elif (shape := shapes.parse(name, options)) is None:
         raise UnsupportedInput(f"no target is named {name!r}; accepted: {_ACCEPTED}")
-    elif arch != "sm_90a":
-        raise UnsupportedInput(f"--arch is {arch}; accepted for attention ({name}): sm_90a")
     else:
-        yield from _attention(shape, options)
+        yield from _attention(shape, gpus.Gpu(arch, options.sms), options)
 
 
-def _attention(shape: AttentionShape, options: argparse.Namespace) -> Iterator[batch.Request]:
+def _attention(
+    shape: AttentionShape, gpu: gpus.Gpu, options: argparse.Namespace
+) -> Iterator[batch.Request]:
     """With the table's tiles, and with those that the cache holds as tuned for any GPU."""
     element = torch.empty((), dtype=getattr(torch, options.dtype))
-    inputs = Inputs(*(element.expand(*size[:3], size[3] + -size[3] % 8) for size in shape.sizes))
+    inputs = Inputs(*(element.expand(size) for size in shape.sizes))
+    sizes = check(inputs, None)
+    check_supported(inputs, sizes, options.precision, gpu)
     right = 0 if shape.causal else None
     chosen = Options(1.0, right=right, static=options.static, precision=options.precision)
-    problem = inputs, check(inputs, None), chosen, options.sms
-    for choice in {None, *(tuned.recall(gpu, *problem) for gpu in records.known_gpus())}:
-        yield from builds(plan_launches(*problem, choice))
+    problem = layout.readable(inputs, options.precision), layout.padded(sizes), chosen, gpu
+    for choice in {None, *(tuned.recall(model, *problem) for model in records.known_gpus())}:
+        yield from builds(plan_launches(*problem, choice), gpu.arch)
 
 
 def _parse_constants(definitions: list[str]) -> dict[str, list[Constant]]:

@@ -16,13 +16,10 @@ from vortex_kernels.errors import WrongResult
 from vortex_kernels.integrations.model_new import ModelNew
 from vortex_kernels.jit import cache, report, store, target
 from vortex_kernels.jit.constants import Constant
+from vortex_kernels.ops.attention import gpus
 from vortex_kernels.ops.attention.inputs import Inputs, check
 from vortex_kernels.ops.attention.options import Options
-from vortex_kernels.ops.attention.specialisation import (
-    H100_MULTIPROCESSORS,
-    HOPPER_SOURCE,
-    specialise,
-)
+from vortex_kernels.ops.attention.specialisation import specialise
 from vortex_kernels.ops.mla.concat import CONCAT_SOURCE, concat_constants, concat_mla_k
 from vortex_kernels.ops.plans import shipped_template
 
@@ -44,11 +41,11 @@ def run(options: argparse.Namespace) -> int:
         return 0
     print(f"GPU: {torch.cuda.get_device_name()}")
     _concat_on_gpu()
-    if target.current_arch() == "sm_90a":
+    if gpus.describe(torch.device("cuda", torch.cuda.current_device())).is_supported:
         _attention_on_gpu()
     else:
         _attention_without_gpu()
-        print("\nThe attention kernel did not run: it needs a Hopper GPU.")
+        print(f"\nThe attention kernel did not run: it needs {gpus.OLDEST}.")
     return 0
 
 
@@ -85,9 +82,9 @@ def _attention_without_gpu() -> None:
     shape = _SHAPE.batch, _SHAPE.heads, _SHAPE.length, _SHAPE.head_dim
     inputs = Inputs(*[torch.empty(1, dtype=torch.bfloat16).expand(shape)] * 3)
     options = Options(scale=_SHAPE.head_dim**-0.5, static=True)
-    chosen = specialise(inputs, check(inputs, None), options, H100_MULTIPROCESSORS)
+    chosen = specialise(inputs, check(inputs, None), options, gpus.H100)
     shared_bytes = chosen.tiling.shared_bytes(_SHAPE.head_dim, _SHAPE.head_dim)
-    _show_build(HOPPER_SOURCE, chosen.constants, "hopper_attention", shared_bytes)
+    _show_build(chosen.source, chosen.constants, "hopper_attention", shared_bytes)
     q, k, v = AttentionShape("small", 1, 2, 2, 256, _SHAPE.head_dim).tensors("cpu")
     _check_attention("CPU reference, 256 tokens", ModelNew()(q, k, v), q, k, v)
 

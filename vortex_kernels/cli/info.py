@@ -13,6 +13,7 @@ import torch
 from vortex_kernels._version import __version__
 from vortex_kernels.errors import CompileError, UnsupportedInput
 from vortex_kernels.jit import store, target, toolchain
+from vortex_kernels.ops.attention import gpus
 
 _SETTINGS = (
     "VORTEX_CACHE_DIR",
@@ -70,7 +71,8 @@ def _gpus() -> str:
     described = []
     for index in range(torch.cuda.device_count()):
         gpu, arch = torch.cuda.get_device_properties(index), target.device_arch(index)
-        limit = "" if arch == "sm_90a" else "; attention needs a Hopper GPU"
+        supported = gpus.Gpu(arch, gpu.multi_processor_count).is_supported
+        limit = "" if supported else f"; attention needs {gpus.OLDEST}"
         described.append(
             f"cuda:{index} {gpu.name}, {arch}, {gpu.multi_processor_count} SMs, "
             f"{gpu.total_memory / 2**30:.0f} GiB{limit}"

@@ -6,11 +6,11 @@ import argparse
 import dataclasses
 import re
 
-from vortex_kernels.bench.shapes import ATTENTION, DECODE, AttentionShape
+from vortex_kernels.bench.shapes import ATTENTION, DECODE, WIDE, AttentionShape
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.ops.attention.hopper import MAX_DIM
+from vortex_kernels.ops.attention.plan import MAX_DIM
 
-_NAMED = ATTENTION | DECODE
+_NAMED = ATTENTION | DECODE | WIDE
 _FLAGS = ("causal", "kv_heads", "query_len", "value_dim")
 ACCEPTED = f"B,H,S,D such as 2,32,8192,128, or one of {', '.join(_NAMED)}"
 
@@ -18,7 +18,7 @@ ACCEPTED = f"B,H,S,D such as 2,32,8192,128, or one of {', '.join(_NAMED)}"
 def add_arguments(group: argparse._ArgumentGroup) -> None:
     add = group.add_argument
     add("--precision", choices=("exact", "int8", "auto"), default="exact")
-    add("--dtype", choices=("bfloat16", "float16"), default="bfloat16")
+    add("--dtype", choices=("bfloat16", "float16", "float32"), default="bfloat16")
     add("--causal", action="store_true", default=None)
     add("--kv-heads", type=int, metavar="N", help="default: H")
     add("--query-len", type=int, metavar="N", help="default: S")

@@ -8,6 +8,7 @@ import torch
 
 from vortex_kernels.cli import shapes
 from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.jit import target
 from vortex_kernels.ops.attention import tune_attention
 
 
@@ -22,10 +23,7 @@ def run(options: argparse.Namespace) -> int:
         if (shape := shapes.parse(text, options)) is None:
             raise UnsupportedInput(f"{text!r} is not a shape; accepted: {shapes.ACCEPTED}")
         chosen.append(shape)
-    if not torch.cuda.is_available():
-        raise UnsupportedInput(
-            "tune needs a CUDA GPU, and there is none; see `vortex-kernels info`"
-        )
+    target.require_gpu("tune")
     for shape in chosen:
         try:
             q, k, v = shape.tensors(dtype=getattr(torch, options.dtype))

@@ -27,8 +27,20 @@ def device_arch(index: int) -> str:
 
 
 @functools.cache
+def multiprocessors(index: int) -> int:
+    return torch.cuda.get_device_properties(index).multi_processor_count
+
+
+@functools.cache
 def has_gpu() -> bool:
     return torch.cuda.is_available()
+
+
+def require_gpu(command: str) -> None:
+    if not torch.cuda.is_available():
+        raise UnsupportedInput(
+            f"{command} needs a CUDA GPU, and there is none; see `vortex-kernels info`"
+        )
 
 
 def device_index(device: torch.device | str | int | None) -> int:

@@ -11,6 +11,14 @@
 
 namespace vortex {
 
+// The compute capability that this is compiled for, such as 860. Host code can read it too.
+constexpr int kTarget = [](int lowest, auto...) { return lowest; }(__CUDA_ARCH_LIST__);
+
+// The most shared memory that one thread block can have there.
+constexpr int kMostSharedBytes = 1024 * (kTarget == 900 || kTarget == 1000 ? 227
+                                         : kTarget == 800                  ? 163
+                                                                           : 99);
+
 template <typename Integer>
 __host__ __device__ constexpr Integer ceil_div(Integer value, Integer divisor) {
   return (value + divisor - 1) / divisor;
@@ -35,7 +43,7 @@ struct LaunchShape {
   dim3 block;
   int shared_bytes = 0;
   // The kernel may start before the one ahead of it in the stream has ended, and must itself wait
-  // (vortex::wait_for_previous_kernel) before it touches memory.
+  // (vortex::wait_for_previous_kernel) before it touches memory. Ignored before sm_90.
   bool overlap_previous = false;
 };
 
@@ -48,7 +56,7 @@ cudaError_t launch(const LaunchShape& shape, cudaStream_t stream, const Argument
   overlap.val.programmaticStreamSerializationAllowed = 1;
   const cudaLaunchConfig_t config = {
       shape.grid, shape.block, static_cast<size_t>(shape.shared_bytes),
-      stream,     &overlap,    shape.overlap_previous ? 1u : 0u};
+      stream,     &overlap,    shape.overlap_previous && kTarget >= 900 ? 1u : 0u};
   return cudaLaunchKernelEx(&config, Kernel, arguments...);
 }
 

@@ -64,4 +64,11 @@ __device__ uint32_t pack_pair(float low, float high) {
   return pair;
 }
 
+// What rounding to `pair` took from two floats, itself rounded. With bf16, both keep 16 bits.
+template <typename Element>
+__device__ uint32_t pack_remainders(float low, float high, uint32_t pair) {
+  const float2 rounded = unpack_pair<Element>(pair);
+  return pack_pair<Element>(low - rounded.x, high - rounded.y);
+}
+
 }  // namespace vortex

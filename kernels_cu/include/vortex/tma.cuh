@@ -53,6 +53,46 @@ inline cudaError_t encode_tensor_map(CUtensorMap& map, const RowLayout& rows, in
 // How long L2 should keep what a copy reads.
 enum class Reuse { kNormal, kOnce };
 
+template <Reuse Expected>
+__device__ uint64_t cache_policy() {
+  uint64_t policy;
+  if constexpr (Expected == Reuse::kOnce) {
+    asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
+  } else {
+    asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
+  }
+  return policy;
+}
+
+__device__ inline void load_box(uint32_t to, const CUtensorMap* map, int column, int3 at,
+                                Barrier& full, uint64_t policy) {
+  asm volatile(
+      "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
+      ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(to),
+      "l"(map), "r"(column), "r"(at.x), "r"(at.y), "r"(at.z), "r"(full.address()), "l"(policy)
+      : "memory");
+}
+
+// Loads a tile of one panel from any column of wider rows. Whatever is past an edge is read as
+// zero.
+template <typename Tile>
+class PanelMap {
+  static_assert(Tile::kColumns == Tile::kPanelColumns);
+
+ public:
+  cudaError_t init(const RowLayout& rows, int columns) {
+    return encode_tensor_map(map_, rows, columns, Tile::kColumns, Tile::kRowBytes);
+  }
+
+  // Called by one thread. `full` must be told to expect the bytes of the box.
+  __device__ void load(Tile& tile, int column, int3 at, Barrier& full) const {
+    load_box(tile.address(), &map_, column, at, full, cache_policy<Reuse::kNormal>());
+  }
+
+ private:
+  CUtensorMap map_;
+};
+
 // Copies boxes of rows to and from a Tile. Rows past an edge are read as zero, and not written.
 // Pass it to a kernel inside a __grid_constant__ parameter.
 //
@@ -81,21 +121,11 @@ class TileMap {
   // `full` one arrival for the whole tile.
   template <Reuse Expected>
   __device__ void load(Tile& tile, int rows, int3 at, Barrier& full) const {
-    uint64_t policy;
-    if constexpr (Expected == Reuse::kOnce) {
-      asm("createpolicy.fractional.L2::evict_first.b64 %0;" : "=l"(policy));
-    } else {
-      asm("createpolicy.fractional.L2::evict_normal.b64 %0;" : "=l"(policy));
-    }
+    const uint64_t policy = cache_policy<Expected>();
     if (FirstColumn == 0) full.arrive_expecting(rows * Tile::kColumns * 2);
 #pragma unroll
     for (int column = 0; column < Columns; column += Tile::kPanelColumns) {
-      asm volatile(
-          "cp.async.bulk.tensor.4d.shared::cluster.global.mbarrier::complete_tx::bytes"
-          ".L2::cache_hint [%0], [%1, {%2, %3, %4, %5}], [%6], %7;" ::"r"(panel_of(tile, column)),
-          "l"(map_for(column)), "r"(column), "r"(at.x), "r"(at.y), "r"(at.z), "r"(full.address()),
-          "l"(policy)
-          : "memory");
+      load_box(panel_of(tile, column), map_for(column), column, at, full, policy);
     }
   }
 

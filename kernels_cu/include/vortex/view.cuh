@@ -32,6 +32,19 @@ struct View {
 template <typename Element, int Rank>
 struct OptionalView : View<Element, Rank> {};
 
+// Takes a flat index apart, innermost axis first.
+struct Digits {
+  uint64_t rest;
+
+  // Without hardware for it, 64-bit division costs more than the whole of a simple kernel.
+  __device__ uint32_t take(uint32_t size) {
+    const uint64_t quotient = rest >> 32 ? rest / size : static_cast<uint32_t>(rest) / size;
+    const uint32_t digit = rest - quotient * size;
+    rest = quotient;
+    return digit;
+  }
+};
+
 // Stands for any dtype of Size bytes, in kernels that move data without reading it.
 template <int Size>
 struct alignas(Size) Bytes {

@@ -1,28 +1,87 @@
 import pytest
+import torch
 
 from tests.support import DEVICES
-from vortex_kernels.ops.attention import dispatch, hopper, tiles
+from vortex_kernels.ops.attention import dispatch, gpus, plan, tile_tables
 
-TABLES = {"table": tiles.table, "int8_table": tiles.int8_table}
+TABLE, DESCRIBE = tile_tables.table, gpus.describe
+
+
+def on_gpu(*names):
+    return [pytest.param(name, marks=pytest.mark.gpu) for name in names]
 
 
 @pytest.fixture
-def force_tiles(monkeypatch):
+def pretend(monkeypatch):
+    """Chooses kernels and tiles as for another GPU. They are compiled for the real one."""
+    changes = {}
+
+    def change(**fields):
+        if "arch" in fields:
+            real = DESCRIBE(torch.device("cuda", 0))
+            other = real._replace(arch=fields["arch"])
+            if other.shared_bytes > real.shared_bytes or (
+                other.has_fp8_mma and real.capability < 89
+            ):
+                pytest.skip(f"this GPU cannot run the kernels of {other.arch}")
+        changes.update(fields)
+        monkeypatch.setattr(gpus, "describe", lambda device: DESCRIBE(device)._replace(**changes))
+        monkeypatch.setattr(dispatch, "_plans", {})
+
+    return change
+
+
+@pytest.fixture
+def force_tiles(monkeypatch, pretend):
     """Lets small inputs take the paths of large ones: a given row of the tile table, tallest first,
     and so few SMs that each works through many tiles."""
 
     def force(height, multiprocessors):
-        for name, table in TABLES.items():
-            monkeypatch.setattr(tiles, name, lambda *key, t=table: t(*key)[: height + 1][-1:])
-        monkeypatch.setattr(hopper, "_multiprocessors", lambda device: multiprocessors)
-        monkeypatch.setattr(dispatch, "_plans", {})
+        monkeypatch.setattr(tile_tables, "table", lambda needs: TABLE(needs)[: height + 1][-1:])
+        pretend(multiprocessors=multiprocessors)
 
     return force
 
 
-@pytest.fixture(params=[*DEVICES, pytest.param("tall", marks=pytest.mark.hopper, id="kernel-tall")])
-def every_path(request, force_tiles):
-    """A device. The kernel runs once as it would choose, and once as for a large input."""
-    if request.param == "tall":
-        force_tiles(0, multiprocessors=3)
-    return "cpu" if request.param == "cpu" else "cuda"
+@pytest.fixture
+def take_path(pretend, force_tiles):
+    """Returns the device of a path: a kernel, and whether it is tiled as for a large input."""
+
+    def take(path):
+        if path.startswith("portable"):
+            pretend(arch="sm_89" if "rtx" in path else "sm_80")
+        if path.endswith("tall"):
+            force_tiles(0, multiprocessors=3)
+        return "cpu" if path == "cpu" else "cuda"
+
+    return take
+
+
+@pytest.fixture(params=on_gpu("kernel", "portable-a100", "portable-rtx"))
+def each_kernel(request, take_path):
+    """This GPU's own kernels, and the portable ones with the tiles of either kind of card."""
+    return take_path(request.param)
+
+
+@pytest.fixture(params=[*DEVICES, *on_gpu("portable-a100")])
+def device(request, take_path):
+    return take_path(request.param)
+
+
+@pytest.fixture(params=[*DEVICES, *on_gpu("kernel-tall", "portable-a100", "portable-rtx-tall")])
+def every_path(request, take_path):
+    return take_path(request.param)
+
+
+@pytest.fixture
+def launched(monkeypatch):
+    """The source and the constants of each attention kernel that a new plan has taken."""
+    taken, real = [], plan.shipped_module
+
+    def record(path, device, **constants):
+        taken.append((path, constants))
+        return real(path, device, **constants)
+
+    monkeypatch.setattr(plan, "shipped_module", record)
+    monkeypatch.setattr(dispatch, "_plans", {})
+    return taken

@@ -8,6 +8,8 @@ import torch
 import vortex_kernels as vk
 from tests.support import same_bits
 
+FP32_ERROR = 2e-5
+
 
 def random_qkv(
     device,
@@ -68,21 +70,25 @@ def exact(
 
 
 def assert_matches(out, lse, q, k, v, **options):
-    """The error is at most twice that of rounding the weights and the output, and nothing else."""
+    """In 16 bits, the error is at most twice that of rounding the weights and the output."""
     expected, expected_lse = exact(q, k, v, **options)
     assert (out.shape, out.dtype, out.device) == (expected.shape, q.dtype, q.device)
     assert out.isfinite().all()
+    if lse is not None:
+        assert lse.dtype == torch.float32
+        torch.testing.assert_close(lse.double(), expected_lse, atol=2e-4, rtol=1e-5)
+    reach = exact(q, k, v.abs(), **options)[0]
+    if q.dtype == torch.float32:
+        assert (out - expected).norm() <= FP32_ERROR * expected.norm()
+        assert ((out - expected).abs() <= 10 * FP32_ERROR * reach).all()
+        return
     rounded = exact(q, k, v, **options, weights_dtype=q.dtype)[0].to(q.dtype)
     error, floor = out.double() - expected, rounded.double() - expected
     # With one key or a few elements, the floor can be zero by luck.
     step = torch.finfo(q.dtype).eps
     assert error.norm() <= max(2 * floor.norm(), step / 2 * expected.norm())
     # One bad row would be lost in the norm of them all. This bound holds for any rounding.
-    reach = exact(q, k, v.abs(), **options)[0]
     assert (error.abs() <= 1.5 * step * reach + 1e-6 * (q.dtype == torch.float16)).all()
-    if lse is not None:
-        assert lse.dtype == torch.float32
-        torch.testing.assert_close(lse.double(), expected_lse, atol=2e-4, rtol=1e-5)
 
 
 def check(q, k, v, static=False, **options):

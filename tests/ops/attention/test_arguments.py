@@ -103,21 +103,30 @@ def test_a_projection_does_not_silently_lose_its_gradient(device):
         (x + vk.attention(projection(x), x, x)).sum().backward()
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 @pytest.mark.parametrize(
-    ("shape", "message"),
+    ("shape", "precision", "message"),
     [
-        ({"dtype": torch.float32}, "q is torch.float32"),
-        ({"dim": 264}, "q has head dim 264"),
-        ({"value_dim": 512}, "v has head dim 512"),
+        ({"dtype": torch.float64}, "exact", "q is torch.float64"),
+        ({"dim": 2056}, "exact", "q has head dim 2056; accepted: up to 2048"),
+        ({"value_dim": 512}, "int8", "v has head dim 512; accepted in 8 bits: up to 256"),
     ],
 )
-def test_cuda_never_falls_back(shape, message):
+def test_cuda_never_falls_back(shape, precision, message):
     with pytest.raises(vk.UnsupportedInput, match=message):
-        vk.attention(*random_qkv("cuda", **shape))
+        vk.attention(*random_qkv("cuda", **shape), precision=precision)
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
+def test_a_gpu_older_than_sm_80(pretend):
+    pretend(arch="sm_75")
+    with pytest.raises(
+        vk.UnsupportedInput, match="the GPU is sm_75; accepted for attention: sm_80"
+    ):
+        vk.attention(*random_qkv("cuda"))
+
+
+@pytest.mark.gpu
 def test_two_devices():
     q, k, v = random_qkv("cuda")
     with pytest.raises(vk.UnsupportedInput, match="v is on cpu, but q is on cuda"):

@@ -9,7 +9,6 @@ from tests.ops.attention.oracle import random_qkv
 from tests.ops.attention.test_specialisation import choose, meta
 from tests.support import same_bits
 from vortex_kernels.ops.attention.inputs import Sizes
-from vortex_kernels.ops.attention.specialisation import INT8_SOURCE
 
 # The exact kernel's time over the 8-bit kernel's, as measured on an H100.
 MEASURED = Path(__file__).with_name("int8_speedups.csv")
@@ -24,7 +23,7 @@ OPTIONS = {
 
 
 def takes_int8(sizes, **options):
-    return choose(sizes, precision="auto", **options).source == INT8_SOURCE
+    return choose(sizes, precision="auto", **options).tiling.kernel.is_int8
 
 
 def test_it_takes_int8_only_where_that_measured_faster():
@@ -58,6 +57,12 @@ def test_nothing_to_do(queries, keys):
 def test_auto(queries, keys, chosen):
     q, k, v = random_qkv("cuda", 1, 16, queries=queries, keys=keys, dim=128)
     assert same_bits(vk.ModelNew(precision="auto")(q, k, v), vk.ModelNew(precision=chosen)(q, k, v))
+
+
+@pytest.mark.parametrize("other", [{"arch": "sm_89"}, {"dtype": torch.float32}, {"portable": True}])
+def test_auto_is_exact_where_no_gain_has_been_measured(other):
+    sizes = Sizes(1, 16, 16, 16384, 16384, 128, 128)
+    assert takes_int8(sizes) and not takes_int8(sizes, **other)
 
 
 def test_auto_is_exact_on_the_cpu():

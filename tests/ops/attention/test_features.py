@@ -21,7 +21,7 @@ def device(every_path):
 DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=["bf16", "fp16"])
 
 
-@pytest.mark.hopper
+@pytest.mark.usefixtures("each_kernel")
 @DTYPES
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("causal", [False, "top_left"])
@@ -42,7 +42,7 @@ def test_every_head_dim(device, dim):
     check(*random_qkv(device, queries=300, keys=420, dim=dim, dtype=dtype), causal=dim % 16 == 0)
 
 
-@pytest.mark.hopper
+@pytest.mark.usefixtures("each_kernel")
 @pytest.mark.parametrize("height", range(3))
 @pytest.mark.parametrize("dim", [24, 64, 72, 96, 128, 160, 256])
 @pytest.mark.parametrize("multiprocessors", [7, 132], ids=["whole", "split"])
@@ -135,7 +135,7 @@ def test_key_padding_on_either_side(device, additive, queries, dim):
     check(*random_qkv(device, len(spans), 2, 1, queries, 9001, dim), mask=mask)
 
 
-@pytest.mark.hopper
+@pytest.mark.usefixtures("each_kernel")
 def test_hidden_blocks_are_never_read():
     q, k, v = random_qkv("cuda", queries=300, keys=6000)
     mask = torch.ones(6000, dtype=torch.bool, device="cuda")
@@ -183,3 +183,19 @@ def test_all_options_together(device, queries, keys, dim):
         sinks=torch.randn(6, device=device),
         mask=torch.randn(2, 6, queries, keys, device=device),
     )
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dim", "dtype", "precision", "source"),
+    [
+        (64, torch.bfloat16, "exact", "portable.cu"),
+        (64, torch.bfloat16, "int8", "portable_int8.cu"),
+        (64, torch.float32, "exact", "portable_wide.cu"),
+    ],
+)
+def test_the_portable_kernel_can_be_asked_for(launched, dim, dtype, precision, source):
+    q, k, v = random_qkv("cuda", dim=dim, dtype=dtype)
+    out, expected = vk.attention(q, k, v, kernel="portable", precision=precision), exact(q, k, v)[0]
+    assert (out - expected).norm() < (0.043 if precision == "int8" else 0.004) * expected.norm()
+    assert [path for path, _ in launched] == [f"attention/{source}"]

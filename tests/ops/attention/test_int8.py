@@ -10,10 +10,12 @@ import vortex_kernels as vk
 from tests.ops.attention import test_layouts, test_property, test_varlen
 from tests.ops.attention.oracle import exact, offsets, random_qkv
 from tests.support import needs_gpu_memory, same_bits
-from vortex_kernels.ops.attention import hopper, reference
-from vortex_kernels.ops.attention.inputs import Inputs
+from vortex_kernels.ops.attention import gpus, reference, tiles
+from vortex_kernels.ops.attention.inputs import Inputs, Sizes
 from vortex_kernels.ops.attention.inputs import check as sizes_of
-from vortex_kernels.ops.attention.options import parse
+from vortex_kernels.ops.attention.options import Options, parse
+from vortex_kernels.ops.attention.specialisation import plan_launches, traits_of
+from vortex_kernels.ops.attention.tiling import padded_width
 
 RANDOM_NORMAL_ERROR = 0.043
 
@@ -31,11 +33,22 @@ def error(out, expected):
     return ((out.double() - expected).norm() / expected.norm().clamp(min=1e-300)).item()
 
 
+def has_fp8_values(q, v):
+    """Otherwise the kernel keeps P and V in 16 bits."""
+    if not q.is_cuda:
+        return True
+    sizes = Sizes(1, 1, 1, 1, 1, padded_width(q.shape[-1]), padded_width(v.shape[-1]))
+    traits = traits_of(
+        Inputs(q, q, v), sizes, Options(1, precision="int8"), gpus.describe(q.device)
+    )
+    return tiles.choose(sizes, traits).tiling.fp8_values
+
+
 def model(inputs, longest=None, causal=False, scale=None, window=None, softcap=None):
     """The PyTorch model, on whichever device the inputs are."""
     sizes = sizes_of(inputs, longest)
     options = parse(sizes.head_dim, causal, scale, window, softcap, "int8", True, False, None)
-    return reference.attend(inputs, sizes, options)
+    return reference.attend(inputs, sizes, options, has_fp8_values(inputs.q, inputs.v))
 
 
 def assert_follows_model(result, modelled):
@@ -68,7 +81,7 @@ def test_error_on_random_inputs_does_not_grow_with_length(device, dim):
             device, 1, 4 if device == "cuda" else 1, queries=256, keys=keys, dim=dim
         )
         errors.append(error(int8(q, k, v), exact(q, k, v)[0]))
-    assert min(errors) > 0.02  # It really is the 8-bit path.
+    assert min(errors) > (0.02 if has_fp8_values(q, v) else 0.008)  # It really is the 8-bit path.
     assert max(errors) <= RANDOM_NORMAL_ERROR
     assert errors[-1] < 1.1 * errors[0]
 
@@ -269,7 +282,7 @@ def test_a_last_wave_with_a_launch_of_its_own(force_tiles, poisoned_outputs, lay
     if layout == "tokens outermost":
         q = q.transpose(1, 2).contiguous().transpose(1, 2)
     inputs, given = Inputs(q, k, v), parse(128, False, None, None, None, "int8", True, False, None)
-    assert len(hopper.plan_launches(inputs, sizes_of(inputs, None), given, 12)) == 2
+    assert len(plan_launches(inputs, sizes_of(inputs, None), given, gpus.describe(q.device))) == 2
     check(q, k + 2, v, sinks=torch.tensor([7.0, -1], device="cuda"), **options)
 
 
@@ -302,7 +315,7 @@ def test_packed_sequences_with_a_mask(device):
     check_packed(*qkv, queries, keys, mask=mask, window=(400, None))
 
 
-@pytest.mark.hopper
+@pytest.mark.usefixtures("each_kernel")
 @pytest.mark.parametrize("case", range(18))
 def test_random_combinations(force_tiles, poisoned_outputs, case):
     rng = random.Random(2000 + case)
@@ -324,7 +337,7 @@ def test_random_combinations(force_tiles, poisoned_outputs, case):
     )
 
 
-@pytest.mark.hopper
+@pytest.mark.usefixtures("each_kernel")
 @pytest.mark.parametrize(("batch", "heads"), [(65_536, 1), (1, 65_536)])
 def test_batch_or_heads_of_65536(batch, heads):
     needs_gpu_memory(4)
@@ -332,14 +345,14 @@ def test_batch_or_heads_of_65536(batch, heads):
     assert error(int8(q, k, v), exact(q, k, v)[0]) < RANDOM_NORMAL_ERROR
 
 
-@pytest.mark.hopper
+@pytest.mark.usefixtures("each_kernel")
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_strides_of_2_to_the_30(axis):
     q, k, v, mask = test_layouts.far_apart(axis)
     check(q, k, v, mask=mask)
 
 
-@pytest.mark.hopper
+@pytest.mark.usefixtures("each_kernel")
 def test_side_stream_and_graph_replay():
     q, k, v = random_qkv("cuda", 8, 16, queries=600)
     torch.cuda.synchronize()
@@ -356,8 +369,16 @@ def test_side_stream_and_graph_replay():
         assert same_bits(out, check(q, k, v, causal=True)[0])
 
 
-@pytest.mark.hopper
+@pytest.mark.usefixtures("each_kernel")
 @pytest.mark.parametrize("tokens", [16_384, 163_840])
 def test_scratch_is_about_half_of_k_and_v(tokens):
     q, k, v = random_qkv("cuda", 1, 4, queries=tokens, dim=128)
     assert test_layouts.extra_bytes(lambda: int8(q, k, v)) <= 0.55 * (k.nbytes + v.nbytes)
+
+
+def test_fp32_is_rounded_only_because_8_bits_were_asked_for(device):
+    q, k, v = random_qkv(device, dtype=torch.float32)
+    out = int8(q, k[:1].expand_as(k), v)
+    assert out.dtype == torch.float32
+    assert 0.005 < error(out, exact(q, k[:1].expand_as(k), v)[0]) < RANDOM_NORMAL_ERROR
+    assert error(vk.attention(q, k, v, precision="auto"), exact(q, k, v)[0]) < 2e-5

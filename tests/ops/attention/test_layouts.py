@@ -63,7 +63,7 @@ def test_output_follows_qs_memory_order(device, order):
     assert lse.is_contiguous()
 
 
-@pytest.mark.hopper
+@pytest.mark.usefixtures("each_kernel")
 def test_slices_of_a_fused_projection_are_not_copied():
     fused = torch.randn(2, 512, 3, 4, 64, device="cuda").bfloat16()
     q, k, v = (x.transpose(1, 2) for x in fused.unbind(2))
@@ -71,7 +71,7 @@ def test_slices_of_a_fused_projection_are_not_copied():
     assert extra_bytes(lambda: vk.attention(q, k, v)) == 0
 
 
-@pytest.mark.hopper
+@pytest.mark.usefixtures("each_kernel")
 @pytest.mark.parametrize("tokens", [16_384, 163_840])
 def test_extra_memory_is_small_beside_the_output(tokens):
     q, k, v = random_qkv("cuda", 1, 4, queries=tokens, dim=128)
@@ -88,7 +88,7 @@ def test_empty_input_compiles_and_launches_nothing(device, cache, batch, heads, 
     assert not cache.exists()
 
 
-@pytest.mark.hopper
+@pytest.mark.usefixtures("each_kernel")
 @pytest.mark.parametrize(("batch", "heads"), [(65_536, 1), (1, 65_536)])
 def test_batch_or_heads_of_65536(batch, heads, poisoned_outputs):
     q, k, v = random_qkv("cuda", batch, heads, queries=3, keys=5)
@@ -96,25 +96,25 @@ def test_batch_or_heads_of_65536(batch, heads, poisoned_outputs):
     check(q, k, v, mask=torch.rand(batch, heads, 1, 5, device="cuda") > 0.3)
 
 
-def far_apart(axis):
+def far_apart(axis, dim=64, dtype=torch.bfloat16):
     """q, k, v and a mask, each with three rows that are 2^30 elements apart along `axis`."""
-    needs_gpu_memory(8)
-    strides = [576, 192, 64, 1]
+    needs_gpu_memory(4 + 2 * dtype.itemsize)
+    strides = [9 * dim, 3 * dim, dim, 1]
     strides[axis] = 2**30
-    buffer = torch.empty(2**31 + 2**13, dtype=torch.bfloat16, device="cuda")
-    q, k, v = (buffer.as_strided((3, 3, 3, 64), strides, 2048 * i).normal_() for i in range(3))
+    buffer = torch.empty(2**31 + 128 * dim, dtype=dtype, device="cuda")
+    q, k, v = (buffer.as_strided((3, 3, 3, dim), strides, 32 * dim * i).normal_() for i in range(3))
     mask = torch.empty(2**31 + 2**13, dtype=torch.bool, device="cuda")
     return q, k, v, mask.as_strided((3, 3, 3, 3), strides).bernoulli_(0.7)
 
 
-@pytest.mark.hopper
+@pytest.mark.usefixtures("each_kernel")
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_strides_of_2_to_the_30(axis):
     q, k, v, mask = far_apart(axis)
     check(q, k, v, mask=mask)
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 def test_output_of_more_than_2_to_the_31_elements():
     needs_gpu_memory(10)
     q, k, v = random_qkv("cuda", 1, 4, queries=4100, keys=16, dim=128)
@@ -129,7 +129,7 @@ CALLS = {
 }
 
 
-@pytest.mark.hopper
+@pytest.mark.usefixtures("each_kernel")
 @pytest.mark.parametrize("call", CALLS)
 def test_streams_running_at_once(call):
     shape, options = CALLS[call]
@@ -147,7 +147,7 @@ def test_streams_running_at_once(call):
         assert all(same_bits(each, out) for each in outs)
 
 
-@pytest.mark.hopper
+@pytest.mark.usefixtures("each_kernel")
 @pytest.mark.parametrize("call", CALLS)
 def test_graph_replay_sees_new_inputs(call):
     shape, options = CALLS[call]
@@ -164,7 +164,7 @@ def test_graph_replay_sees_new_inputs(call):
         assert same_bits(out, check(q, k, v, mask=mask, **options)[0])
 
 
-@pytest.mark.hopper
+@pytest.mark.usefixtures("each_kernel")
 def test_each_call_sees_the_result_of_the_one_before():
     def chain(between):
         q = start
@@ -176,7 +176,7 @@ def test_each_call_sees_the_result_of_the_one_before():
     assert same_bits(chain(between=False), chain(between=True))
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 def test_first_call_of_a_process_during_graph_capture(cache):
     script = """
 import torch, vortex_kernels as vk
@@ -190,7 +190,7 @@ assert torch.equal(out, vk.attention(q, q, q, causal=True))
     assert "compiling" in run_python("-c", script).stderr
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 def test_call_from_a_new_thread():
     q, k, v = random_qkv("cuda")
     expected, _ = check(q, k, v)

@@ -6,7 +6,7 @@ import torch
 import vortex_kernels as vk
 from tests.ops.attention import test_layouts, test_varlen
 from tests.ops.attention.oracle import assert_matches, exact, offsets
-from tests.ops.attention.test_int8 import RANDOM_NORMAL_ERROR, error
+from tests.ops.attention.test_int8 import RANDOM_NORMAL_ERROR, error, has_fp8_values
 from tests.support import needs_gpu_memory, same_bits
 
 
@@ -133,12 +133,13 @@ def test_8_bits_equal_those_of_a_whole_k(device, packed):
     else:
         out = vk.mla_attention(*tensors, precision="int8")
         qkv = batched(*whole(*tensors))
-        assert 0.02 < error(*batched(out), exact(*qkv, causal=True)[0]) < RANDOM_NORMAL_ERROR
+        least = 0.02 if has_fp8_values(qkv[0], qkv[2]) else 0.008
+        assert least < error(*batched(out), exact(*qkv, causal=True)[0]) < RANDOM_NORMAL_ERROR
         joined = vk.attention(*qkv, causal=True, precision="int8")[0].transpose(0, 1)
     assert same_bits(out, joined)
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 @pytest.mark.parametrize("tokens", [4096, 16_384])
 def test_no_k_is_allocated_and_the_error_is_within_twice_sdpas(tokens):
     needs_gpu_memory(8)
@@ -151,7 +152,7 @@ def test_no_k_is_allocated_and_the_error_is_within_twice_sdpas(tokens):
     assert error(ours[:, :, -512:], expected) <= 2 * error(sdpa[:, :, -512:], expected)
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 @pytest.mark.parametrize(("precision", "bound"), [("exact", 0.005), ("int8", 0.05)])
 def test_90000_tokens(precision, bound):
     needs_gpu_memory(14)
@@ -162,7 +163,7 @@ def test_90000_tokens(precision, bound):
     assert error(*batched(out[:, -1:]), expected) < bound
 
 
-@pytest.mark.hopper
+@pytest.mark.usefixtures("each_kernel")
 def test_65536_heads_and_a_rope_stride_of_2_to_the_30():
     needs_gpu_memory(10)
     q, k_nope, _, v = deepseek("cuda", 3, heads=65_536)
@@ -172,7 +173,7 @@ def test_65536_heads_and_a_rope_stride_of_2_to_the_30():
     assert error(vk.mla_attention(*tensors, precision="int8"), out.double()) < RANDOM_NORMAL_ERROR
 
 
-@pytest.mark.hopper
+@pytest.mark.usefixtures("each_kernel")
 def test_side_stream_and_graph_replay():
     tensors = deepseek("cuda", 600, heads=64)
     torch.cuda.synchronize()

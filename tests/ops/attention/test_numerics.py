@@ -115,7 +115,7 @@ def test_keys_with_a_shared_offset_and_outlier_channels(device):
     check(q, k + 20, v)
 
 
-@pytest.mark.hopper
+@pytest.mark.usefixtures("each_kernel")
 @pytest.mark.parametrize("heads", [1, 264], ids=["split", "whole"])
 @pytest.mark.parametrize("keys", [1024, 16384, 131072])
 def test_error_does_not_grow_with_length(keys, heads):

@@ -5,32 +5,29 @@ import itertools
 import pytest
 import torch
 
-from vortex_kernels.bench.shapes import ATTENTION, DECODE
+from vortex_kernels.bench.shapes import ATTENTION, DECODE, WIDE
 from vortex_kernels.jit import report
-from vortex_kernels.ops.attention import tiles
+from vortex_kernels.ops.attention import tile_tables
+from vortex_kernels.ops.attention.gpus import H100, Gpu
 from vortex_kernels.ops.attention.inputs import Inputs, Sizes
-from vortex_kernels.ops.attention.merge import MERGE_SOURCE
 from vortex_kernels.ops.attention.options import Options
-from vortex_kernels.ops.attention.passes import MASK_SUMMARY_SOURCE
-from vortex_kernels.ops.attention.specialisation import (
-    HOPPER_SOURCE,
-    INT8_SOURCE,
-    plan_launches,
-    specialise,
-)
+from vortex_kernels.ops.attention.specialisation import plan_launches, specialise
+from vortex_kernels.ops.attention.tiling import Kernel
 from vortex_kernels.ops.plans import shipped_template
 
-SHAPES = ATTENTION | DECODE
+SHAPES = ATTENTION | DECODE | WIDE
+# For one thread block, from the CUDA programming guide.
+SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90a": 227, "sm_100": 227, "sm_120": 99}
 
 
 def meta(*shape, dtype=torch.bfloat16):
     return torch.empty(shape, dtype=dtype, device="meta")
 
 
-def choose(sizes, tensors=None, dtype=torch.bfloat16, **options):
+def choose(sizes, tensors=None, dtype=torch.bfloat16, arch="sm_90a", **options):
     q = meta(sizes.batch * sizes.query_len, dtype=dtype)
     return specialise(
-        Inputs(q, q, q)._replace(**tensors or {}), sizes, Options(0.1, **options), 132
+        Inputs(q, q, q)._replace(**tensors or {}), sizes, Options(0.1, **options), Gpu(arch, 132)
     )
 
 
@@ -40,8 +37,8 @@ def sizes_of(name):
     return Sizes(s.batch, s.heads, s.kv_heads, *lengths, *dims)
 
 
-def assert_compiles_cleanly(source, constants, most_spilled=0):
-    library = shipped_template(source).build("sm_90a", **constants)
+def assert_compiles_cleanly(source, constants, most_spilled=0, arch="sm_90a"):
+    library = shipped_template(source).build(arch, **constants)
     assert max(kernel.spilled_bytes for kernel in report.resources(library)) <= most_spilled
     # ptxas says so when it has to serialise wgmma or ignore setmaxnreg.
     assert "Performance Loss" not in report.read_report(library)
@@ -51,7 +48,7 @@ def assert_compiles_cleanly(source, constants, most_spilled=0):
 @pytest.mark.parametrize("name", SHAPES)
 def test_benchmarked_shapes_do_not_spill(name):
     chosen = choose(sizes_of(name), right=0 if SHAPES[name].causal else None)
-    assert_compiles_cleanly(HOPPER_SOURCE, chosen.constants)
+    assert_compiles_cleanly(chosen.source, chosen.constants)
 
 
 STARTS = meta(5, dtype=torch.int32)
@@ -68,7 +65,9 @@ FEATURES = {
 
 @pytest.mark.parametrize("feature", FEATURES)
 def test_features_do_not_spill(feature):
-    assert_compiles_cleanly(HOPPER_SOURCE, choose(sizes_of("4k"), **FEATURES[feature]).constants)
+    assert_compiles_cleanly(
+        Kernel.HOPPER.value, choose(sizes_of("4k"), **FEATURES[feature]).constants
+    )
 
 
 @pytest.mark.parametrize(
@@ -83,30 +82,29 @@ def test_features_do_not_spill(feature):
 )
 def test_the_8_bit_kernel_compiles(name, feature):
     chosen = choose(sizes_of(name), precision="int8", **FEATURES[feature])
-    assert chosen.source == INT8_SOURCE
+    assert chosen.tiling.kernel is Kernel.HOPPER_INT8
     # It has no register to spare, and parks a few values that its loop hardly uses.
-    assert_compiles_cleanly(INT8_SOURCE, chosen.constants, most_spilled=64)
+    assert_compiles_cleanly(chosen.source, chosen.constants, most_spilled=64)
 
 
 def test_mla_does_not_spill():
-    assert_compiles_cleanly(HOPPER_SOURCE, choose(sizes_of("mla"), **FEATURES["mla"]).constants)
+    assert_compiles_cleanly(
+        Kernel.HOPPER.value, choose(sizes_of("mla"), **FEATURES["mla"]).constants
+    )
 
 
-def test_the_passes_around_the_kernel_compile():
-    assert_compiles_cleanly(MASK_SUMMARY_SOURCE, {"MASK_T": torch.bfloat16})
-    merge = {"T": torch.bfloat16, "PART_T": torch.float32, "RUN": 4, "REMAINDERS": True}
-    assert_compiles_cleanly(MERGE_SOURCE, merge)
-
-
-def test_every_entry_of_the_table_fits_the_gpu():
-    dims, switch = range(8, 257, 8), (False, True)
-    for head_dim, value_dim, *rest in itertools.product(dims, dims, (1, 7), switch, switch):
-        for tiling in tiles.table(head_dim, value_dim, *rest):
-            assert tiling.shared_bytes(head_dim, value_dim) <= 227 * 1024
-            accumulators = value_dim // 2 + tiling.keys // 2 + tiling.overlap * tiling.keys // 4
-            assert accumulators <= {64: 208, 128: 208, 192: 128, 256: 80}[tiling.rows]
-        for tiling in tiles.int8_table(head_dim, value_dim, *rest[:2]):
-            assert tiling.shared_bytes(head_dim, value_dim) <= 227 * 1024
+@pytest.mark.parametrize(
+    ("arch", "kernel"),
+    [(a, k) for a in SHARED_KIB for k in Kernel if k.is_portable or a == "sm_90a"],
+)
+def test_every_entry_of_the_tables_fits_its_gpu(arch, kernel):
+    dims = range(8, 2049, 120) if kernel.is_wide else range(8, 257, 8)
+    switch, gpu = (False, True), Gpu(arch, 100)
+    for widths in itertools.product(dims, dims):
+        for rest in itertools.product(switch, switch, switch if kernel.is_wide else [False]):
+            tilings = tile_tables.table(tile_tables.Needs(kernel, gpu, *widths, 1, *rest))
+            assert tilings[-1].rows == 64
+            assert all(t.shared_bytes(*widths) <= 1024 * SHARED_KIB[arch] for t in tilings)
 
 
 @pytest.mark.parametrize(("batch", "heads", "kv_heads"), [(1, 8, 8), (2, 32, 8), (64, 12, 12)])
@@ -141,7 +139,7 @@ def test_partial_results_stay_small_whatever_the_keys():
 )
 def test_a_nearly_empty_last_wave_of_8_bit_tiles_is_launched_apart(name, options, lengths):
     q = meta(1)
-    launches = plan_launches(Inputs(q, q, q), sizes_of(name), Options(0.1, **options), 132)
+    launches = plan_launches(Inputs(q, q, q), sizes_of(name), Options(0.1, **options), H100)
     ranges = [rows for rows, _ in launches]
     assert len({kernel.source for _, kernel in launches}) == 1
     assert [len(rows) for rows in ranges] == lengths

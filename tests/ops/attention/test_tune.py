@@ -9,11 +9,14 @@ from tests.ops.attention.oracle import assert_matches, check, exact, random_qkv
 from vortex_kernels.cli import main
 from vortex_kernels.jit.tuning import records
 from vortex_kernels.jit.tuning.results import Trial, Tuning
-from vortex_kernels.ops.attention import dispatch, hopper, tiles, tuned
+from vortex_kernels.ops.attention import dispatch, tiles, tuned
+from vortex_kernels.ops.attention.gpus import H100
 from vortex_kernels.ops.attention.inputs import Inputs, Sizes
 from vortex_kernels.ops.attention.inputs import check as sizes_of
 from vortex_kernels.ops.attention.options import Options
+from vortex_kernels.ops.attention.plan import KernelPlan
 from vortex_kernels.ops.attention.specialisation import traits_of
+from vortex_kernels.ops.attention.tiling import Kernel
 from vortex_kernels.timing import Time
 
 pytestmark = pytest.mark.usefixtures("tuning_folder")
@@ -38,7 +41,7 @@ def store(gpu, constants):
 def recall(gpu="GPU", mask=None, queries=200, **options):
     inputs = Inputs(*random_qkv("cpu", queries=queries), mask)
     options = Options(0.1, **{"right": 0} | options)
-    choice = tuned.recall(gpu, inputs, sizes_of(inputs, None), options, 132)
+    choice = tuned.recall(gpu, inputs, sizes_of(inputs, None), options, H100)
     return choice and tuned.constants(choice)
 
 
@@ -61,10 +64,10 @@ def test_version_1_of_the_file_opens_whole_and_is_used(tuning_folder):
     gpu, options = "NVIDIA H100 80GB HBM3", Options(0.1)
     inputs = Inputs(*torch.empty((), dtype=torch.bfloat16).expand(3, 4, 16, 4096, 128))
     sizes = sizes_of(inputs, None)
-    found = records.recall(gpu, tuned.key(inputs, sizes, options))
+    found = records.recall(gpu, tuned.key(inputs, sizes, options, H100))
     assert len(found.trials) == 15 and all(trial.time for trial in found.trials)
     assert (found.constants["TILE_ROWS"], found.constants["TILE_KEYS"]) == (192, 64)
-    assert tuned.constants(tuned.recall(gpu, inputs, sizes, options, 132)) == found.constants
+    assert tuned.constants(tuned.recall(gpu, inputs, sizes, options, H100)) == found.constants
 
 
 @pytest.mark.parametrize("edit", [{"TILE_ROWS": 100}, {"SPLITS": 10**6}, {"MASK": True}])
@@ -75,13 +78,13 @@ def test_a_file_cannot_ask_for_tiles_that_were_never_offered(edit):
 
 def test_alternatives_are_distinct_fit_and_start_with_the_tables_choice():
     dims, switch = range(8, 257, 24), (False, True)
-    for dim, value_dim, queries, extra, int8 in itertools.product(
-        dims, dims, (1, 4096), switch, switch
+    for dim, value_dim, queries, extra, kernel in itertools.product(
+        dims, dims, (1, 4096), switch, Kernel
     ):
         sizes = Sizes(1, 8, 2, queries, 4096, dim, value_dim)
-        traits = tiles.Traits(4096, extra_registers=extra, int8=int8)
-        choices = tiles.alternatives(sizes, traits, 132)
-        assert choices[0] == tiles.choose(sizes, traits, 132)
+        traits = tiles.Traits(kernel, H100, 4096, extra_registers=extra)
+        choices = tiles.alternatives(sizes, traits)
+        assert choices[0] == tiles.choose(sizes, traits)
         assert len({str(tuned.constants(choice)) for choice in choices}) == len(choices) > 1
         assert all(c.tiling.shared_bytes(dim, value_dim) <= 227 * 1024 for c in choices)
 
@@ -100,23 +103,13 @@ def test_refusals(capsys):
     assert "'1,2,3' is not a shape" in capsys.readouterr().err
 
 
-@pytest.fixture
-def launched(monkeypatch):
-    """The constants of each attention kernel that a plan has taken."""
-    taken, real = [], hopper.shipped_module
-    monkeypatch.setattr(
-        hopper, "shipped_module", lambda *where, **c: (taken.append(c), real(*where, **c))[1]
-    )
-    return taken
-
-
 @pytest.mark.hopper
 def test_attention_and_model_new_use_a_stored_result(launched):
     store(torch.cuda.get_device_name(), UNUSUAL)
     qkv = random_qkv("cuda")
     check(*qkv, causal=True)
     assert_matches(vk.ModelNew(causal=True)(*qkv), None, *qkv, causal=True)
-    assert {(c["TILE_ROWS"], c["TILE_KEYS"], c["TAKE_TURNS"]) for c in launched} == {
+    assert {(c["TILE_ROWS"], c["TILE_KEYS"], c["TAKE_TURNS"]) for _, c in launched} == {
         (128, 96, True)
     }
 
@@ -142,14 +135,14 @@ def test_every_alternative_is_right_and_the_winner_is_used(name, launched):
     launched.clear()
     vk.attention(*qkv, **given)
     shared = ("TILE_ROWS", "TILE_KEYS", "OVERLAP", "TAKE_TURNS")
-    assert [launched[0][n] for n in shared] == [found.constants[n] for n in shared]
+    assert [launched[0][1][n] for n in shared] == [found.constants[n] for n in shared]
 
     inputs = Inputs(*qkv, given.get("mask"))
     sizes, maths = sizes_of(inputs, None), {n: v for n, v in given.items() if n != "precision"}
     right, precision = 0 if "causal" in given else None, given.get("precision", "exact")
     options = Options(sizes.head_dim**-0.5, right=right, precision=precision)
-    for choice in tiles.alternatives(sizes, traits_of(inputs, sizes, options), 132):
-        out, _ = hopper.HopperPlan(inputs, sizes, options, choice)(inputs)
+    for choice in tiles.alternatives(sizes, traits_of(inputs, sizes, options, H100)):
+        out, _ = KernelPlan(inputs, sizes, options, choice)(inputs)
         if precision == "exact":
             assert_matches(out, None, *qkv, **maths)
         else:
@@ -163,4 +156,14 @@ def test_the_command(capsys):
     assert "winner" in capsys.readouterr().out
     inputs = Inputs(*random_qkv("cuda", **PROBLEMS["decode"][0]))
     gpu = torch.cuda.get_device_name()
-    assert tuned.recall(gpu, inputs, sizes_of(inputs, None), Options(1), 132)
+    assert tuned.recall(gpu, inputs, sizes_of(inputs, None), Options(1), H100)
+
+
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)
+def test_every_kernel_can_be_tuned(each_kernel, launched, dtype):
+    qkv = random_qkv(each_kernel, dtype=dtype)
+    found = vk.tune_attention(*qkv)
+    assert len(found.trials) > 1 and all(trial.time for trial in found.trials), found
+    launched.clear()
+    check(*qkv)
+    assert all(launched[0][1][n] == found.constants[n] for n in ("TILE_ROWS", "TILE_KEYS"))

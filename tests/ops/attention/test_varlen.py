@@ -100,7 +100,7 @@ def test_int64_offsets_and_a_wrong_maximum_give_the_right_result(device, stated)
     )
 
 
-@pytest.mark.hopper
+@pytest.mark.usefixtures("each_kernel")
 def test_graph_replay_sees_new_lengths():
     """Capture also proves that nothing synchronises with the host."""
     q, k, v = packed_qkv("cuda", 1000, 1000)
@@ -121,7 +121,7 @@ def test_the_reference_refuses_bad_offsets(bad):
         vk.attention_varlen(*packed_qkv("cpu", 100, 100), good, torch.tensor(bad), 50, 50)
 
 
-@pytest.mark.hopper
+@pytest.mark.gpu
 def test_bad_offsets_stop_the_device():
     script = """
 import torch, vortex_kernels as vk

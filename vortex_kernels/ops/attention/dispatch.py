@@ -9,9 +9,10 @@ from typing import Any
 import torch
 
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.ops.attention import hopper, layout, reference
+from vortex_kernels.ops.attention import gpus, layout, reference
 from vortex_kernels.ops.attention.inputs import Inputs, MaxLengths, Sizes, check
 from vortex_kernels.ops.attention.options import Options, parse
+from vortex_kernels.ops.attention.plan import KernelPlan, check_supported
 from vortex_kernels.ops.buffers import memory_order
 from vortex_kernels.ops.plans import NO_SIGNATURE, remember, signature
 
@@ -45,19 +46,18 @@ def _plan(inputs: Inputs, sizes: Sizes, options: Options) -> _Plan:
         raise UnsupportedInput("static is True, but packed lengths are only known on the device")
     if not q.is_cuda:
         return functools.partial(reference.attend, sizes=sizes, options=options)
-    hopper.check_supported(inputs, sizes)
+    check_supported(inputs, sizes, options.precision, gpus.describe(q.device))
     if sizes.value_dim == 0 and q.numel():
         raise UnsupportedInput("v has head dim 0; accepted: from 1 up")
     if q.numel() == 0 or sizes.batch == 0:
         return functools.partial(_without_queries, value_dim=sizes.value_dim)
     if inputs.mask is not None and inputs.mask.numel() == 0:
         inputs = inputs._replace(mask=None)  # There is no score to hide.
-    copies = layout.readable(inputs)
+    copies = layout.readable(inputs, options.precision)
+    plan = KernelPlan(copies, layout.padded(sizes), options)
     if all(copy is tensor for copy, tensor in zip(copies, inputs, strict=True)):
-        return hopper.HopperPlan(inputs, sizes, options)
-    padded = sizes._replace(head_dim=copies.q.shape[-1], value_dim=copies.v.shape[-1])
-    plan = hopper.HopperPlan(copies, padded, options)
-    return functools.partial(_through_copies, plan=plan, value_dim=sizes.value_dim)
+        return plan
+    return functools.partial(_through_copies, plan=plan, precision=options.precision)
 
 
 def _without_queries(inputs: Inputs, value_dim: int) -> Result:
@@ -66,8 +66,9 @@ def _without_queries(inputs: Inputs, value_dim: int) -> Result:
     return layout.empty_output(q, value_dim).zero_(), lse
 
 
-def _through_copies(inputs: Inputs, plan: _Plan, value_dim: int) -> Result:
-    out, lse = plan(layout.readable(inputs))
-    if out.shape[-1] != value_dim or memory_order(out) != memory_order(inputs.q):
-        out = layout.empty_output(inputs.q, value_dim).copy_(out[..., :value_dim])
+def _through_copies(inputs: Inputs, plan: _Plan, precision: str) -> Result:
+    q, value_dim = inputs.q, inputs.v.shape[-1]
+    out, lse = plan(layout.readable(inputs, precision))
+    if (out.shape[-1], out.dtype, memory_order(out)) != (value_dim, q.dtype, memory_order(q)):
+        out = layout.empty_output(q, value_dim).copy_(out[..., :value_dim])
     return out, lse

@@ -63,7 +63,7 @@ def check(inputs: Inputs, max_lengths: MaxLengths) -> Sizes:
     checks.check_tensors({**qkv, **extras, **(starts if max_lengths else {})})
     checks.check_same_dtype(qkv)
     if q.dtype not in _FLOATS:
-        raise UnsupportedInput(f"q is {q.dtype}; accepted: bfloat16 or float16")
+        raise UnsupportedInput(f"q is {q.dtype}; accepted: bfloat16, float16 or float32")
     batched = not max_lengths and k_rope is None
     axes = ("batch", "heads", "tokens", "dim") if batched else ("tokens", "heads", "dim")
     for name, tensor in qkv.items():

@@ -4,8 +4,8 @@ from __future__ import annotations
 
 import torch
 
-from vortex_kernels.ops.attention.inputs import Inputs
-from vortex_kernels.ops.attention.tiles import panel_columns
+from vortex_kernels.ops.attention.inputs import Inputs, Sizes
+from vortex_kernels.ops.attention.tiling import WIDEST_ON_CHIP, padded_width, panel_columns
 from vortex_kernels.ops.buffers import Buffer
 
 _TMA_STRIDE_LIMIT = 2**39  # elements
@@ -15,13 +15,18 @@ def empty_output(q: torch.Tensor, value_dim: int) -> torch.Tensor:
     return Buffer((*q.shape[:-1], value_dim), q.dtype, q.device, like=q).allocate()
 
 
+def batched(tensor: torch.Tensor, axes: int = 4) -> torch.Tensor:
+    """Packed `[tokens, heads, ...]` as the batch of one that the kernel takes."""
+    return tensor if tensor.dim() == axes else tensor.transpose(0, 1)[None]
+
+
 def has_aligned_rows(tensor: torch.Tensor, elements: int) -> bool:
     """Whether the last axis is contiguous, and can be read `elements` at a time."""
     outer = zip(tensor.shape[:-1], tensor.stride(), strict=False)
     return (
         (tensor.stride(-1) == 1 or tensor.shape[-1] == 1)
         and tensor.shape[-1] % elements == 0
-        and tensor.data_ptr() % (elements * tensor.element_size()) == 0
+        and tensor.data_ptr() % min(16, elements * tensor.element_size()) == 0
         and all(size == 1 or stride % elements == 0 for size, stride in outer)
     )
 
@@ -36,10 +41,19 @@ def compact_mask(mask: torch.Tensor) -> torch.Tensor:
     return without_broadcast(mask[(None,) * (4 - mask.dim())])
 
 
-def readable(inputs: Inputs) -> Inputs:
+def padded(sizes: Sizes) -> Sizes:
+    """Of the inputs once they are readable."""
+    return sizes._replace(
+        head_dim=padded_width(sizes.head_dim), value_dim=padded_width(sizes.value_dim)
+    )
+
+
+def readable(inputs: Inputs, precision: str) -> Inputs:
     """The same inputs, with a copy in place of each that the kernel cannot read as it lies."""
-    if inputs.k_rope is not None and not _parts_fill_panels(inputs.k.shape[-1], inputs.rope_dim):
+    if inputs.k_rope is not None and not _parts_fill_panels(inputs):
         inputs = inputs.with_whole_keys()
+    if precision == "int8" and inputs.q.dtype == torch.float32:
+        inputs = inputs._replace(q=_bf16(inputs.q), k=_bf16(inputs.k), v=_bf16(inputs.v))
     q, k, v, mask, sinks, query_starts, key_starts, k_rope = inputs
     if mask is not None and not has_aligned_rows(compact_mask(mask), 1):
         mask = compact_mask(mask).contiguous()
@@ -48,10 +62,16 @@ def readable(inputs: Inputs) -> Inputs:
     return Inputs(_rows(q), _rows(k), _rows(v), mask, sinks, *starts, k_rope)
 
 
-def _parts_fill_panels(nope_dim: int, rope_dim: int) -> bool:
-    """Whether TMA can put the two parts of K side by side in a tile."""
-    padded = nope_dim + rope_dim + -rope_dim % 8
-    return nope_dim > 0 and rope_dim > 0 and nope_dim % panel_columns(padded) == 0
+def _parts_fill_panels(inputs: Inputs) -> bool:
+    """Whether the two parts of K can lie side by side in a tile. The wide kernels take one."""
+    nope_dim, rope_dim = inputs.k.shape[-1], inputs.rope_dim
+    padded = padded_width(nope_dim + rope_dim)
+    wide = inputs.q.dtype == torch.float32 or max(padded, inputs.v.shape[-1]) > WIDEST_ON_CHIP
+    return not wide and nope_dim > 0 and rope_dim > 0 and nope_dim % panel_columns(padded) == 0
+
+
+def _bf16(tensor: torch.Tensor) -> torch.Tensor:
+    return without_broadcast(tensor).bfloat16().expand(tensor.shape)
 
 
 def _rows(tensor: torch.Tensor) -> torch.Tensor:
@@ -60,7 +80,7 @@ def _rows(tensor: torch.Tensor) -> torch.Tensor:
     source = without_broadcast(tensor, -1)
     width = tensor.shape[-1]
     allocate = source.new_zeros if width % 8 else source.new_empty
-    copy = allocate((*source.shape[:-1], width + -width % 8))
+    copy = allocate((*source.shape[:-1], padded_width(width)))
     copy[..., :width] = source
     return copy.expand(*tensor.shape[:-1], -1)
 

@@ -28,6 +28,7 @@ class Options:
     return_lse: bool = False
     static: bool = False
     precision: str = "exact"
+    portable: bool = False
 
     def band(self, query_len: int, key_len: int) -> range:
         """The keys that causality and the window show to at least one query."""
@@ -53,8 +54,8 @@ def parse(
             f"causal is {causal!r}; accepted: False, True or 'bottom_right', and 'top_left'"
         )
     check_precision(precision)
-    if kernel is not None:
-        raise UnsupportedInput(f"kernel is {kernel!r}; accepted: None, the Hopper kernel")
+    if kernel not in (None, "portable"):
+        raise UnsupportedInput(f"kernel is {kernel!r}; accepted: None or 'portable'")
     for name, value in (("return_lse", return_lse), ("static", static)):
         if not isinstance(value, bool):
             raise UnsupportedInput(f"{name} is {value!r}; accepted: True or False")
@@ -74,6 +75,7 @@ def parse(
         return_lse=return_lse,
         static=static,
         precision=precision,
+        portable=kernel == "portable",
     )
 
 

@@ -8,10 +8,11 @@ from vortex_kernels.ops.attention import layout
 from vortex_kernels.ops.attention.inputs import Inputs, Sizes
 from vortex_kernels.ops.attention.merge import prepare_merge
 from vortex_kernels.ops.attention.quantisation import BLOCK_KEYS
-from vortex_kernels.ops.attention.tiles import Tiling, ceil_div, quantised_block_bytes
+from vortex_kernels.ops.attention.tiling import WIDE_PANEL, WIDEST_HELD_OUTPUT, Tiling, ceil_div
 from vortex_kernels.ops.buffers import Buffer
 from vortex_kernels.ops.plans import shipped_module
 
+HALVES_SOURCE = "attention/halves.cu"
 MASK_SUMMARY_SOURCE = "attention/mask_summary.cu"
 
 
@@ -34,14 +35,15 @@ class MaskSummary:
 class Quantised:
     """The 8-bit kernel's further arguments: room for quantised K and V, and the live keys."""
 
-    def __init__(self, inputs: Inputs, sizes: Sizes) -> None:
+    def __init__(self, inputs: Inputs, sizes: Sizes, tiling: Tiling) -> None:
+        self._sizes = sizes
         device = inputs.q.device
         if inputs.key_starts is None:
             slots = sizes.batch * ceil_div(sizes.key_len, BLOCK_KEYS)
         else:
             slots = len(inputs.k) // BLOCK_KEYS + sizes.batch
-        scales, channels = 128, 2 * 4 * sizes.head_dim
-        block = quantised_block_bytes(sizes.head_dim, sizes.value_dim) + scales
+        channels = 2 * 4 * sizes.head_dim
+        block = tiling.quantised_block_bytes(sizes.head_dim, sizes.value_dim)
         size = sizes.kv_heads * (slots * block + sizes.batch * channels)
         self._scratch = Buffer([size], torch.uint8, device)
         self._live: Buffer | None = None
@@ -52,8 +54,8 @@ class Quantised:
             module = shipped_module(MASK_SUMMARY_SOURCE, device, MASK_T=mask.dtype)
             self._find_live = module.find_live_keys.prepare(self._live.allocate(), mask)
 
-    def examples(self, sizes: Sizes) -> list[torch.Tensor | None]:
-        shape = sizes.batch, sizes.kv_heads, sizes.key_len
+    def examples(self) -> list[torch.Tensor | None]:
+        shape = self._sizes.batch, self._sizes.kv_heads, self._sizes.key_len
         live = None if self._live is None else self._live.allocate().expand(shape)
         return [self._scratch.allocate(), live]
 
@@ -63,6 +65,48 @@ class Quantised:
             live = self._live.allocate()
             self._find_live(live.data_ptr(), mask.data_ptr())
         return [self._scratch.allocate(), live]
+
+
+class Parking:
+    """The wide kernels' further argument: where outputs wait between spans of keys."""
+
+    def __init__(self, inputs: Inputs, tiling: Tiling, workers: int) -> None:
+        self._buffer: Buffer | None = None
+        several_spans = layout.batched(inputs.k).shape[2] > tiling.span * tiling.keys
+        if several_spans and inputs.v.shape[-1] > WIDEST_HELD_OUTPUT:
+            columns = ceil_div(inputs.v.shape[-1], tiling.value_chunk) * tiling.value_chunk
+            self._buffer = Buffer([workers * tiling.rows * columns], torch.float32, inputs.q.device)
+
+    def examples(self) -> list[torch.Tensor | None]:
+        return self(None)
+
+    def __call__(self, mask: torch.Tensor | None) -> list[torch.Tensor | None]:
+        return [self._buffer.allocate() if self._buffer else None]
+
+
+class Halves:
+    """The pass that cuts one fp32 tensor into pairs of bf16."""
+
+    def __init__(self, tensor: torch.Tensor, group: int) -> None:
+        source = layout.without_broadcast(layout.batched(tensor), -1)
+        width = 2 * ceil_div(tensor.shape[-1], group) * group
+        self._shape = (*layout.batched(tensor).shape[:-1], width)
+        self._buffer = Buffer((*source.shape[:-1], width), torch.bfloat16, tensor.device)
+        module = shipped_module(HALVES_SOURCE, tensor.device, GROUP=group)
+        self._launch = module.halve.prepare(self._buffer.allocate(), source)
+
+    @staticmethod
+    def groups(tiling: Tiling) -> tuple[int, int, int]:
+        """For q, k and v: a panel holds both halves, and a chunk one."""
+        return WIDE_PANEL // 2, WIDE_PANEL // 2, tiling.value_chunk
+
+    def example(self) -> torch.Tensor:
+        return self._buffer.allocate().expand(self._shape)
+
+    def __call__(self, tensor: torch.Tensor) -> torch.Tensor:
+        halves = self._buffer.allocate()
+        self._launch(halves.data_ptr(), tensor.data_ptr())
+        return halves
 
 
 class Split:

@@ -30,16 +30,17 @@ class Rounded(NamedTuple):
     key_steps: torch.Tensor
     v: torch.Tensor
     with_mean: torch.Tensor  # q times the mean that was taken from K
+    fp8: bool  # P and V are e4m3
 
     def logits(self, rows: slice, scale: float) -> torch.Tensor:
-        """Without the mean's part. The kernel negates the scores, and drops their low byte."""
+        """Without the mean's part. For FP8, the scores are negated and lose their low byte."""
         negated = self.q[:, :, rows] @ self.k.mT * -math.copysign(1, scale)
         steps = self.query_steps[:, :, rows] * (256 * abs(scale)) * self.key_steps.mT
-        return (-0.5 - (negated / 256).floor()) * steps
+        return (-0.5 - (negated / 256).floor() if self.fp8 else -negated / 256) * steps
 
 
 def round_inputs(
-    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, live: torch.Tensor, band: range
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, live: torch.Tensor, band: range, fp8: bool
 ) -> Rounded:
     """Rounds `[B, H, S, D]` floats as the kernel does.
 
@@ -57,14 +58,15 @@ def round_inputs(
     queries = _rotate(q / for_each_head(balance))
     keys = _in_blocks(_rotate(((k - mean) * balance).masked_fill(dead, 0)))
     query_steps, key_steps = _amplitude(queries, (-1,)) / 127, _amplitude(keys, (-2, -1)) / 127
-    values = _to_e4m3(_in_blocks(v.masked_fill(dead, 0)), (-2, -1))
+    values = _in_blocks(v.masked_fill(dead, 0))
     return Rounded(
         q=(queries / query_steps).round(),
         query_steps=query_steps / _ROTATED_COLUMNS,
         k=for_each_key((keys.bfloat16() / key_steps).round()),
         key_steps=for_each_key(key_steps),
-        v=for_each_key(values),
+        v=for_each_key(_to_e4m3(values, (-2, -1)) if fp8 else values),
         with_mean=q @ for_each_head(mean).mT,
+        fp8=fp8,
     )
 
 

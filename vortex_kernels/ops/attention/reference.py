@@ -16,14 +16,17 @@ from vortex_kernels.ops.attention.options import Options
 _SCORES_AT_ONCE = 2**24
 
 
-def attend(inputs: Inputs, sizes: Sizes, options: Options) -> tuple[torch.Tensor, torch.Tensor]:
+def attend(
+    inputs: Inputs, sizes: Sizes, options: Options, fp8: bool = True
+) -> tuple[torch.Tensor, torch.Tensor]:
+    """Without `fp8`, 8-bit attention leaves P and V unrounded."""
     q, k, v, mask, sinks, query_starts, key_starts, _ = inputs.with_whole_keys()
     out = empty_output(q, sizes.value_dim).zero_()
     lse = torch.full(q.shape[:-1], -math.inf, dtype=torch.float32, device=q.device)
     if mask is not None:
         mask = mask.expand(sizes.batch, sizes.heads, sizes.query_len, sizes.key_len)
     if q.dim() == 4:
-        _attend_into(out, lse, q, k, v, mask, sinks, options)
+        _attend_into(out, lse, q, k, v, mask, sinks, options, fp8)
         return out, lse
 
     masked = mask is not None
@@ -33,7 +36,7 @@ def attend(inputs: Inputs, sizes: Sizes, options: Options) -> tuple[torch.Tensor
         parts = (out[rows], lse[rows], q[rows], k[columns], v[columns])
         out_i, lse_i, q_i, k_i, v_i = (part.transpose(0, 1)[None] for part in parts)
         mask_i = None if mask is None else mask[i : i + 1, :, : q_i.shape[2], : k_i.shape[2]]
-        _attend_into(out_i, lse_i, q_i, k_i, v_i, mask_i, sinks, options)
+        _attend_into(out_i, lse_i, q_i, k_i, v_i, mask_i, sinks, options, fp8)
     return out, lse
 
 
@@ -52,6 +55,7 @@ def _attend_into(
     mask: torch.Tensor | None,
     sinks: torch.Tensor | None,
     options: Options,
+    fp8: bool,
 ) -> None:
     if lse.numel() == 0:
         return
@@ -62,7 +66,7 @@ def _attend_into(
     rounded = None
     if options.precision == "int8" and key_len > 0 and v.shape[3] > 0:
         band = options.band(query_len, key_len)
-        rounded = quantisation.round_inputs(q, k, v, _live_keys(k, mask, band), band)
+        rounded = quantisation.round_inputs(q, k, v, _live_keys(k, mask, band), band, fp8)
         v = rounded.v
     k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
     centres = torch.arange(query_len, device=q.device)
@@ -88,7 +92,7 @@ def _attend_into(
             logits.masked_fill_(ahead > min(options.right, query_len + key_len), -math.inf)
         if options.left is not None:
             logits.masked_fill_(ahead < -min(options.left, query_len + key_len), -math.inf)
-        if rounded is not None:
+        if rounded is not None and fp8:
             logits = quantisation.round_logits(logits)
         if sinks is not None:
             column = (sinks.to(wide)[:, None, None] - offset).expand(*logits.shape[:3], 1)

@@ -9,12 +9,14 @@ import torch
 
 from vortex_kernels.checking import Referee, Workspace
 from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.jit import target
 from vortex_kernels.jit.tuning import records
 from vortex_kernels.jit.tuning.results import Tuning
 from vortex_kernels.jit.tuning.search import Candidate, search
-from vortex_kernels.ops.attention import dispatch, hopper, layout, tiles, tuned
+from vortex_kernels.ops.attention import dispatch, gpus, layout, tiles, tuned
 from vortex_kernels.ops.attention.inputs import Inputs, check
 from vortex_kernels.ops.attention.options import parse
+from vortex_kernels.ops.attention.plan import KernelPlan, check_supported
 from vortex_kernels.ops.attention.specialisation import builds, plan_launches, traits_of
 
 # Less than this is noise, and the table's kernel is shared with other shapes.
@@ -48,36 +50,39 @@ def tune_attention(
             sizes.head_dim, causal, scale, window, softcap, precision, False, False, None
         )
         if not q.is_cuda:
-            raise UnsupportedInput(f"q is on {q.device}; accepted for tuning: a Hopper GPU")
-        hopper.check_supported(inputs, sizes)
+            raise UnsupportedInput(f"q is on {q.device}; accepted for tuning: a CUDA GPU")
+        gpu = gpus.describe(q.device)
+        check_supported(inputs, sizes, precision, gpu)
         if 0 in sizes:
             raise UnsupportedInput("q, k or v is empty, so there is nothing to time")
-        workspace = Workspace(layout.readable(inputs))
+        workspace = Workspace(layout.readable(inputs, precision))
     inputs = Inputs(*workspace.arguments)
-    sizes = sizes._replace(head_dim=inputs.q.shape[-1], value_dim=inputs.v.shape[-1])
-    multiprocessors = hopper._multiprocessors(q.device)
-    traits = traits_of(inputs, sizes, options)
+    sizes = layout.padded(sizes)
+    traits = traits_of(inputs, sizes, options, gpu)
 
     def load(choice: tiles.Choice) -> Callable[..., torch.Tensor]:
-        plan = hopper.HopperPlan(inputs, sizes, options, choice)
+        plan = KernelPlan(inputs, sizes, options, choice)
         return lambda *tensors: plan(Inputs(*tensors))[0]
 
     candidates = [
         Candidate(
             tuned.constants(choice),
-            builds(plan_launches(inputs, sizes, options, multiprocessors, choice)),
+            builds(
+                plan_launches(inputs, sizes, options, gpu, choice),
+                target.device_arch(q.device.index),
+            ),
             functools.partial(load, choice),
         )
-        for choice in tiles.alternatives(sizes, traits, multiprocessors)
+        for choice in tiles.alternatives(sizes, traits)
     ]
-    tolerance = _INT8_TOLERANCE if traits.int8 else None
+    tolerance = _INT8_TOLERANCE if traits.kernel.is_int8 else None
     with workspace.entered():
         referee = Referee(candidates[0].load(), workspace, tolerance, None, drop_in=True)
         trials = search(candidates, workspace, referee)
     best, usual = trials[0], next(t for t in trials if t.constants == candidates[0].constants)
     if best.time and usual.time and usual.time.median < _WORTHWHILE_GAIN * best.time.median:
         best = usual
-    key = tuned.key(inputs, sizes, options)
+    key = tuned.key(inputs, sizes, options, gpu)
     tuning = Tuning("attention", key, records.gpu_model(q.device), best.constants, trials, True)
     records.remember(key, tuning)
     dispatch.forget_plans()

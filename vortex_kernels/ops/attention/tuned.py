@@ -5,6 +5,7 @@ from __future__ import annotations
 from vortex_kernels.jit.constants import Constant
 from vortex_kernels.jit.tuning import records
 from vortex_kernels.ops.attention import tiles
+from vortex_kernels.ops.attention.gpus import Gpu
 from vortex_kernels.ops.attention.inputs import Inputs, Sizes
 from vortex_kernels.ops.attention.layout import compact_mask
 from vortex_kernels.ops.attention.options import Options
@@ -12,20 +13,20 @@ from vortex_kernels.ops.attention.specialisation import traits_of
 
 
 def recall(
-    gpu: str, inputs: Inputs, sizes: Sizes, options: Options, multiprocessors: int
+    model: str, inputs: Inputs, sizes: Sizes, options: Options, gpu: Gpu
 ) -> tiles.Choice | None:
     """The file only picks among today's alternatives, so it cannot ask for tiles that are wrong."""
-    if inputs.q.dim() != 4 or not records.has_any(gpu):
+    if inputs.q.dim() != 4 or (options.portable and gpu.is_hopper) or not records.has_any(model):
         return None
-    if (tuning := records.recall(gpu, key(inputs, sizes, options))) is None:
+    if (tuning := records.recall(model, key(inputs, sizes, options, gpu))) is None:
         return None
-    choices = tiles.alternatives(sizes, traits_of(inputs, sizes, options), multiprocessors)
+    choices = tiles.alternatives(sizes, traits_of(inputs, sizes, options, gpu))
     return next((choice for choice in choices if constants(choice) == tuning.constants), None)
 
 
-def key(inputs: Inputs, sizes: Sizes, options: Options) -> str:
+def key(inputs: Inputs, sizes: Sizes, options: Options, gpu: Gpu) -> str:
     """Users' files hold this text, so it must not change."""
-    precision = "int8" if traits_of(inputs, sizes, options).int8 else "exact"
+    precision = "int8" if traits_of(inputs, sizes, options, gpu).kernel.is_int8 else "exact"
     words = [precision, str(inputs.q.dtype).removeprefix("torch.")]
     words += [f"{name}={size}" for name, size in sizes._asdict().items()]
     bounds = {"left": options.left, "right": options.right}

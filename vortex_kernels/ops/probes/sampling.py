@@ -10,6 +10,7 @@ from typing import TypeVar
 import torch
 
 from vortex_kernels.errors import WrongResult
+from vortex_kernels.jit import target
 from vortex_kernels.ops.probes.limits import Feature
 from vortex_kernels.ops.probes.results import Measurement
 
@@ -51,7 +52,7 @@ def current_gpu() -> torch.device:
 
 
 def multiprocessors() -> int:
-    return torch.cuda.get_device_properties(current_gpu()).multi_processor_count
+    return target.multiprocessors(torch.cuda.current_device())
 
 
 def generator() -> torch.Generator:

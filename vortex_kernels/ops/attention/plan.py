@@ -1,30 +1,27 @@
-"""Allocates for and launches a Hopper kernel, with the passes before and after it."""
+"""Allocates for and launches an attention kernel, with the passes before and after it."""
 
 from __future__ import annotations
 
-import functools
 from typing import NamedTuple
 
 import torch
 
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.jit import target
 from vortex_kernels.jit.function import Launch, raw_stream
 from vortex_kernels.jit.tuning import records
-from vortex_kernels.ops.attention import layout, tuned
+from vortex_kernels.ops.attention import gpus, layout, tuned
 from vortex_kernels.ops.attention.inputs import Inputs, Sizes
+from vortex_kernels.ops.attention.layout import batched
 from vortex_kernels.ops.attention.options import Options
-from vortex_kernels.ops.attention.passes import MaskSummary, Quantised, Split
-from vortex_kernels.ops.attention.specialisation import (
-    INT8_SOURCE,
-    Specialisation,
-    plan_launches,
-)
+from vortex_kernels.ops.attention.passes import Halves, MaskSummary, Parking, Quantised, Split
+from vortex_kernels.ops.attention.specialisation import Specialisation, plan_launches
 from vortex_kernels.ops.attention.tiles import Choice
+from vortex_kernels.ops.attention.tiling import WIDEST_ON_CHIP
 from vortex_kernels.ops.buffers import Buffer
 from vortex_kernels.ops.plans import shipped_module
 
-MAX_DIM = 256
+# Beyond this, the tensor cores' truncated sums would show in fp32 scores.
+MAX_DIM = 2048
 # Keeps sums of lengths and window bounds within the kernel's 32-bit positions.
 _MAX_TOKENS = 2**29 - 1
 _MAX_UNITS = 2**30
@@ -32,21 +29,22 @@ _MAX_UNITS = 2**30
 _tile_counters: dict[tuple[int, int], torch.Tensor] = {}
 
 
-def check_supported(inputs: Inputs, sizes: Sizes) -> None:
+def check_supported(inputs: Inputs, sizes: Sizes, precision: str, gpu: gpus.Gpu) -> None:
     q = inputs.q
-    if q.dtype not in (torch.bfloat16, torch.float16):
-        raise UnsupportedInput(f"q is {q.dtype}; accepted on CUDA: bfloat16 or float16")
-    if (arch := target.device_arch(q.device.index)) != "sm_90a":
-        raise UnsupportedInput(f"q is on {q.device}, an {arch} GPU; accepted: Hopper (H100, H200)")
+    if not gpu.is_supported:
+        raise UnsupportedInput(f"the GPU is {gpu.arch}; accepted for attention: {gpus.OLDEST}")
+    if q.dtype == torch.float64:
+        raise UnsupportedInput(f"q is {q.dtype}; accepted on CUDA: bfloat16, float16 or float32")
+    widest, where = (WIDEST_ON_CHIP, " in 8 bits") if precision == "int8" else (MAX_DIM, "")
     for name, dim in (("q", sizes.head_dim), ("v", sizes.value_dim)):
-        if dim > MAX_DIM:
-            raise UnsupportedInput(f"{name} has head dim {dim}; accepted: up to {MAX_DIM}")
+        if dim > widest:
+            raise UnsupportedInput(f"{name} has head dim {dim}; accepted{where}: up to {widest}")
     for name, tensor in (("q", q), ("k", inputs.k)):
-        if (tokens := _batched(tensor, 4).shape[2]) > _MAX_TOKENS:
+        if (tokens := tensor.shape[2 if tensor.dim() == 4 else 0]) > _MAX_TOKENS:
             raise UnsupportedInput(f"{name} has {tokens} tokens; accepted: under 2^29")
 
 
-class HopperPlan:
+class KernelPlan:
     """The launches for one call signature. Its inputs are readable as they lie, and not empty."""
 
     def __init__(
@@ -54,11 +52,10 @@ class HopperPlan:
     ) -> None:
         q = inputs.q
         self._device = q.device
-        multiprocessors = _multiprocessors(q.device)
+        gpu = gpus.describe(q.device)
         if choice is None:
-            gpu = records.gpu_model(q.device)
-            choice = tuned.recall(gpu, inputs, sizes, options, multiprocessors)
-        launches = plan_launches(inputs, sizes, options, multiprocessors, choice)
+            choice = tuned.recall(records.gpu_model(q.device), inputs, sizes, options, gpu)
+        launches = plan_launches(inputs, sizes, options, gpu, choice)
         chosen = launches[0][1]
         if chosen.units > _MAX_UNITS:
             raise UnsupportedInput(f"q makes {chosen.units} tiles; accepted: up to 2^30")
@@ -67,8 +64,8 @@ class HopperPlan:
         self._lse = Buffer(q.shape[:-1], torch.float32, q.device) if options.return_lse else None
 
         # Launches are prepared on real tensors, which are then dropped.
-        out = _batched(self._out.allocate(), 4)
-        lse = None if self._lse is None else _batched(self._lse.allocate(), 3)
+        out = batched(self._out.allocate())
+        lse = None if self._lse is None else batched(self._lse.allocate(), 3)
         self._summary, mask, summary = None, None, None
         if inputs.mask is not None:
             compact = layout.compact_mask(inputs.mask)
@@ -77,10 +74,21 @@ class HopperPlan:
             # Only the strides matter: 0 along each axis that the mask is broadcast on.
             summary = self._summary.buffer.allocate()
             summary = summary.expand([max(2, size) for size in summary.shape])
-        self._quantised = Quantised(inputs, sizes) if chosen.source == INT8_SOURCE else None
-        scratch_and_live = self._quantised.examples(sizes) if self._quantised else []
+        tiling = chosen.tiling
+        self._scratch: Quantised | Parking | None = None
+        if tiling.kernel.is_int8:
+            self._scratch = Quantised(inputs, sizes, tiling)
+        elif tiling.kernel.is_wide:
+            units = gpu.multiprocessors if inputs.query_starts is not None else chosen.units
+            self._scratch = Parking(inputs, tiling, min(units, gpu.multiprocessors))
+        scratch = self._scratch.examples() if self._scratch else []
+        q, k, v = map(batched, inputs[:3])
+        self._halves = (
+            list(map(Halves, (q, k, v), Halves.groups(tiling))) if tiling.halves > 1 else []
+        )
+        if self._halves:
+            q, k, v = (halves.example() for halves in self._halves)
 
-        q, k, v = (_batched(tensor, 4) for tensor in inputs[:3])
         self._parts: list[_Part] = []
         for rows, chosen in launches:
             # Packed sequences have more rows than the longest of them.
@@ -91,16 +99,16 @@ class HopperPlan:
                 own_out, own_lse = (part.flatten(0, 1) for part in split.example_parts())
             after_q = (
                 *(k, v, own_out, own_lse),
-                None if inputs.k_rope is None else _batched(inputs.k_rope, 4),
+                None if inputs.k_rope is None else batched(inputs.k_rope),
                 *(inputs.sinks, mask, summary, inputs.query_starts, inputs.key_starts),
                 None,  # The tile counter, of which only the address is read.
-                *_scalars(options, chosen, multiprocessors),
+                *_scalars(options, chosen, gpu.multiprocessors),
             )
             module = shipped_module(chosen.source, q.device, **chosen.constants)
             quantise = None
-            if self._quantised and rows.start == 0:
-                quantise = module.quantise.prepare(q, *after_q, *scratch_and_live)
-            attend = module.attend.prepare(q[:, :, own], *after_q, *scratch_and_live[:1])
+            if tiling.kernel.is_int8 and rows.start == 0:
+                quantise = module.quantise.prepare(q, *after_q, *scratch)
+            attend = module.attend.prepare(q[:, :, own], *after_q, *scratch)
             steps = (0 if x is None else x.stride(2) * x.element_size() for x in (q, out, lse))
             self._parts.append(
                 _Part(quantise, attend, split, *(rows.start * step for step in steps))
@@ -113,8 +121,10 @@ class HopperPlan:
         counter = _tile_counter(self._device) if self._claims_tiles else None
         summary = None if self._summary is None or mask is None else self._summary(mask)
         optional = [k_rope, sinks, mask, summary, query_starts, key_starts, counter]
-        if self._quantised:
-            optional += self._quantised(mask)
+        if self._scratch:
+            optional += self._scratch(mask)
+        if self._halves:
+            q, k, v = (halve(x) for halve, x in zip(self._halves, (q, k, v), strict=True))
         rest = [0 if tensor is None else tensor.data_ptr() for tensor in optional]
         q_at, k_at, v_at = q.data_ptr(), k.data_ptr(), v.data_ptr()
         for quantise, attend, split, q_offset, out_offset, lse_offset in self._parts:
@@ -125,7 +135,6 @@ class HopperPlan:
                 targets = split.addresses(partial_results)
             if quantise:
                 quantise(q_at, k_at, v_at, *targets, *rest)
-                rest.pop()  # Only the pre-pass takes the live keys.
             attend(q_at + q_offset, k_at, v_at, *targets, *rest)
             if split:
                 split.merge(results, targets)
@@ -154,16 +163,6 @@ def _scalars(options: Options, chosen: Specialisation, multiprocessors: int) -> 
         *chosen.sections,
         multiprocessors,
     )
-
-
-@functools.cache
-def _multiprocessors(device: torch.device) -> int:
-    return torch.cuda.get_device_properties(device).multi_processor_count
-
-
-def _batched(tensor: torch.Tensor, axes: int) -> torch.Tensor:
-    """Packed `[tokens, heads, ...]` as the batch of one that the kernel takes."""
-    return tensor if tensor.dim() == axes else tensor.transpose(0, 1)[None]
 
 
 def _tile_counter(device: torch.device) -> torch.Tensor:

@@ -1,0 +1,70 @@
+"""Every shipped kernel compiles for each GPU that the docs claim. None of this needs a GPU."""
+
+import pytest
+import torch
+
+import vortex_kernels as vk
+from tests.ops.attention.test_specialisation import (
+    FEATURES,
+    SHARED_KIB,
+    assert_compiles_cleanly,
+    choose,
+    sizes_of,
+)
+from vortex_kernels.bench.shapes import concat_tensors
+from vortex_kernels.jit import KERNELS_DIR
+from vortex_kernels.ops.attention.merge import MERGE_SOURCE, merge_constants
+from vortex_kernels.ops.attention.passes import HALVES_SOURCE, MASK_SUMMARY_SOURCE
+from vortex_kernels.ops.attention.tiling import Kernel
+from vortex_kernels.ops.mla.concat import CONCAT_SOURCE, concat_constants
+
+ARCHES = pytest.mark.parametrize("arch", SHARED_KIB)
+PASSES = {
+    HALVES_SOURCE: {"GROUP": 32},
+    MASK_SUMMARY_SOURCE: {"MASK_T": torch.bfloat16},
+    MERGE_SOURCE: merge_constants(torch.bfloat16, torch.float32, True, True),
+    CONCAT_SOURCE: concat_constants(*concat_tensors(2, "cpu")),
+}
+PROBLEMS = {
+    "exact": ("llama", {"right": 0}),
+    "narrow": ("cogvideo", {}),
+    "widest": ("d256", FEATURES["padding"]),
+    "int8": ("4k", {"precision": "int8"}),
+    "fp32": ("4k", {"dtype": torch.float32}),
+    "wide": ("d1024", {}),
+}
+
+
+@ARCHES
+@pytest.mark.parametrize("problem", PROBLEMS)
+def test_the_portable_kernels_fit_and_do_not_spill(arch, problem):
+    name, options = PROBLEMS[problem]
+    chosen = choose(sizes_of(name), arch=arch, portable=True, **options)
+    assert chosen.tiling.kernel.is_portable
+    assert chosen.tiling.fp8_values == (problem == "int8" and arch in ("sm_89", "sm_120"))
+    assert_compiles_cleanly(chosen.source, chosen.constants, arch=arch)
+
+
+@pytest.mark.parametrize("name", ["4k", "d1024"])
+def test_fp32_on_hopper_does_not_spill(name):
+    chosen = choose(sizes_of(name), dtype=torch.float32)
+    assert chosen.tiling.kernel is Kernel.HOPPER_WIDE
+    assert_compiles_cleanly(chosen.source, chosen.constants)
+
+
+@ARCHES
+@pytest.mark.parametrize("source", PASSES)
+def test_the_other_kernels_do_not_spill(arch, source):
+    assert_compiles_cleanly(source, PASSES[source], arch=arch)
+
+
+def test_tiles_past_a_gpus_shared_memory_do_not_compile():
+    chosen = choose(sizes_of("d256"), arch="sm_80")
+    with pytest.raises(vk.CompileError, match="do not fit in shared memory"):
+        assert_compiles_cleanly(chosen.source, chosen.constants, arch="sm_86")
+
+
+def test_no_source_is_left_out():
+    shipped = {str(path.relative_to(KERNELS_DIR)) for path in KERNELS_DIR.glob("*/*.cu")}
+    probes = {path for path in shipped if path.startswith("probes/")}  # They have their own tests.
+    assert shipped - probes == {*PASSES, *(kernel.value for kernel in Kernel)}
