@@ -50,6 +50,11 @@ def run_python(*arguments, check=True, cwd=None, **variables):
     return done
 
 
+def torchrun(ranks, *arguments):
+    local = ["--standalone", "--local-addr=127.0.0.1", f"--nproc-per-node={ranks}"]
+    return run_python("-m", "torch.distributed.run", *local, *arguments, GLOO_SOCKET_IFNAME="lo")
+
+
 def needs_gpu_memory(gibibytes):
     torch.cuda.empty_cache()
     if torch.cuda.mem_get_info()[0] < gibibytes * 2**30:

@@ -5,7 +5,9 @@ from vortex_kernels._version import __version__
 from vortex_kernels.bench.compare import compare
 from vortex_kernels.errors import CompileError, UnsupportedInput
 from vortex_kernels.integrations import notebook as _notebook
+from vortex_kernels.integrations.distributed import sequence_parallel_attention
 from vortex_kernels.integrations.model_new import ModelNew
+from vortex_kernels.integrations.sdpa import override_sdpa, sdpa
 from vortex_kernels.jit import Template
 from vortex_kernels.jit.tuning import autotune
 from vortex_kernels.ops.attention import (
@@ -31,7 +33,10 @@ __all__ = [
     "concat_mla_k",
     "merge_attention",
     "mla_attention",
+    "override_sdpa",
     "probes",
+    "sdpa",
+    "sequence_parallel_attention",
     "tune_attention",
 ]
 

@@ -7,6 +7,7 @@ import torch.nn.functional as F
 import vortex_kernels as vk
 from tests.ops.attention.oracle import assert_matches, random_qkv
 from vortex_kernels.integrations import model_new
+from vortex_kernels.ops.attention import versus_torch
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -20,9 +21,7 @@ def test_means_what_sdpa_means(device, causal):
 
 def test_bakes_in_the_first_four_lengths_only(monkeypatch):
     static = []
-    monkeypatch.setattr(
-        model_new, "attention", lambda *_, **options: static.append(options["static"])
-    )
+    monkeypatch.setattr(model_new, "attend", lambda call, precision, bake: static.append(bake))
     model = vk.ModelNew()
     for length in (1, 2, 2, 3, 4, 5, 6, 1):
         model(*random_qkv("cpu", queries=length))
@@ -30,7 +29,8 @@ def test_bakes_in_the_first_four_lengths_only(monkeypatch):
 
 
 @pytest.mark.gpu
-def test_a_sweep_of_lengths_makes_a_handful_of_compiles(cache):
+def test_a_sweep_of_lengths_makes_a_handful_of_compiles(cache, monkeypatch):
+    monkeypatch.setattr(versus_torch, "is_timed", lambda device: True)
     model = vk.ModelNew(causal=True)
     q, k, v = random_qkv("cuda", 1, 2, queries=300, dim=48, dtype=torch.float16)
     for length in range(1, 301):
@@ -50,5 +50,16 @@ def test_bad_arguments():
         vk.ModelNew(precision="fast")
     with pytest.raises(vk.UnsupportedInput, match="causal is 'bottom_right'"):
         vk.ModelNew(causal="bottom_right")
-    with pytest.raises(vk.UnsupportedInput, match="q has shape"):
-        vk.ModelNew()(*[torch.ones(3, 3)] * 3)
+    q, k, v = random_qkv("cpu")
+    with pytest.raises(vk.UnsupportedInput, match="float16, but q is"):
+        vk.ModelNew()(q, k, v.half())
+    with pytest.raises(vk.UnsupportedInput, match="k is a list"):
+        vk.ModelNew()(q, [], v)
+
+
+def test_infers_gqa_and_goes_to_torch_where_sdpa_does(device, ours):
+    q, k, v = random_qkv(device, kv_heads=2)
+    with vk.override_sdpa() as report:
+        assert_matches(vk.ModelNew()(q, k, v), None, q, k, v)
+        vk.ModelNew()(q.double(), k.double(), v.double())
+    assert report.kernels == {ours: 1, "torch": 1}

@@ -14,7 +14,8 @@ from vortex_kernels.errors import WrongResult
 Case = Callable[[str, Ceilings], Result]
 
 # Two right bf16 results differ by about 0.3%, and the 8-bit one is off by about 4%.
-_AGREEMENT = {"exact": 0.01, "int8": 0.05, "fp32": 1e-4}
+# Through the layers of a random model, that first difference grows.
+_AGREEMENT = {"exact": 0.01, "int8": 0.05, "fp32": 1e-4, "model": 0.1}
 
 
 def timed(name: str, baseline: str, times: timing.Comparison) -> Result:

@@ -94,7 +94,8 @@ def _attention(
     check_supported(inputs, sizes, options.precision, gpu)
     right = 0 if shape.causal else None
     chosen = Options(1.0, right=right, static=options.static, precision=options.precision)
-    problem = layout.readable(inputs, options.precision), layout.padded(sizes), chosen, gpu
+    copies = layout.readable(inputs, options.precision)
+    problem = copies, layout.widened(sizes, copies), chosen, gpu
     for choice in {None, *(tuned.recall(model, *problem) for model in records.known_gpus())}:
         yield from builds(plan_launches(*problem, choice), gpu.arch)
 

@@ -13,10 +13,9 @@ from vortex_kernels import timing
 from vortex_kernels.bench import baselines
 from vortex_kernels.bench.shapes import ATTENTION, AttentionShape, concat_tensors
 from vortex_kernels.errors import WrongResult
-from vortex_kernels.integrations.model_new import ModelNew
 from vortex_kernels.jit import cache, report, store, target
 from vortex_kernels.jit.constants import Constant
-from vortex_kernels.ops.attention import gpus
+from vortex_kernels.ops.attention import attention, gpus
 from vortex_kernels.ops.attention.inputs import Inputs, check
 from vortex_kernels.ops.attention.options import Options
 from vortex_kernels.ops.attention.specialisation import specialise
@@ -62,7 +61,7 @@ def _concat_on_gpu() -> None:
 def _attention_on_gpu() -> None:
     print(f"\n{_ATTENTION_TITLE}")
     q, k, v = _SHAPE.tensors()
-    call = functools.partial(ModelNew(), q, k, v)
+    call = functools.partial(attention, q, k, v, static=True)
     _show_first_and_second("call", call)
     _check_attention("kernel", call(), q, k, v)
     times = timing.compare(call, lambda: baselines.sdpa(q, k, v))
@@ -86,7 +85,7 @@ def _attention_without_gpu() -> None:
     shared_bytes = chosen.tiling.shared_bytes(_SHAPE.head_dim, _SHAPE.head_dim)
     _show_build(chosen.source, chosen.constants, "hopper_attention", shared_bytes)
     q, k, v = AttentionShape("small", 1, 2, 2, 256, _SHAPE.head_dim).tensors("cpu")
-    _check_attention("CPU reference, 256 tokens", ModelNew()(q, k, v), q, k, v)
+    _check_attention("CPU reference, 256 tokens", attention(q, k, v), q, k, v)
 
 
 def _show_build(

@@ -4,15 +4,16 @@ from __future__ import annotations
 
 import torch
 
-from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.ops.attention import attention
+from vortex_kernels.errors import CompileError, UnsupportedInput
+from vortex_kernels.integrations.sdpa import Call, attend
+from vortex_kernels.ops.attention.inputs import Inputs, check
 from vortex_kernels.ops.attention.options import check_precision
 
 _BAKED_LENGTHS = 4
 
 
 class ModelNew(torch.nn.Module):
-    """`scaled_dot_product_attention(Q, K, V, is_causal=causal)` on `[B, H, S, D]` tensors.
+    """`scaled_dot_product_attention(Q, K, V, is_causal=causal)` through `sdpa`. GQA is inferred.
 
     The first four pairs of query and key length each get a kernel with those lengths baked in.
     Any further ones share the kernel that reads its lengths at run time.
@@ -29,12 +30,19 @@ class ModelNew(torch.nn.Module):
 
     def forward(self, Q: torch.Tensor, K: torch.Tensor, V: torch.Tensor) -> torch.Tensor:
         try:
-            lengths = Q.shape[2], K.shape[2]
-        except (AttributeError, IndexError):
-            lengths = 0, 0  # attention() says what is wrong.
+            lengths, grouped = (Q.shape[-2], K.shape[-2]), Q.dim() > 3 and Q.size(-3) > K.size(-3)
+        except (AttributeError, IndexError, RuntimeError):
+            lengths, grouped = (0, 0), False
+        call = Call(Q, K, V, is_causal=self.causal, enable_gqa=grouped)
+        if torch.compiler.is_compiling():  # Its lengths may be symbols.
+            return attend(call, self.precision)
         static = lengths in self._baked or len(self._baked) < _BAKED_LENGTHS
-        causal = "top_left" if self.causal else False
-        out = attention(Q, K, V, causal=causal, precision=self.precision, static=static)
+        try:
+            out = attend(call, self.precision, static)
+        except (TypeError, IndexError, RuntimeError) as error:
+            if not isinstance(error, CompileError | torch.OutOfMemoryError):
+                check(Inputs(Q, K, V), None)  # Names the argument, where torch has refused one.
+            raise
         if static:
             self._baked.add(lengths)
         return out

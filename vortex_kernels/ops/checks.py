@@ -5,8 +5,17 @@ from __future__ import annotations
 from collections.abc import Mapping
 
 import torch
+from torch.autograd import forward_ad
 
 from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.ops import tracing
+
+
+def is_plain(value: object) -> bool:
+    """Whether it is None or an ordinary tensor. Tracing stands its own classes in for those."""
+    if value is None or type(value) is torch.Tensor or type(value) is torch.nn.Parameter:
+        return True
+    return type(value).__name__ in ("FakeTensor", "FunctionalTensor")
 
 
 def check_tensors(tensors: Mapping[str, object]) -> None:
@@ -50,12 +59,21 @@ def check_shared_rope(k_rope: torch.Tensor, tokens: int) -> None:
         )
 
 
-def refuse_gradients(tensors: Mapping[str, torch.Tensor]) -> None:
+def refuse_tangents(tensors: Mapping[str, object]) -> None:
+    if not tracing.has_tangents():
+        return
+    for name, tensor in tensors.items():
+        if isinstance(tensor, torch.Tensor) and forward_ad.unpack_dual(tensor).tangent is not None:
+            raise UnsupportedInput(f"{name} has a tangent; accepted: no forward-mode gradient")
+
+
+def refuse_gradients(tensors: Mapping[str, object]) -> None:
     """A result with no gradient function would silently cut the graph."""
+    refuse_tangents(tensors)
     if not torch.is_grad_enabled():
         return
     for name, tensor in tensors.items():
-        if tensor.requires_grad:
+        if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
             raise UnsupportedInput(
                 f"{name} requires a gradient, and this operation has no backward pass; "
                 f"call it under torch.no_grad(), or pass {name}.detach()"

@@ -59,6 +59,7 @@ def exact(
         visible = visible & mask
     elif mask is not None:
         logits = logits + mask.double()
+        visible = visible & (mask != -math.inf)
     logits = logits.masked_fill(~visible, -math.inf)
     extra = torch.full((*q.shape[:3], 1), -math.inf, dtype=torch.float64, device=q.device)
     if sinks is not None:

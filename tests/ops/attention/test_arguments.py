@@ -86,21 +86,21 @@ def test_unknown_keywords_are_not_dropped(keyword):
 
 
 @pytest.mark.parametrize("name", ["q", "k", "v", "mask", "sinks"])
-def test_a_needed_gradient_raises_even_after_a_call_without(device, name):
+def test_a_gradient_is_kept_even_after_a_call_without(device, name):
     arguments = dict(zip("qkv", random_qkv(device), strict=True))
     arguments |= {"mask": torch.zeros(200, device=device), "sinks": torch.zeros(4, device=device)}
     arguments[name].requires_grad_()
     with torch.no_grad():
         assert not vk.attention(**arguments).requires_grad
-    with pytest.raises(vk.UnsupportedInput, match=f"^{name} requires a gradient"):
-        vk.attention(**arguments)
+    vk.attention(**arguments).sum().backward()
+    assert arguments[name].grad.any()
 
 
 def test_a_projection_does_not_silently_lose_its_gradient(device):
     projection = torch.nn.Linear(64, 64, device=device, dtype=torch.bfloat16)
     x = random_qkv(device)[0]
-    with pytest.raises(vk.UnsupportedInput, match="gradient"):
-        (x + vk.attention(projection(x), x, x)).sum().backward()
+    (x + vk.attention(projection(x), x, x)).sum().backward()
+    assert projection.weight.grad.any()
 
 
 @pytest.mark.gpu

@@ -262,12 +262,6 @@ def test_garbage_in_hidden_keys_spoils_no_scale(device, by):
     assert same_bits(int8(q, k, v, **options), expected)
 
 
-def test_a_needed_gradient_raises(device):
-    q, k, v = random_qkv(device)
-    with pytest.raises(vk.UnsupportedInput, match="gradient"):
-        int8(q, k, v.requires_grad_())
-
-
 @pytest.mark.parametrize("layout", test_layouts.LAYOUTS)
 def test_any_layout(device, layout):
     check(*test_layouts.LAYOUTS[layout](*random_qkv(device)), causal=True)

@@ -200,7 +200,6 @@ BAD = {
     "with k_rope has head dim 160": lambda q, n, r, v: vk.mla_attention(q, n, r[..., :32], v),
     "but k_nope has": lambda q, n, r, v: vk.mla_attention(q, n, r, v[1:]),
     r"q has shape \[1, 300": lambda q, n, r, v: vk.mla_attention(q[None], n, r, v),
-    "k_rope requires a": lambda q, n, r, v: vk.mla_attention(q, n, r.detach().requires_grad_(), v),
     "cu_seqlens_k is a NoneType": lambda *x: vk.mla_attention(*x, cu_seqlens_q=STARTS),
 }
 

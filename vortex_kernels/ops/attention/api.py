@@ -8,7 +8,8 @@ from typing import Any
 import torch
 
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.ops.attention import dispatch
+from vortex_kernels.ops import tracing
+from vortex_kernels.ops.attention import dispatch, operators
 from vortex_kernels.ops.attention.inputs import Inputs, MaxLengths
 
 
@@ -31,7 +32,7 @@ def attention(
     """`softmax(scale * q @ k.mT) @ v`. CUDA tensors run our kernel; CPU tensors run plain PyTorch.
 
     Args:
-        q: `[B, H, Sq, D]`, with any strides.
+        q: `[B, H, Sq, D]` in bf16, fp16 or fp32, with any strides.
         k: `[B, Hkv, Sk, D]`, where `Hkv` divides `H`.
         v: `[B, Hkv, Sk, Dv]`.
         causal: True aligns the last query with the last key, as FlashAttention does. "top_left"
@@ -47,13 +48,13 @@ def attention(
             "auto", which takes "int8" at the sizes where it is faster.
         return_lse: Also return the natural log of each row's denominator, float32 `[B, H, Sq]`.
         static: Bake the lengths into the kernel, at one compile for each pair of them.
-        kernel: None.
+        kernel: "portable" runs the kernel of other GPUs on Hopper too.
 
     Returns:
         `[B, H, Sq, Dv]` in q's memory order, or `(output, lse)`. A row that sees no key is zero.
 
     Raises:
-        UnsupportedInput: For a bad argument, or where a gradient is needed.
+        UnsupportedInput: For a bad argument, or where "int8" is asked for a gradient.
     """
     given = (causal, scale, _hashable(window), softcap, precision, return_lse, static, kernel)
     return _run(Inputs(q, k, v, mask, sinks), given, None, return_lse)
@@ -151,7 +152,8 @@ def _hashable(window: object) -> object:
 
 
 def _run(inputs: Inputs, given: tuple[Any, ...], max_lengths: MaxLengths, return_lse: bool) -> Any:
-    # The launch goes through ctypes, which torch.compile cannot trace.
-    run = torch.compiler.disable(dispatch.run) if torch.compiler.is_compiling() else dispatch.run
-    result = run(inputs, given, max_lengths)
+    if tracing.is_traced() or tracing.needs_gradient(inputs):
+        result = operators.attend(inputs, given, max_lengths)
+    else:
+        result = dispatch.run(inputs, given, max_lengths)
     return result if return_lse else result[0]

@@ -9,17 +9,18 @@ from typing import Any
 import torch
 
 from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.ops import plans
 from vortex_kernels.ops.attention import gpus, layout, reference
 from vortex_kernels.ops.attention.inputs import Inputs, MaxLengths, Sizes, check
 from vortex_kernels.ops.attention.options import Options, parse
 from vortex_kernels.ops.attention.plan import KernelPlan, check_supported
 from vortex_kernels.ops.buffers import memory_order
-from vortex_kernels.ops.plans import NO_SIGNATURE, remember, signature
+from vortex_kernels.ops.plans import NO_SIGNATURE, signature
 
-Result = tuple[torch.Tensor, torch.Tensor | None]
+Result = tuple[torch.Tensor, Any]  # The LSE may be None where it was not asked for.
 _Plan = Callable[[Inputs], Result]
 
-_plans: dict[Hashable, _Plan] = {}
+_plans: dict[Hashable, Any] = {}
 
 
 def run(inputs: Inputs, given: tuple[Any, ...], max_lengths: MaxLengths) -> Result:
@@ -31,9 +32,22 @@ def run(inputs: Inputs, given: tuple[Any, ...], max_lengths: MaxLengths) -> Resu
     except NO_SIGNATURE:
         key = plan = None
     if plan is None:
-        sizes = check(inputs, max_lengths)
-        plan = remember(_plans, key, _plan(inputs, sizes, parse(sizes.head_dim, *given)))
+        plan = remember(key, make_plan(inputs, given, max_lengths))
     return plan(inputs)
+
+
+def make_plan(inputs: Inputs, given: tuple[Any, ...], max_lengths: MaxLengths) -> _Plan:
+    sizes = check(inputs, max_lengths)
+    return _plan(inputs, sizes, parse(sizes.head_dim, *given))
+
+
+def recall(key: Hashable) -> Any:
+    return _plans.get(key)
+
+
+def remember(key: Hashable, plan: Any) -> Any:
+    """Whatever holds a plan is filed here too, so that tuning makes it be forgotten."""
+    return plans.remember(_plans, key, plan)
 
 
 def forget_plans() -> None:
@@ -54,7 +68,7 @@ def _plan(inputs: Inputs, sizes: Sizes, options: Options) -> _Plan:
     if inputs.mask is not None and inputs.mask.numel() == 0:
         inputs = inputs._replace(mask=None)  # There is no score to hide.
     copies = layout.readable(inputs, options.precision)
-    plan = KernelPlan(copies, layout.padded(sizes), options)
+    plan = KernelPlan(copies, layout.widened(sizes, copies), options)
     if all(copy is tensor for copy, tensor in zip(copies, inputs, strict=True)):
         return plan
     return functools.partial(_through_copies, plan=plan, precision=options.precision)

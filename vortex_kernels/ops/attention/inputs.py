@@ -90,7 +90,6 @@ def check(inputs: Inputs, max_lengths: MaxLengths) -> Sizes:
         raise UnsupportedInput(
             f"sinks is {sinks.dtype} of shape {list(sinks.shape)}; accepted: floats, [{heads}]"
         )
-    checks.refuse_gradients({**qkv, **extras})
     return Sizes(batch, heads, kv_heads, query_len, key_len, q.shape[-1], v.shape[-1])
 
 

@@ -9,6 +9,8 @@ from vortex_kernels.ops.attention.tiling import WIDEST_ON_CHIP, padded_width, pa
 from vortex_kernels.ops.buffers import Buffer
 
 _TMA_STRIDE_LIMIT = 2**39  # elements
+# With fewer, the errors of fp32 products do not average out. There is room to make them exact.
+_FEWEST_FP32_COLUMNS = 8
 
 
 def empty_output(q: torch.Tensor, value_dim: int) -> torch.Tensor:
@@ -41,11 +43,9 @@ def compact_mask(mask: torch.Tensor) -> torch.Tensor:
     return without_broadcast(mask[(None,) * (4 - mask.dim())])
 
 
-def padded(sizes: Sizes) -> Sizes:
+def widened(sizes: Sizes, copies: Inputs) -> Sizes:
     """Of the inputs once they are readable."""
-    return sizes._replace(
-        head_dim=padded_width(sizes.head_dim), value_dim=padded_width(sizes.value_dim)
-    )
+    return sizes._replace(head_dim=copies.q.shape[-1], value_dim=copies.v.shape[-1])
 
 
 def readable(inputs: Inputs, precision: str) -> Inputs:
@@ -54,6 +54,10 @@ def readable(inputs: Inputs, precision: str) -> Inputs:
         inputs = inputs.with_whole_keys()
     if precision == "int8" and inputs.q.dtype == torch.float32:
         inputs = inputs._replace(q=_bf16(inputs.q), k=_bf16(inputs.k), v=_bf16(inputs.v))
+    elif inputs.q.dtype == torch.float32 and inputs.q.shape[-1] < _FEWEST_FP32_COLUMNS:
+        (q_top, q_rest), (k_top, k_rest) = _top_and_rest(inputs.q), _top_and_rest(inputs.k)
+        q, k = torch.cat([q_top, q_top, q_rest, q_rest], -1), torch.cat([k_top, k_rest] * 2, -1)
+        inputs = inputs._replace(q=q, k=k)
     q, k, v, mask, sinks, query_starts, key_starts, k_rope = inputs
     if mask is not None and not has_aligned_rows(compact_mask(mask), 1):
         mask = compact_mask(mask).contiguous()
@@ -68,6 +72,12 @@ def _parts_fill_panels(inputs: Inputs) -> bool:
     padded = padded_width(nope_dim + rope_dim)
     wide = inputs.q.dtype == torch.float32 or max(padded, inputs.v.shape[-1]) > WIDEST_ON_CHIP
     return not wide and nope_dim > 0 and rope_dim > 0 and nope_dim % panel_columns(padded) == 0
+
+
+def _top_and_rest(floats: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
+    """Two terms whose bf16 halves lose nothing."""
+    top = (floats.view(torch.int32) & -(2**16)).view(torch.float32)
+    return top, floats - top
 
 
 def _bf16(tensor: torch.Tensor) -> torch.Tensor:

@@ -10,7 +10,7 @@ import torch
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.jit import Launch
 from vortex_kernels.jit.constants import Constant
-from vortex_kernels.ops import checks
+from vortex_kernels.ops import checks, tracing
 from vortex_kernels.ops.attention import layout
 from vortex_kernels.ops.attention.reference import weights_and_lse
 from vortex_kernels.ops.plans import shipped_module
@@ -30,8 +30,11 @@ def merge_attention(outputs: Parts, lses: Parts) -> tuple[torch.Tensor, torch.Te
 
     Sinks count in the LSE, so give them to one part only.
     """
-    if torch.compiler.is_compiling():
-        return torch.compiler.disable(_merge)(outputs, lses)
+    if tracing.is_traced():
+        parts = list(outputs), list(lses)
+        for name, tensors in zip(("outputs", "lses"), parts, strict=True):
+            checks.refuse_gradients({f"{name}[{i}]": x for i, x in enumerate(tensors)})
+        return _operator(*parts)
     return _merge(outputs, lses)
 
 
@@ -71,7 +74,7 @@ def _merge(outputs: Parts, lses: Parts) -> tuple[torch.Tensor, torch.Tensor]:
         weights, lse = weights_and_lse(torch.stack(list(lses)), 0)
         parts = torch.stack(list(outputs))
         parts = parts.masked_fill((torch.stack(list(lses)) == -math.inf)[..., None], 0)
-        return out.copy_((weights[..., None] * parts).sum(0)), lse
+        return out.copy_((weights[..., None] * parts).sum(0)), lse.contiguous()
 
     lse = torch.empty(first.shape[:-1], dtype=torch.float32, device=first.device)
     tensors = [out, lse, first, lses[0], _all_but_first(outputs), _all_but_first(lses)]
@@ -125,3 +128,13 @@ def _check(outputs: Parts, lses: Parts) -> None:
                 f"accepted: float32, {list(first.shape[:-1])}"
             )
     checks.refuse_gradients(named_outputs | named_lses)
+
+
+def _fake(outputs: Parts, lses: Parts) -> tuple[torch.Tensor, torch.Tensor]:
+    first = outputs[0]
+    return layout.empty_output(first, first.shape[-1]), lses[0].new_empty(first.shape[:-1])
+
+
+_operator = tracing.operator(
+    "merge_attention", "(Tensor[] outputs, Tensor[] lses) -> (Tensor, Tensor)", _merge, _fake
+)

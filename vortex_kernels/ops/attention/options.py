@@ -29,6 +29,8 @@ class Options:
     static: bool = False
     precision: str = "exact"
     portable: bool = False
+    # torch.compile may run an operator in a CUDA graph's memory pool, where nothing may be kept.
+    in_operator: bool = False
 
     def band(self, query_len: int, key_len: int) -> range:
         """The keys that causality and the window show to at least one query."""
@@ -48,6 +50,7 @@ def parse(
     return_lse: Any,
     static: Any,
     kernel: Any,
+    in_operator: bool = False,
 ) -> Options:
     if not (isinstance(causal, bool) or causal in ("top_left", "bottom_right")):
         raise UnsupportedInput(
@@ -76,6 +79,7 @@ def parse(
         static=static,
         precision=precision,
         portable=kernel == "portable",
+        in_operator=in_operator,
     )
 
 

@@ -59,6 +59,7 @@ class KernelPlan:
         chosen = launches[0][1]
         if chosen.units > _MAX_UNITS:
             raise UnsupportedInput(f"q makes {chosen.units} tiles; accepted: up to 2^30")
+        self._counter = _new_counter if options.in_operator else _kept_counter
         self._claims_tiles = chosen.claims_tiles
         self._out = Buffer((*q.shape[:-1], sizes.value_dim), q.dtype, q.device, like=q)
         self._lse = Buffer(q.shape[:-1], torch.float32, q.device) if options.return_lse else None
@@ -118,7 +119,7 @@ class KernelPlan:
         q, k, v, mask, sinks, query_starts, key_starts, k_rope = inputs
         out = self._out.allocate()
         lse = None if self._lse is None else self._lse.allocate()
-        counter = _tile_counter(self._device) if self._claims_tiles else None
+        counter = self._counter(self._device) if self._claims_tiles else None
         summary = None if self._summary is None or mask is None else self._summary(mask)
         optional = [k_rope, sinks, mask, summary, query_starts, key_starts, counter]
         if self._scratch:
@@ -165,18 +166,21 @@ def _scalars(options: Options, chosen: Specialisation, multiprocessors: int) -> 
     )
 
 
-def _tile_counter(device: torch.device) -> torch.Tensor:
+def _new_counter(device: torch.device) -> torch.Tensor:
+    return torch.zeros(1, dtype=torch.int32, device=device)
+
+
+def _kept_counter(device: torch.device) -> torch.Tensor:
     """A zero that no kernel running at the same time shares. The kernel leaves it at zero."""
     stream = raw_stream(device.index)
     # The default stream cannot be captured. A graph may be replayed on any stream.
-    if stream and _is_capturing(device):
-        return torch.zeros(1, dtype=torch.int32, device=device)
+    if stream and is_capturing(device):
+        return _new_counter(device)
     if (counter := _tile_counters.get((device.index, stream))) is None:
-        counter = torch.zeros(1, dtype=torch.int32, device=device)
-        _tile_counters[device.index, stream] = counter
+        counter = _tile_counters[device.index, stream] = _new_counter(device)
     return counter
 
 
-def _is_capturing(device: torch.device) -> bool:
+def is_capturing(device: torch.device) -> bool:
     with torch.cuda.device(device.index):
         return torch.cuda.is_current_stream_capturing()

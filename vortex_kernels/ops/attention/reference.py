@@ -20,7 +20,7 @@ def attend(
     inputs: Inputs, sizes: Sizes, options: Options, fp8: bool = True
 ) -> tuple[torch.Tensor, torch.Tensor]:
     """Without `fp8`, 8-bit attention leaves P and V unrounded."""
-    q, k, v, mask, sinks, query_starts, key_starts, _ = inputs.with_whole_keys()
+    q, k, v, mask, sinks = inputs.with_whole_keys()[:5]
     out = empty_output(q, sizes.value_dim).zero_()
     lse = torch.full(q.shape[:-1], -math.inf, dtype=torch.float32, device=q.device)
     if mask is not None:
@@ -29,15 +29,42 @@ def attend(
         _attend_into(out, lse, q, k, v, mask, sinks, options, fp8)
         return out, lse
 
-    masked = mask is not None
-    queries = _spans("q", query_starts, len(q), sizes.query_len if masked else None)
-    keys = _spans("k", key_starts, len(k), sizes.key_len if masked else None)
-    for i, (rows, columns) in enumerate(zip(queries, keys, strict=True)):
+    for i, (rows, columns) in enumerate(sequences(inputs, sizes)):
         parts = (out[rows], lse[rows], q[rows], k[columns], v[columns])
         out_i, lse_i, q_i, k_i, v_i = (part.transpose(0, 1)[None] for part in parts)
         mask_i = None if mask is None else mask[i : i + 1, :, : q_i.shape[2], : k_i.shape[2]]
         _attend_into(out_i, lse_i, q_i, k_i, v_i, mask_i, sinks, options, fp8)
     return out, lse
+
+
+def sequences(inputs: Inputs, sizes: Sizes) -> list[tuple[slice, slice]]:
+    """The queries and the keys of each, in packed inputs."""
+    masked = inputs.mask is not None
+    queries = _spans("q", inputs.query_starts, len(inputs.q), sizes.query_len if masked else None)
+    keys = _spans("k", inputs.key_starts, len(inputs.k), sizes.key_len if masked else None)
+    return list(zip(queries, keys, strict=True))
+
+
+def wide_dtype(tensor: torch.Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def apply_masks(
+    logits: torch.Tensor, mask: torch.Tensor | None, first: int, query_len: int, options: Options
+) -> None:
+    """In place, on the rows from query `first`. `mask` has those rows alone."""
+    if mask is not None and mask.dtype == torch.bool:
+        logits.masked_fill_(~mask, -math.inf)
+    elif mask is not None:
+        logits.add_(mask).masked_fill_(mask == -math.inf, -math.inf)
+    rows, key_len = logits.shape[2:]
+    first += 0 if options.top_left else key_len - query_len
+    centres = torch.arange(first, first + rows, device=logits.device)
+    ahead = torch.arange(key_len, device=logits.device) - centres[:, None]
+    if options.right is not None:
+        logits.masked_fill_(ahead > min(options.right, query_len + key_len), -math.inf)
+    if options.left is not None:
+        logits.masked_fill_(ahead < -min(options.left, query_len + key_len), -math.inf)
 
 
 def weights_and_lse(logits: torch.Tensor, axis: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -46,6 +73,7 @@ def weights_and_lse(logits: torch.Tensor, axis: int) -> tuple[torch.Tensor, torc
     return logits.softmax(axis).masked_fill((lse == -math.inf).unsqueeze(axis), 0), lse
 
 
+@torch.autocast("cpu", enabled=False)
 def _attend_into(
     out: torch.Tensor,
     lse: torch.Tensor,
@@ -61,7 +89,7 @@ def _attend_into(
         return
     batch, heads, query_len = lse.shape
     key_len = k.shape[2]
-    wide = torch.promote_types(q.dtype, torch.float32)
+    wide = wide_dtype(q)
     q, k, v = (x.to(wide) for x in (q, k, v))
     rounded = None
     if options.precision == "int8" and key_len > 0 and v.shape[3] > 0:
@@ -69,8 +97,6 @@ def _attend_into(
         rounded = quantisation.round_inputs(q, k, v, _live_keys(k, mask, band), band, fp8)
         v = rounded.v
     k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
-    centres = torch.arange(query_len, device=q.device)
-    centres += 0 if options.top_left else key_len - query_len
     step = max(1, _SCORES_AT_ONCE // (batch * heads * max(1, key_len)))
     for start in range(0, query_len, step):
         rows = slice(start, start + step)
@@ -83,15 +109,7 @@ def _attend_into(
         if options.softcap is not None:
             logits = options.softcap * torch.tanh((logits + offset) / options.softcap)
             offset = torch.zeros_like(offset)
-        if mask is not None and mask.dtype == torch.bool:
-            logits.masked_fill_(~mask[:, :, rows], -math.inf)
-        elif mask is not None:
-            logits.add_(mask[:, :, rows]).masked_fill_(mask[:, :, rows] == -math.inf, -math.inf)
-        ahead = torch.arange(key_len, device=q.device) - centres[rows, None]
-        if options.right is not None:
-            logits.masked_fill_(ahead > min(options.right, query_len + key_len), -math.inf)
-        if options.left is not None:
-            logits.masked_fill_(ahead < -min(options.left, query_len + key_len), -math.inf)
+        apply_masks(logits, None if mask is None else mask[:, :, rows], start, query_len, options)
         if rounded is not None and fp8:
             logits = quantisation.round_logits(logits)
         if sinks is not None:

@@ -13,7 +13,7 @@ from vortex_kernels.jit import target
 from vortex_kernels.jit.tuning import records
 from vortex_kernels.jit.tuning.results import Tuning
 from vortex_kernels.jit.tuning.search import Candidate, search
-from vortex_kernels.ops.attention import dispatch, gpus, layout, tiles, tuned
+from vortex_kernels.ops.attention import dispatch, gpus, layout, tiles, tuned, versus_torch
 from vortex_kernels.ops.attention.inputs import Inputs, check
 from vortex_kernels.ops.attention.options import parse
 from vortex_kernels.ops.attention.plan import KernelPlan, check_supported
@@ -41,7 +41,8 @@ def tune_attention(
     """Times each tiling of this `attention` call, and remembers the best for this GPU model.
 
     `attention` and `ModelNew` then use it for the same sizes, dtype and options. Each tiling is
-    checked against the untuned kernel, which wins unless it is beaten by 2%.
+    checked against the untuned kernel, which wins unless it is beaten by 2%. The winner is then
+    timed against torch, which `sdpa` goes by.
     """
     inputs = Inputs(q, k, v, mask, sinks)
     with torch.no_grad():
@@ -56,8 +57,9 @@ def tune_attention(
         if 0 in sizes:
             raise UnsupportedInput("q, k or v is empty, so there is nothing to time")
         workspace = Workspace(layout.readable(inputs, precision))
+    as_given = inputs, sizes, options
     inputs = Inputs(*workspace.arguments)
-    sizes = layout.padded(sizes)
+    sizes = layout.widened(sizes, inputs)
     traits = traits_of(inputs, sizes, options, gpu)
 
     def load(choice: tiles.Choice) -> Callable[..., torch.Tensor]:
@@ -85,5 +87,9 @@ def tune_attention(
     key = tuned.key(inputs, sizes, options, gpu)
     tuning = Tuning("attention", key, records.gpu_model(q.device), best.constants, trials, True)
     records.remember(key, tuning)
+    if versus_torch.sdpa_can_express(*as_given):
+        given = causal, scale, window, softcap, precision, False, False, None
+        ours = functools.partial(dispatch.make_plan(as_given[0], given, None), as_given[0])
+        versus_torch.measure(*as_given, ours)
     dispatch.forget_plans()
     return tuning

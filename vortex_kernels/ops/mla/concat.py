@@ -9,7 +9,7 @@ import torch
 
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.jit.constants import Constant
-from vortex_kernels.ops import overlap
+from vortex_kernels.ops import checks, overlap, tracing
 from vortex_kernels.ops.buffers import Buffer
 from vortex_kernels.ops.mla import arguments
 from vortex_kernels.ops.plans import NO_SIGNATURE, remember, shipped_module, signature
@@ -39,8 +39,10 @@ def concat_mla_k(
     The tensors share a device and, without a scale, a dtype. They may have any strides. CPU tensors
     are copied by torch.
     """
-    if torch.compiler.is_compiling():
-        return torch.compiler.disable(_concat_keys)(k, k_nope, k_rope, scale)
+    if tracing.is_traced():
+        checks.refuse_gradients({"k": k, "k_nope": k_nope, "k_rope": k_rope, "scale": scale})
+        scales = (None, scale) if isinstance(scale, torch.Tensor) else (scale, None)
+        return _keys_operator(k, k_nope, k_rope, *scales)
     return _concat_keys(k, k_nope, k_rope, scale)
 
 
@@ -53,8 +55,9 @@ def concat_mla_absorb_q(q_nope: torch.Tensor, q_rope: torch.Tensor) -> torch.Ten
 
     The two share a dtype and a device, and may have any strides. CPU tensors are copied by torch.
     """
-    if torch.compiler.is_compiling():
-        return torch.compiler.disable(_concat_queries)(q_nope, q_rope)
+    if tracing.is_traced():
+        checks.refuse_gradients({"q_nope": q_nope, "q_rope": q_rope})
+        return _queries_operator(q_nope, q_rope)
     return _concat_queries(q_nope, q_rope)
 
 
@@ -162,3 +165,20 @@ def _reference(out: torch.Tensor, nope: torch.Tensor, rope: torch.Tensor, scale:
         nope, rope = ((part.float() / divisor).clamp(-largest, largest) for part in (nope, rope))
     out[..., : nope.shape[2]] = nope
     out[..., nope.shape[2] :] = rope
+
+
+_keys_operator = tracing.operator(
+    "concat_mla_k",
+    "(Tensor(a!) k, Tensor k_nope, Tensor k_rope, float? scale, Tensor? scale_tensor) -> ()",
+    lambda k, nope, rope, number, tensor: _concat_keys(
+        k, nope, rope, number if tensor is None else tensor
+    ),
+    lambda *_: None,
+    mutates=["k"],
+)
+_queries_operator = tracing.operator(
+    "concat_mla_absorb_q",
+    "(Tensor q_nope, Tensor q_rope) -> Tensor",
+    _concat_queries,
+    lambda nope, rope: nope.new_empty(*nope.shape[:2], nope.shape[2] + rope.shape[2]),
+)

@@ -1,0 +1,25 @@
+import pytest
+
+from tests.support import DEVICES
+from vortex_kernels.integrations.sdpa import call
+from vortex_kernels.ops.attention import dispatch, versus_torch
+
+
+@pytest.fixture(autouse=True)
+def fresh_routes(monkeypatch, tuning_folder):
+    monkeypatch.setattr(dispatch, "_plans", {})
+
+
+@pytest.fixture(params=DEVICES)
+def device(request, monkeypatch):
+    """`sdpa` takes our code wherever it can: the kernel on any GPU, or the CPU reference."""
+    monkeypatch.setattr(call, "runs_on", lambda device, precision: device.type != "meta")
+    if request.param == "cuda":
+        monkeypatch.setattr(versus_torch, "recall", lambda *problem: False)
+    return request.param
+
+
+@pytest.fixture
+def ours(device):
+    """What a report calls our exact code there."""
+    return "exact" if device == "cuda" else "reference"

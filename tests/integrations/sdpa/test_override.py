@@ -1,0 +1,130 @@
+import concurrent.futures
+
+import pytest
+import torch
+import torch.nn.functional as F
+from torch import nn
+from torch.utils.checkpoint import checkpoint
+
+import vortex_kernels as vk
+from tests.ops.attention.oracle import random_qkv
+from tests.ops.attention.test_int8 import error
+from tests.support import run_python, same_bits
+
+
+def through_torch(q, k, v):
+    return F.scaled_dot_product_attention(q, k, v)
+
+
+def test_blocks_nest_and_count(device, ours):
+    qkv = random_qkv(device)
+    exact, rounded = (vk.attention(*qkv, precision=each) for each in ("exact", "int8"))
+    with vk.override_sdpa() as outer:
+        with vk.override_sdpa(precision="int8") as inner:
+            assert same_bits(through_torch(*qkv), rounded)
+            assert same_bits(vk.sdpa(*qkv), rounded)
+        assert same_bits(through_torch(*qkv), exact)
+        F.scaled_dot_product_attention(*qkv, dropout_p=0.1)
+    through_torch(*qkv)
+    assert inner.kernels == {"int8" if device == "cuda" else ours: 2}
+    assert (outer.calls.total(), outer.calls["torch", "dropout"]) == (4, 1)
+    assert str(outer).splitlines()[-1].split() == ["1", "torch", "dropout"]
+
+
+def test_torch_is_left_as_it_was_found_even_after_an_error():
+    def state():
+        modules = torch.nn.modules.activation.F
+        return F.scaled_dot_product_attention, modules, torch.backends.mha.get_fastpath_enabled()
+
+    before, qkv = state(), random_qkv("cpu")
+    with pytest.raises(KeyError), vk.override_sdpa("int8"):
+        kept = F.scaled_dot_product_attention
+        raise KeyError
+    assert state() == before
+    assert same_bits(kept(*qkv), through_torch(*qkv))
+
+
+def test_a_bad_precision_changes_nothing():
+    with pytest.raises(vk.UnsupportedInput, match="precision is 'fp4'"), vk.override_sdpa("fp4"):
+        pass
+    assert F.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
+
+
+def test_other_threads_keep_torch(device):
+    qkv = random_qkv(device)
+    expected = through_torch(*qkv)
+    with vk.override_sdpa("int8") as report, concurrent.futures.ThreadPoolExecutor(1) as pool:
+        assert same_bits(pool.submit(through_torch, *qkv).result(), expected)
+    assert not report.calls
+
+
+@pytest.mark.parametrize("batch_first", [False, True])
+@torch.no_grad()
+def test_multihead_attention(device, ours, batch_first):
+    module = nn.MultiheadAttention(256, 4, batch_first=batch_first).to(device).eval()
+    x = torch.randn(70, 70, 256, device=device)
+    padding = torch.arange(70, device=device) > torch.arange(70, device=device)[:, None]
+    expected, _ = module(x, x, x, key_padding_mask=padding)
+    with vk.override_sdpa() as report:
+        out, _ = module(x, x, x, key_padding_mask=padding, need_weights=False)
+    assert report.kernels == {ours: 1}
+    assert error(out, expected.double()) < 2e-5
+
+
+@torch.no_grad()
+def test_the_encoder_layers_fast_path_does_not_slip_past(device, ours):
+    layer = nn.TransformerEncoderLayer(256, 4, batch_first=True).to(device).eval()
+    x = torch.randn(2, 200, 256, device=device)
+    with vk.override_sdpa() as report:
+        out = layer(x)
+    assert report.kernels == {ours: 1}
+    assert error(out, layer(x).double()) < 1e-3
+
+
+@pytest.mark.parametrize("reentrant", [False, True])
+def test_a_checkpointed_layer_takes_the_same_kernel_again(device, ours, reentrant):
+    qkv = [x.requires_grad_() for x in random_qkv(device)]
+    with vk.override_sdpa() as report:
+        out = checkpoint(lambda *x: through_torch(*x).square(), *qkv, use_reentrant=reentrant)
+        out.sum().backward()
+    assert report.kernels == {ours: 2}
+    (expected,) = torch.autograd.grad(through_torch(*qkv).square().sum(), qkv[0])
+    assert error(qkv[0].grad, expected.double()) < 0.02
+
+
+@pytest.mark.parametrize("backend", ["aot_eager", "inductor"])
+@pytest.mark.parametrize("caller", ["function", "module"])
+@torch.no_grad()
+def test_compiled_code_follows_the_block_that_it_runs_in(device, ours, caller, backend):
+    if (device, backend) == ("cpu", "inductor"):
+        pytest.skip("the CPU has nothing to add, and inductor is slow there")
+    torch.compiler.reset()
+    module = nn.MultiheadAttention(256, 4, batch_first=True).to(device, torch.bfloat16).eval()
+    x = 2 * torch.randn(2, 200, 256, device=device).bfloat16()
+    eager = {
+        "function": lambda x: through_torch(*[x.unflatten(2, (4, 64)).transpose(1, 2) / 8] * 3),
+        "module": lambda x: module(x, x, x, need_weights=False)[0],
+    }[caller]
+    compiled, expected = torch.compile(eager, fullgraph=True, backend=backend), eager(x).double()
+    for _ in range(2):
+        with vk.override_sdpa("int8") as report:
+            assert 0.012 < error(compiled(x), expected) < 0.1
+        assert report.calls.total() == 1
+        assert error(compiled(x), expected) < 0.008
+        with vk.override_sdpa() as report:
+            assert error(compiled(x), expected) < 0.008
+        assert report.kernels == {ours: 1}
+
+
+def test_a_first_compile_inside_a_block_leaves_dynamo_sound():
+    script = """
+import torch, vortex_kernels as vk
+module, x = torch.nn.MultiheadAttention(64, 2).eval(), torch.randn(50, 2, 64)
+with torch.no_grad():
+    with vk.override_sdpa("int8") as report:
+        run = torch.compile(lambda x: module(x, x, x, need_weights=False)[0], backend="aot_eager")
+        run(x)
+    assert report.kernels == {"reference": 1}, report
+    torch.testing.assert_close(run(x), module(x, x, x)[0])
+"""
+    run_python("-c", script)

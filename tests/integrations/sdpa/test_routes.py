@@ -1,0 +1,100 @@
+"""When torch is taken for being faster. No test here depends on a real time."""
+
+import pytest
+import torch
+
+import vortex_kernels as vk
+from tests.integrations.sdpa.test_meaning import in_float64, routed
+from tests.ops.attention.oracle import random_qkv
+from tests.ops.attention.test_int8 import error
+from vortex_kernels import timing
+from vortex_kernels.jit.tuning import records
+from vortex_kernels.ops.attention import dispatch, plan, versus_torch
+from vortex_kernels.ops.attention.inputs import Inputs, check
+from vortex_kernels.ops.attention.options import Options
+
+KEY = "sdpa exact bfloat16 rows<=8 queries<=256 keys<=256 group=1 dims=64,64"
+
+
+@pytest.fixture
+def untimed(monkeypatch):
+    monkeypatch.setattr(versus_torch, "is_timed", lambda device: False)
+
+
+def test_the_stored_key():
+    inputs = Inputs(*random_qkv("cpu"))
+    assert versus_torch._key(inputs, check(inputs, None), Options(1)) == KEY
+
+
+@pytest.mark.parametrize(
+    ("name", "timed"),
+    [("NVIDIA H100 80GB HBM3", True), ("NVIDIA H200", False), ("NVIDIA A100-SXM4-40GB", False)],
+)
+def test_only_the_h100_has_a_table(monkeypatch, name, timed):
+    monkeypatch.setattr(records, "gpu_model", lambda device: name)
+    assert versus_torch.is_timed(torch.device("cuda")) == timed
+
+
+@pytest.mark.gpu
+def test_the_table(monkeypatch):
+    monkeypatch.setattr(versus_torch, "is_timed", lambda device: True)
+    monkeypatch.setattr(timing, "race", None)
+    assert routed(*random_qkv("cuda"))[1] == ("exact", "the table prefers it")
+    assert routed(*random_qkv("cuda"), precision="int8")[1][0] == "int8"
+    assert routed(*random_qkv("cuda"), precision="auto")[1][0] == "exact"
+    few = random_qkv("cuda", queries=1, keys=200, dtype=torch.float32)
+    assert routed(*few)[1] == ("torch", "torch is faster on a few fp32 queries")
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(("times", "kernel"), [([[1], [2]], "exact"), ([[2], [1]], "torch")])
+def test_an_untimed_gpu_measures_once_for_similar_sizes(untimed, monkeypatch, times, kernel):
+    races = []
+    monkeypatch.setattr(timing, "race", lambda *_, **__: (races.append(1), times)[1])
+    for length in (200, 201, 256):
+        qkv = random_qkv("cuda", queries=length)
+        out, route = routed(*qkv)
+        assert route == (kernel, "measured as faster")
+        assert error(out, in_float64(*qkv)) < 0.005
+        dispatch.forget_plans()
+    assert len(races) == 1
+    routed(*random_qkv("cuda", queries=257))
+    assert len(races) == 2
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("how", ["first call", "with a gradient", "tune"])
+def test_a_real_measurement_is_stored(untimed, how):
+    q, k, v = random_qkv("cuda")
+    if how == "tune":
+        vk.tune_attention(q, k, v)
+    else:
+        vk.sdpa(q.requires_grad_(how == "with a gradient"), k, v)
+    found = records.recall(torch.cuda.get_device_name(), KEY)
+    assert sorted(trial.constants["TORCH"] for trial in found.trials if trial.time) == [False, True]
+    assert routed(q, k, v)[1][0] == ("torch" if found.constants["TORCH"] else "exact")
+
+
+@pytest.mark.gpu
+def test_nothing_is_measured_during_graph_capture(untimed):
+    qkv, graph = random_qkv("cuda"), torch.cuda.CUDAGraph()
+    torch.nn.functional.scaled_dot_product_attention(*qkv)
+    with torch.cuda.graph(graph):
+        out, route = routed(*qkv)
+    graph.replay()
+    assert route == ("torch", "not yet measured, and a graph is being captured")
+    assert error(out, in_float64(*qkv)) < 0.005
+    assert routed(*qkv)[1][1] == "measured as faster"
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("timed", [False, True])
+def test_a_compile_error_is_not_swallowed(monkeypatch, timed):
+    def fail(*_, **__):
+        raise vk.CompileError("no compiler")
+
+    monkeypatch.setattr(versus_torch, "is_timed", lambda device: timed)
+    monkeypatch.setattr(plan, "shipped_module", fail)
+    for attend in (vk.sdpa, vk.ModelNew()):
+        with pytest.raises(vk.CompileError, match="no compiler"):
+            attend(*random_qkv("cuda"))

@@ -1,0 +1,52 @@
+"""A small GPT learns the same with our attention as with SDPA."""
+
+import contextlib
+
+import torch
+import torch.nn.functional as F
+from torch import nn
+
+import vortex_kernels as vk
+
+WIDTH, HEADS, LENGTH, WORDS, STEPS = 128, 2, 64, 16, 60
+
+
+class Block(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.qkv = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
+        self.out = nn.Linear(WIDTH, WIDTH)
+        self.mlp = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH), nn.GELU())
+
+    def forward(self, x):
+        q, k, v = self.qkv(x).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
+        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        x = x + self.out(mixed.transpose(1, 2).flatten(2))
+        return x + self.mlp(x)
+
+
+def losses(device, context):
+    """Each token is to repeat the one three places back, which only attention can find."""
+    torch.manual_seed(0)
+    words, places = nn.Embedding(WORDS, WIDTH), nn.Embedding(LENGTH, WIDTH)
+    layers = nn.Sequential(Block(), Block(), nn.Linear(WIDTH, WORDS))
+    model = nn.ModuleList([words, places, layers]).to(device)
+    optimiser, found = torch.optim.Adam(model.parameters(), 3e-3), []
+    with context as report:
+        for tokens in torch.randint(WORDS, (STEPS, 8, LENGTH)).to(device):
+            with torch.autocast(device, torch.bfloat16):
+                logits = layers(words(tokens) + places.weight)
+            loss = F.cross_entropy(logits[:, 3:].float().mT, tokens[:, :-3])
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            found.append(loss.item())
+    return torch.tensor(found), report
+
+
+def test_the_loss_curve_is_sdpas(device, ours):
+    expected, _ = losses(device, contextlib.nullcontext())
+    found, report = losses(device, vk.override_sdpa())
+    assert report.kernels == {ours: 2 * STEPS}
+    assert expected[-1] < 0.1 * expected[0]
+    torch.testing.assert_close(found, expected, atol=0.02, rtol=0.02)

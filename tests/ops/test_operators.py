@@ -1,0 +1,160 @@
+"""Every public operation under opcheck, torch.compile and its CUDA graphs."""
+
+import pytest
+import torch
+from torch.utils._python_dispatch import TorchDispatchMode
+
+import vortex_kernels as vk
+from tests.ops.attention.oracle import offsets
+from tests.support import run_python
+
+
+def random(device, *shape):
+    return torch.randn(shape, device=device).bfloat16()
+
+
+def heads_inside(device, length):
+    return [random(device, 4, length, heads, 64).transpose(1, 2) for heads in (16, 4, 4)]
+
+
+def padding(device, length):
+    return torch.rand(4, 1, 1, length, device=device) > 0.2
+
+
+def concat(k_nope, k_rope):
+    k = k_nope.new_empty(len(k_nope), 4, 192)
+    vk.concat_mla_k(k, k_nope, k_rope)
+    return k
+
+
+# A function, and what makes its inputs from a device and a length.
+OPERATIONS = {
+    "attention": (lambda *x: vk.attention(*x, causal=True), heads_inside),
+    "options": (
+        lambda q, k, v, mask: vk.attention(
+            q, k, v, mask=mask, window=(50, 9), softcap=20.0, scale=0.1, return_lse=True
+        ),
+        lambda *size: [*heads_inside(*size), padding(*size)],
+    ),
+    "int8": (lambda *x: vk.attention(*x, precision="int8"), heads_inside),
+    "varlen": (
+        lambda q, k, v, starts: vk.attention_varlen(q, k, v, starts, starts, len(q), len(k)),
+        lambda device, n: [*random(device, 3, n, 4, 64), offsets([30, n - 30], device)],
+    ),
+    "mla": (
+        vk.mla_attention,
+        lambda device, n: [random(device, n, *s) for s in ((4, 192), (4, 128), (1, 64), (4, 128))],
+    ),
+    "merge": (
+        lambda a, b, x, y: vk.merge_attention([a, b], [x, y]),
+        lambda device, n: [*random(device, 2, 2, 4, n, 64), *random(device, 2, 2, 4, n).float()],
+    ),
+    "concat": (concat, lambda device, n: [random(device, n, 4, 128), random(device, n, 1, 64)]),
+    "absorb": (
+        vk.concat_mla_absorb_q,
+        lambda device, n: [random(device, n, 4, 512), random(device, n, 4, 64)],
+    ),
+}
+THROUGH_SDPA = {
+    "sdpa": (
+        lambda *x: vk.sdpa(*x, enable_gqa=True),
+        lambda *size: [*heads_inside(*size), padding(*size)],
+    ),
+    "sdpa 5-D": (vk.sdpa, lambda device, n: list(random(device, 3, 2, 3, 4, n, 64))),
+    "ModelNew": (vk.ModelNew(causal=True, precision="int8"), heads_inside),
+}
+EVERY = OPERATIONS | THROUGH_SDPA
+
+
+@pytest.fixture(autouse=True)
+def fresh_dynamo():
+    torch.compiler.reset()
+
+
+class Recorder(TorchDispatchMode):
+    def __init__(self):
+        super().__init__()
+        self.calls = []
+
+    def __torch_dispatch__(self, func, types, args=(), kwargs=None):
+        if func.namespace == "vortex_kernels":
+            self.calls.append((func, args))
+        return func(*args, **kwargs or {})
+
+
+@pytest.mark.parametrize("name", [*OPERATIONS, "ModelNew"])
+def test_opcheck(device, name):
+    function, make = EVERY[name]
+    with Recorder() as recorder:
+        function(*make(device, 70))
+    ((operator, arguments),) = recorder.calls
+    torch.library.opcheck(operator, arguments)
+
+
+@pytest.mark.parametrize("name", ["attention", "varlen", "mla"])
+def test_opcheck_with_gradients(device, name):
+    function, make = EVERY[name]
+    inputs = [x.requires_grad_(x.is_floating_point()) for x in make(device, 70)]
+    with Recorder() as recorder:
+        function(*inputs).sum().backward()
+    (forward, arguments), (backward, saved) = recorder.calls
+    torch.library.opcheck(forward, arguments)
+    with torch.no_grad():
+        torch.library.opcheck(backward, [x.detach() if torch.is_tensor(x) else x for x in saved])
+
+
+@pytest.mark.parametrize("name", EVERY)
+def test_one_full_graph_serves_every_length(device, name):
+    function, make = EVERY[name]
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
+    for length in (70, 131, 300):
+        inputs = make(device, length)
+        with torch.compiler.set_stance("default" if length == 70 else "fail_on_recompile"):
+            torch.testing.assert_close(compiled(*inputs), function(*inputs), atol=0, rtol=0)
+
+
+@pytest.mark.parametrize("name", ["attention", "sdpa"])
+def test_a_compiled_backward(device, name):
+    function, make = EVERY[name]
+    backend = "inductor" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
+    for length in (70, 131):
+        inputs = [x.requires_grad_(x.is_floating_point()) for x in make(device, length)]
+        found, expected = (
+            torch.autograd.grad(each(*inputs).square().sum(), inputs[:3])
+            for each in (compiled, function)
+        )
+        torch.testing.assert_close(found, expected, atol=0.02, rtol=0.02)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("name", EVERY)
+def test_reduce_overhead(name):
+    function, make = EVERY[name]
+    compiled = torch.compile(function, fullgraph=True, mode="reduce-overhead")
+    torch._dynamo.utils.counters.clear()
+    for _ in range(4):  # A warm-up, the recording, and replays.
+        inputs = make("cuda", 600)
+        torch.testing.assert_close(compiled(*inputs), function(*inputs), atol=0, rtol=0)
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]
+
+
+@pytest.mark.gpu
+def test_first_call_on_a_cold_cache(cache):
+    script = """
+import torch, vortex_kernels as vk
+def block(x): return vk.attention(x, x, x, causal=True)
+compiled = torch.compile(block, fullgraph=True, dynamic=True, mode="reduce-overhead")
+for _ in range(3):
+    x = torch.randn(8, 16, 600, 64, device="cuda").bfloat16()
+    assert torch.equal(compiled(x), block(x))
+"""
+    assert "compiling" in run_python("-c", script).stderr
+
+
+def test_a_bad_argument_is_named_when_the_graph_runs(device):
+    compiled = torch.compile(vk.attention, fullgraph=True, backend="aot_eager")
+    q, k, v = heads_inside(device, 70)
+    with pytest.raises(vk.UnsupportedInput, match="k has 3 heads"):
+        compiled(q, k[:, :3], v[:, :3])

@@ -1,0 +1,102 @@
+"""Checks a call on all ranks together, and chooses the method."""
+
+from __future__ import annotations
+
+import zlib
+from typing import Any
+
+import torch
+import torch.distributed as dist
+
+from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.integrations.distributed import methods
+from vortex_kernels.integrations.distributed.transport import Transport
+from vortex_kernels.ops import tracing
+from vortex_kernels.ops.attention import gpus
+from vortex_kernels.ops.attention.inputs import Inputs, check
+from vortex_kernels.ops.attention.options import parse
+from vortex_kernels.ops.attention.plan import check_supported
+
+_METHODS = {"all_to_all": methods.all_to_all, "ring": methods.ring}
+
+
+def sequence_parallel_attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *,
+    group: dist.ProcessGroup | None = None,
+    causal: bool | str = False,
+    scale: float | None = None,
+    softcap: float | None = None,
+    sinks: torch.Tensor | None = None,
+    precision: str = "exact",
+    return_lse: bool = False,
+    method: str = "auto",
+) -> Any:
+    """This rank's rows of `attention` on the whole sequence. All ranks of the group must call it.
+
+    Args:
+        q: `[B, H, this rank's queries, D]`. The shards follow each other in the order of the ranks,
+            and may have any lengths, zero too.
+        k: `[B, Hkv, this rank's keys, D]`.
+        v: `[B, Hkv, this rank's keys, Dv]`.
+        group: Defaults to all ranks.
+        method: "all_to_all", where the number of ranks divides `Hkv`; "ring", which has no
+            gradient; or "auto", for the first that fits.
+
+    The other options are those of `attention`, and must be the same on all ranks.
+    """
+    if not (dist.is_available() and dist.is_initialized()) or dist.get_rank(group) < 0:
+        raise UnsupportedInput(
+            "this process is in no such group; call torch.distributed.init_process_group first"
+        )
+    inputs = Inputs(q, k, v, sinks=sinks)
+    options = {"causal": causal, "scale": scale, "softcap": softcap, "precision": precision}
+    options["return_lse"] = return_lse
+    on_gpu = "gloo" not in dist.get_backend(group)
+    usual = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
+    transport = Transport(group, q.device if isinstance(q, torch.Tensor) else usual)
+
+    # A rank that raised alone would leave the others waiting.
+    try:
+        method = _checked_method(inputs, options, method, transport.ranks)
+    except UnsupportedInput:
+        transport.gather([-1, 0, 0])
+        raise
+    gradients = [tracing.needs_gradient([x]) for x in inputs]
+    common = q.shape[:2], k.shape[1], k.shape[3], v.shape[3], q.dtype, sinks is None
+    digest = zlib.crc32(repr((common, gradients, options, method)).encode())
+    digests, queries, keys = zip(*transport.gather([digest, q.shape[2], k.shape[2]]), strict=True)
+    if -1 in digests:
+        raise UnsupportedInput(f"rank {digests.index(-1)} refused its arguments; see its error")
+    if len(set(digests)) > 1:
+        raise UnsupportedInput(
+            "the ranks differ in their batch, heads, head dims, dtype, options or need for "
+            "gradients; accepted: a difference in the lengths alone"
+        )
+    shards = methods.Shards(list(queries), list(keys))
+    result = _METHODS[method](inputs, shards, transport, options)
+    return result if return_lse else result[0]
+
+
+def _checked_method(inputs: Inputs, options: dict[str, Any], method: str, ranks: int) -> str:
+    sizes = check(inputs, None)
+    parse(sizes.head_dim, window=None, static=False, kernel=None, **options)
+    if inputs.q.is_cuda:
+        check_supported(inputs, sizes, options["precision"], gpus.describe(inputs.q.device))
+    if method not in ("auto", *_METHODS):
+        raise UnsupportedInput(f"method is {method!r}; accepted: 'auto', 'all_to_all' or 'ring'")
+    divides = sizes.kv_heads % ranks == 0
+    if method == "all_to_all" and not divides:
+        raise UnsupportedInput(
+            f"k has {sizes.kv_heads} heads; accepted for 'all_to_all': a multiple of {ranks} ranks"
+        )
+    if method == "auto":
+        method = "all_to_all" if divides else "ring"
+    if tracing.needs_gradient(inputs) and (method == "ring" or options["precision"] == "int8"):
+        raise UnsupportedInput(
+            "an input requires a gradient; accepted for that: exact precision and 'all_to_all', "
+            f"with a multiple of {ranks} K/V heads"
+        )
+    return method

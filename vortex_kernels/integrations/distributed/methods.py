@@ -1,0 +1,76 @@
+"""The two ways to share the work. `options` are keywords of `attention`."""
+
+from __future__ import annotations
+
+from typing import Any, NamedTuple
+
+import torch
+
+from vortex_kernels.integrations.distributed.transport import Transport
+from vortex_kernels.ops.attention import attention, merge_attention
+from vortex_kernels.ops.attention.inputs import Inputs
+
+Result = tuple[torch.Tensor, torch.Tensor | None]
+
+
+class Shards(NamedTuple):
+    """How many tokens each rank holds."""
+
+    queries: list[int]
+    keys: list[int]
+
+
+def all_to_all(
+    inputs: Inputs, shards: Shards, transport: Transport, options: dict[str, Any]
+) -> Result:
+    """Each rank trades its tokens of all heads for all tokens of its heads, and back."""
+    rank, ranks = transport.rank, transport.ranks
+
+    def by_heads(x: torch.Tensor, lengths: list[int]) -> torch.Tensor:
+        rows = x.unflatten(1, (ranks, -1)).permute(1, 3, 0, 2, 4).flatten(0, 1)
+        return transport.exchange(rows, [lengths[rank]] * ranks, lengths).permute(1, 2, 0, 3)
+
+    def by_tokens(x: torch.Tensor) -> torch.Tensor:
+        own = shards.queries[rank]
+        rows = transport.exchange(x.permute(2, 0, 1, 3), shards.queries, [own] * ranks)
+        return rows.unflatten(0, (ranks, own)).permute(2, 1, 0, 3, 4).flatten(2, 3).transpose(1, 2)
+
+    q, k, v = map(by_heads, inputs[:3], (shards.queries, shards.keys, shards.keys))
+    sinks = None if inputs.sinks is None else inputs.sinks.chunk(ranks)[rank]
+    if not options["return_lse"]:
+        return by_tokens(attention(q, k, v, sinks=sinks, **options)), None
+    out, lse = attention(q, k, v, sinks=sinks, **options)
+    return by_tokens(out), by_tokens(lse[..., None])[..., 0].contiguous()
+
+
+def ring(inputs: Inputs, shards: Shards, transport: Transport, options: dict[str, Any]) -> Result:
+    """K and V go round the ranks. Each shard is attended to while the next one travels."""
+    q, k, v = inputs[:3]
+    rank, ranks, causal = transport.rank, transport.ranks, options["causal"]
+    # The last key, of the whole sequence, that this rank's last query sees.
+    reach = sum(shards.queries[: rank + 1]) - 1
+    reach += 0 if causal == "top_left" else sum(shards.keys) - sum(shards.queries)
+
+    held, total = torch.cat([k, v], -1), None
+    for step in range(ranks):
+        owner, last = (rank - step) % ranks, step == ranks - 1
+        shape = (*held.shape[:2], shards.keys[owner - 1], held.shape[3])
+        arrival = None if last else transport.pass_on(held, shape)
+        seen, window = shards.keys[owner], None
+        if causal:
+            seen = max(0, reach + 1 - sum(shards.keys[:owner]))
+            beyond = max(0, seen - shards.keys[owner])
+            window = None if beyond >= q.shape[2] else (None, beyond)
+        if seen or total is None:
+            keys, values = held[:, :, :seen].split([k.shape[3], v.shape[3]], -1)
+            own: dict[str, Any] = options | {"causal": False, "window": window, "return_lse": True}
+            out, lse = attention(q, keys, values, sinks=None if step else inputs.sinks, **own)
+            # In 16 bits, the sum would be rounded once for each rank.
+            out = out.to(torch.promote_types(q.dtype, torch.float32))
+            total = (
+                (out, lse) if total is None else merge_attention([total[0], out], [total[1], lse])
+            )
+        if arrival:
+            held = arrival()
+    assert total is not None
+    return total[0].to(q.dtype), total[1]

@@ -1,0 +1,157 @@
+"""The arguments of one SDPA call, and the same problem in the terms of `attention`."""
+
+from __future__ import annotations
+
+import math
+from typing import Any, NamedTuple
+
+import torch
+
+from vortex_kernels.ops import checks, tracing
+from vortex_kernels.ops.attention.inputs import Inputs
+from vortex_kernels.ops.attention.versus_torch import torch_sdpa
+
+_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+
+
+class Call(NamedTuple):
+    """As the caller gave them, so they may be anything."""
+
+    query: Any
+    key: Any
+    value: Any
+    attn_mask: Any = None
+    dropout_p: Any = 0.0
+    is_causal: Any = False
+    scale: Any = None
+    enable_gqa: Any = False
+
+    def in_torch(self) -> torch.Tensor:
+        return torch_sdpa(*self[:6], scale=self.scale, enable_gqa=self.enable_gqa)
+
+    @property
+    def has_causal_bias(self) -> bool:
+        """torch's stand-in for a causal mask. Importing its class takes seconds."""
+        return type(self.attn_mask).__name__ == "CausalBias"
+
+    @property
+    def tensors(self) -> tuple[Any, ...]:
+        return self.query, self.key, self.value, None if self.has_causal_bias else self.attn_mask
+
+    @property
+    def causal(self) -> bool | str:
+        if self.has_causal_bias:
+            return "top_left" if self.attn_mask.variant.name == "UPPER_LEFT" else "bottom_right"
+        return "top_left" if self.is_causal else False
+
+    def after_autocast(self) -> Call:
+        def cast(x: Any) -> Any:
+            if x is None or not checks.is_plain(x) or x.dtype not in _DTYPES:
+                return x
+            kind = x.device.type
+            enabled = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
+            return x.to(torch.get_autocast_dtype(kind)) if enabled else x
+
+        query, key, value, mask, *rest = self
+        return Call(cast(query), cast(key), cast(value), cast(mask), *rest)
+
+    def obstacle(self, precision: str) -> str | None:
+        """Why we have no kernel for it, as far as torch.compile can follow.
+
+        A malformed call goes to torch too, which raises its own error.
+        """
+        q, k, v, mask = tensors = self.tensors
+        if any(isinstance(x, torch.Tensor) and x.is_nested for x in tensors):
+            return "nested tensors"
+        if q is None or k is None or v is None or not all(checks.is_plain(x) for x in tensors):
+            return "not a plain tensor"
+        if self.dropout_p != 0:
+            return "dropout"
+        if not runs_on(q.device, precision):
+            return "not on a CUDA GPU"
+        if q.dtype not in _DTYPES:
+            return f"no kernel for {q.dtype}"
+        if not self._is_well_formed():
+            return "the arguments do not fit together"
+        if tracing.needs_gradient(tensors):
+            if precision == "int8":
+                return "int8 has no gradient"
+            if q.dtype == torch.float32 or tracing.needs_gradient([mask]):
+                return "torch's backward is faster in fp32, and for a mask's gradient"
+        return None
+
+    def inputs(self) -> Inputs:
+        """With one batch axis, and as many heads in K as in V."""
+        q, k, v, mask = self.tensors
+        if q.dim() == k.dim() == v.dim() == 4 and k.shape[:2] == v.shape[:2]:  # noqa: SIM102
+            if q.shape[0] == k.shape[0] and q.shape[1] >= k.shape[1]:
+                return Inputs(q, k, v, mask)
+        *batch, heads = self._outer_shape()
+        kv_heads = max(_heads(k), _heads(v))
+        if min(_heads(k), _heads(v)) != 1 and _heads(k) != _heads(v):
+            kv_heads = heads
+
+        def flat(x: torch.Tensor, heads: int) -> torch.Tensor:
+            if _heads(x) != 1 and _heads(x) != heads:
+                x = x.repeat_interleave(heads // _heads(x), -3)
+            rest = heads, *x.shape[-2:]
+            return x.expand(*batch, *rest).reshape(math.prod(batch), *rest)
+
+        if mask is not None and len(batch) > 1 and mask.dim() > 3:
+            mask = flat(mask, _heads(mask))
+        return Inputs(flat(q, heads), flat(k, kv_heads), flat(v, kv_heads), mask)
+
+    def shaped(self, out: torch.Tensor) -> torch.Tensor:
+        """The result of `inputs`, with SDPA's axes."""
+        axes = self._axes()
+        if axes > 4:
+            return out.unflatten(0, self._outer_shape()[:-1])
+        return out if axes == 4 else out[0] if axes == 3 else out[0, 0]
+
+    def _axes(self) -> int:
+        return max(self.query.dim(), self.key.dim(), self.value.dim())
+
+    def _outer_shape(self) -> tuple[int, ...]:
+        """The batch axes of the output, and its heads."""
+        q, k, v = self.query, self.key, self.value
+        heads = _heads(q) if _heads(q) != 1 else _heads(k) if _heads(k) != 1 else _heads(v)
+        return (*torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3]), heads)
+
+    def _is_well_formed(self) -> bool:
+        q, k, v, mask = self.tensors
+        if not (isinstance(self.is_causal, bool) and isinstance(self.enable_gqa, bool)):
+            return False
+        if min(q.dim(), k.dim(), v.dim()) < (3 if self.enable_gqa else 2):
+            return False
+        if any(x.dtype != q.dtype or x.device != q.device for x in (k, v)):
+            return False
+        if q.shape[-1] != k.shape[-1] or k.shape[-2] != v.shape[-2]:
+            return False
+        if self.has_causal_bias:
+            stated = self.attn_mask.seq_len_q, self.attn_mask.seq_len_kv
+            if self.is_causal or stated != (q.shape[-2], k.shape[-2]):
+                return False
+        if self.enable_gqa and any(_heads(x) == 0 or _heads(q) % _heads(x) for x in (k, v)):
+            return False
+        outer = [x.shape[: -3 if self.enable_gqa else -2] for x in (q, k, v)]
+        if not all(_broadcast(a, b) for a, b in zip(outer, outer[1:] + outer[:1], strict=True)):
+            return False
+        if mask is None:
+            return True
+        scores = (*self._outer_shape(), q.shape[-2], k.shape[-2])
+        pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
+        return mask.dim() <= self._axes() and all(a == 1 or a == b for a, b in pairs)
+
+
+def runs_on(device: torch.device, precision: str) -> bool:
+    """On the CPU, only the 8-bit rounding is something that torch does not have."""
+    return device.type == "cuda" or (device.type == "cpu" and precision == "int8")
+
+
+def _heads(tensor: torch.Tensor) -> int:
+    return tensor.shape[-3] if tensor.dim() > 2 else 1
+
+
+def _broadcast(first: torch.Size, second: torch.Size) -> bool:
+    pairs = zip(reversed(first), reversed(second), strict=False)
+    return all(a == b or a == 1 or b == 1 for a, b in pairs)

@@ -1,0 +1,92 @@
+"""Where torch's SDPA is known to be faster than our kernels: by our table, or by a measurement."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from vortex_kernels import timing
+from vortex_kernels.jit.tuning import records
+from vortex_kernels.jit.tuning.results import Trial, Tuning
+from vortex_kernels.ops.attention.inputs import Inputs, Sizes
+from vortex_kernels.ops.attention.layout import compact_mask
+from vortex_kernels.ops.attention.options import Options
+
+# `torch.nn.functional` has the same function, except under `override_sdpa`.
+torch_sdpa = torch._C._nn.scaled_dot_product_attention
+
+_TIMED_GPU = "H100"
+_ROUNDS, _SLOT_MS = 3, 2.0
+# fp32 K and V are first cut into halves, which pays from this many queries for each of their heads.
+_FP32_QUERIES = 64
+
+
+def is_timed(device: torch.device) -> bool:
+    """Whether the table holds for this GPU."""
+    return _TIMED_GPU in records.gpu_model(device).replace("-", " ").split()
+
+
+def table_prefers_torch(inputs: Inputs, sizes: Sizes, options: Options) -> str | None:
+    """The reason, for a GPU that has been timed."""
+    few_queries = sizes.query_len * sizes.heads < _FP32_QUERIES * sizes.kv_heads
+    if inputs.q.dtype == torch.float32 and options.precision != "int8" and few_queries:
+        return "torch is faster on a few fp32 queries"
+    return None
+
+
+def recall(inputs: Inputs, sizes: Sizes, options: Options) -> bool | None:
+    """Whether torch won, on this GPU model, at about these sizes."""
+    found = records.recall(records.gpu_model(inputs.q.device), _key(inputs, sizes, options))
+    return None if found is None else found.constants.get("TORCH") is True
+
+
+def measure(inputs: Inputs, sizes: Sizes, options: Options, ours: timing.Work) -> bool:
+    """Times the forward pass of both, remembers the result, and returns whether torch won."""
+    q, k, v, mask = inputs[:4]
+    theirs = functools.partial(
+        torch_sdpa,
+        *(q, k, v, None if mask is None else mask[(None,) * (4 - mask.dim())]),
+        is_causal=options.right == 0,
+        scale=options.scale,
+        enable_gqa=sizes.heads != sizes.kv_heads,
+    )
+    with torch.no_grad(), torch.cuda.device(q.device):
+        works: list[timing.Work] = [ours, theirs]
+        refusal = None
+        try:
+            theirs()
+        except RuntimeError as error:  # Its math back end may run out of memory, or refuse.
+            works, refusal = [ours], str(error).splitlines()[0]
+        rounds = timing.race(works, _ROUNDS, slot_ms=_SLOT_MS)
+    trials = [Trial({"TORCH": i == 1}, timing.Time.of(ms)) for i, ms in enumerate(rounds)]
+    trials.sort(key=lambda trial: trial.time.median if trial.time else 0)
+    if refusal:
+        trials.append(Trial({"TORCH": True}, dropped=refusal))
+    key, winner = _key(inputs, sizes, options), trials[0].constants
+    records.remember(
+        key, Tuning("sdpa", key, records.gpu_model(q.device), winner, tuple(trials), False)
+    )
+    return bool(winner["TORCH"])
+
+
+def sdpa_can_express(inputs: Inputs, sizes: Sizes, options: Options) -> bool:
+    top_left = options.top_left or sizes.query_len == sizes.key_len
+    plain_band = options.left is None and (
+        options.right is None or (options.right == 0 and top_left)
+    )
+    return plain_band and options.softcap is None and inputs.sinks is None
+
+
+def _key(inputs: Inputs, sizes: Sizes, options: Options) -> str:
+    """Users' files hold this text, so it must not change. Counts go up to a power of two."""
+    counts = {"rows": sizes.batch * sizes.heads, "queries": sizes.query_len, "keys": sizes.key_len}
+    words = ["sdpa", options.precision, str(inputs.q.dtype).removeprefix("torch.")]
+    words += [f"{name}<={1 << (count - 1).bit_length()}" for name, count in counts.items()]
+    words += [f"group={sizes.heads // sizes.kv_heads}", f"dims={sizes.head_dim},{sizes.value_dim}"]
+    if options.right == 0:
+        words.append("causal")
+    if inputs.mask is not None:
+        kind = "mask" if inputs.mask.dtype == torch.bool else "bias"
+        words.append(f"{kind}_per_{'query' if compact_mask(inputs.mask).shape[2] > 1 else 'key'}")
+    return " ".join(words)

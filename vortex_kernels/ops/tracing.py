@@ -1,0 +1,54 @@
+"""When a call must go through a torch operator, and how those are defined.
+
+The dispatcher costs more than a launch, so plain eager calls go past it.
+"""
+
+from __future__ import annotations
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.autograd import forward_ad
+
+
+def is_traced() -> bool:
+    """Whether something records operators, and would miss a launch through ctypes."""
+    return bool(
+        torch.compiler.is_compiling()
+        or torch._C._len_torch_dispatch_stack()
+        or torch._C._get_tracing_state()
+        or has_tangents()
+    )
+
+
+def has_tangents() -> bool:
+    """Whether forward-mode differentiation is under way."""
+    return forward_ad._current_level >= 0
+
+
+def needs_gradient(tensors: Sequence[object]) -> bool:
+    if torch.is_grad_enabled():
+        for tensor in tensors:
+            if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
+                return True
+    return False
+
+
+def operator(
+    name: str,
+    schema: str,
+    run: Callable[..., Any],
+    fake: Callable[..., Any],
+    mutates: Sequence[str] = (),
+) -> torch.library.CustomOpDef:
+    """`torch.ops.vortex_kernels.<name>`. Outputs follow inputs' strides, so those must be kept."""
+    defined = torch.library.custom_op(
+        f"vortex_kernels::{name}",
+        run,
+        mutates_args=mutates,
+        schema=schema,
+        tags=[torch.Tag.needs_exact_strides],
+    )
+    defined.register_fake(fake)
+    return defined
