@@ -20,7 +20,7 @@ from vortex_kernels.integrations import transformers as integration
 from vortex_kernels.integrations.sdpa import override_sdpa
 from vortex_kernels.ops.attention import dispatch
 
-_PROMPT, _NEW_TOKENS = 1024, 64
+_PROMPT, _NEW_TOKENS = 1024, 32
 
 
 def _optional(module: str) -> Any:

@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import ctypes
+import itertools
 import numbers
 import struct
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from typing import TYPE_CHECKING, Any
 
 import torch
@@ -59,6 +60,14 @@ class Launch:
         if status := self._call(self._fixed, self._pack(stream, *addresses)):
             raise self._function._failure(status, self._fixed)
 
+    def _with_views(self, views: Mapping[int, torch.Tensor]) -> Launch:
+        """For other shapes and strides of the tensors at these positions, on the same device."""
+        fixed = bytearray(self._fixed)
+        for index, tensor in views.items():
+            start, end = self._function._offsets[index : index + 2]
+            fixed[start:end] = self._function._encoders[index](tensor)
+        return Launch(self._function, self._device, bytes(fixed))
+
 
 class Function:
     """A kernel or a host entry point of a module."""
@@ -78,6 +87,8 @@ class Function:
         self._written = [i for i in self._tensors if self._parameters[i].writable]
         self._pack_addresses = struct.Struct(f"{1 + len(self._tensors)}Q").pack
         self._latest_call: bytes | None = None
+        sizes = (parameter.size for parameter in self._parameters)
+        self._offsets = list(itertools.accumulate(sizes, initial=_HEAD.size))
 
     def __call__(
         self,

@@ -43,6 +43,8 @@ class Parameter:
     takes_tensor = False
     writable = False
 
+    size = 8  # of what `encode` returns
+
     def __init__(self, name: str) -> None:
         self.name = name
 
@@ -122,6 +124,7 @@ class _Tensor(Parameter):
         self._is_optional = description.kind == _Kind.OPTIONAL_VIEW
         self._rank = description.rank
         self._pack = struct.Struct(f"{2 * self._rank}q").pack
+        self.size = 0 if self._is_pointer else 16 * self._rank
 
     def encode(self, value: Any) -> bytes:
         if type(value) is not torch.Tensor:

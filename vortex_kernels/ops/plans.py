@@ -23,7 +23,7 @@ _MAX_PLANS = 4096
 NO_SIGNATURE = (AttributeError, TypeError, RuntimeError)
 
 
-def signature(tensor: torch.Tensor) -> Hashable:
+def signature(tensor: torch.Tensor) -> tuple[Hashable, ...]:
     """All that a plan may depend on: not the data, and of the address only its alignment."""
     return (
         type(tensor),

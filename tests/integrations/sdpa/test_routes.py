@@ -42,8 +42,9 @@ def test_the_table(monkeypatch):
     assert routed(*random_qkv("cuda"))[1] == ("exact", "the table prefers it")
     assert routed(*random_qkv("cuda"), precision="int8")[1][0] == "int8"
     assert routed(*random_qkv("cuda"), precision="auto")[1][0] == "exact"
-    few = random_qkv("cuda", queries=1, keys=200, dtype=torch.float32)
+    few = random_qkv("cuda", 40, queries=1, keys=200, dim=128, dtype=torch.float32)
     assert routed(*few)[1] == ("torch", "torch is faster on a few fp32 queries")
+    assert routed(*random_qkv("cuda", 40, keys=50, dim=512))[1][0] == "torch"
 
 
 @pytest.mark.gpu

@@ -12,8 +12,10 @@ from tests.ops.attention import test_layouts, test_mla, test_varlen
 from tests.ops.attention.oracle import exact, offsets, random_qkv
 from tests.ops.attention.test_int8 import error
 from tests.support import DEVICES
-from vortex_kernels.ops.attention import backward, fused_backward
+from vortex_kernels.ops.attention import backward, dispatch, fused_backward, operators
+from vortex_kernels.ops.attention.inputs import Inputs
 
+GIVEN = False, None, None, None, "exact", False, False, None
 BOUNDS = {torch.bfloat16: 0.008, torch.float16: 0.001, torch.float32: 3e-6}
 
 
@@ -165,6 +167,7 @@ def test_keys_in_two_parts(device):
     [({}, "_cudnn"), ({"window": (9, 0)}, "_flash"), ({"mask": torch.ones(200) > 0}, "_efficient")],
 )
 def test_each_fused_kernel_is_reached(monkeypatch, options, kernel):
+    dispatch.forget_plans()
     calls, real = [], getattr(fused_backward, kernel)
     monkeypatch.setattr(fused_backward, kernel, lambda *x: (calls.append(1), real(*x))[1])
     check(*random_qkv("cuda"), **{n: x.cuda() if n == "mask" else x for n, x in options.items()})
@@ -186,6 +189,7 @@ def test_other_gradients_are_never_silently_zero(device):
     with forward_ad.dual_level(), pytest.raises(vk.UnsupportedInput, match="v has a tangent"):
         vk.attention(q, k, forward_ad.make_dual(v, k))
     q.requires_grad_()
-    (first,) = torch.autograd.grad(vk.attention(q, k, v).sum(), q, create_graph=True)
-    with pytest.raises(RuntimeError, match="no autograd formula"):
-        first.sum().backward()
+    for attend in (vk.attention, lambda *x: operators.attend(Inputs(*x), GIVEN, None)[0]):
+        (first,) = torch.autograd.grad(attend(q, k, v).sum(), q, create_graph=True)
+        with pytest.raises(RuntimeError, match=r"second derivative|no autograd formula"):
+            (first + q).sum().backward()

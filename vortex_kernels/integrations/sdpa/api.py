@@ -36,17 +36,16 @@ def attend(call: Call, precision: str, static: bool = False) -> torch.Tensor:
     if precision == "int8" and _is_wide(call):
         precision = "exact"
     request = routes.Request(precision, static)
-    if not (tracing.is_traced() or torch._C._are_functorch_transforms_active()):
-        return routes.run(call, request)
+    if torch.compiler.is_compiling():
+        return traced.run(call, request)
     if (
         tracing.has_tangents()
         or torch._C._are_functorch_transforms_active()
-        or torch.jit.is_tracing()
+        or torch._C._get_tracing_state()
     ):
-        if not torch.compiler.is_compiling():
-            scopes.count("torch", "under a function transform or torch.jit.trace")
+        scopes.count("torch", "under a function transform or torch.jit.trace")
         return scopes.call_torch(call)
-    return traced.run(call, request)
+    return traced.run(call, request) if tracing.is_traced() else routes.run(call, request)
 
 
 def _is_wide(call: Call) -> bool:

@@ -12,7 +12,14 @@ from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.integrations.sdpa import scopes
 from vortex_kernels.integrations.sdpa.call import Call
 from vortex_kernels.ops import tracing
-from vortex_kernels.ops.attention import dispatch, gpus, operators, plan, versus_torch
+from vortex_kernels.ops.attention import (
+    decoding,
+    dispatch,
+    eager_gradient,
+    gpus,
+    plan,
+    versus_torch,
+)
 from vortex_kernels.ops.attention.inputs import Inputs, Sizes, check
 from vortex_kernels.ops.attention.options import Options, parse
 from vortex_kernels.ops.attention.specialisation import traits_of
@@ -48,12 +55,27 @@ def run(call: Call, request: Request) -> torch.Tensor:
     except NO_SIGNATURE:
         key = route = None
     if route is None:
-        route = _choose(call, request)
-        if route.lasting and not call.has_causal_bias:  # Its signature would not tell its kind.
-            dispatch.remember(key, route)
+        # A causal bias's signature would not tell its kind.
+        route = _new_route(call, request, None if call.has_causal_bias else key)
     out = route.run(call)
     scopes.count(route.kernel, route.reason)
     return out
+
+
+def _new_route(call: Call, request: Request, key: Hashable) -> _Route:
+    """While decoding, it is that of a call with nearly as many keys."""
+    family = key and decoding.family(Inputs(*call[:4]))
+    family = family and (request, call[4:], family)
+    if (relative := dispatch.recall(family)) is None:
+        route = _choose(call, request)
+    elif relative.kernel == "torch":
+        route = relative
+    else:
+        route = relative._replace(run=_ours(call, call.inputs(), request))
+    if route.lasting:
+        dispatch.remember(key, route)
+        dispatch.remember(family, route)
+    return route
 
 
 def _choose(call: Call, request: Request) -> _Route:
@@ -113,7 +135,7 @@ def _ours(call: Call, inputs: Inputs, request: Request) -> Callable[[Call], torc
     """Compiles what it needs, unless there is a gradient."""
     given = request.given(call)
     if tracing.needs_gradient(inputs):
-        return lambda call: call.shaped(operators.attend(call.inputs(), given, None)[0])
+        return lambda call: call.shaped(eager_gradient.attend(call.inputs(), given, None)[0])
     given = (*given, request.in_operator)
     if any(ours is not theirs for ours, theirs in zip(inputs[:4], call[:4], strict=True)):
         return lambda call: call.shaped(dispatch.run(call.inputs(), given, None)[0])

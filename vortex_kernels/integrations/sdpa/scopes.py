@@ -36,8 +36,10 @@ class Report(Displayed):
 
 
 class _Scope(threading.local):
-    precision: str | None = None
-    reports: tuple[Report, ...] = ()
+    def __init__(self) -> None:
+        # Not class attributes: dynamo in torch 2.11 would read those in place of the thread's own.
+        self.precision: str | None = None
+        self.reports: tuple[Report, ...] = ()
 
 
 lock = threading.RLock()  # For all that threads share, here and in torch.

@@ -46,6 +46,10 @@ def has_any(gpu: str) -> bool:
     return bool(_records(_file(gpu)))
 
 
+def keys(gpu: str) -> list[str]:
+    return list(_records(_file(gpu)))
+
+
 def recall(gpu: str, key: str) -> Tuning | None:
     return from_record(_records(_file(gpu)).get(key), gpu)
 

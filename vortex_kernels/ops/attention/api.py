@@ -9,7 +9,7 @@ import torch
 
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.ops import tracing
-from vortex_kernels.ops.attention import dispatch, operators
+from vortex_kernels.ops.attention import dispatch, eager_gradient, operators
 from vortex_kernels.ops.attention.inputs import Inputs, MaxLengths
 
 
@@ -152,8 +152,10 @@ def _hashable(window: object) -> object:
 
 
 def _run(inputs: Inputs, given: tuple[Any, ...], max_lengths: MaxLengths, return_lse: bool) -> Any:
-    if tracing.is_traced() or tracing.needs_gradient(inputs):
+    if tracing.is_traced():
         result = operators.attend(inputs, given, max_lengths)
+    elif tracing.needs_gradient(inputs):
+        result = eager_gradient.attend(inputs, given, max_lengths)
     else:
         result = dispatch.run(inputs, given, max_lengths)
     return result if return_lse else result[0]

@@ -3,14 +3,16 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
-from vortex_kernels.ops.attention import fused_backward, reference
-from vortex_kernels.ops.attention.inputs import Inputs, Sizes
+from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.ops.attention import dispatch, fused_backward, reference
+from vortex_kernels.ops.attention.inputs import Inputs, MaxLengths, Sizes, check
 from vortex_kernels.ops.attention.layout import batched
-from vortex_kernels.ops.attention.options import Options
+from vortex_kernels.ops.attention.options import Options, parse
+from vortex_kernels.ops.plans import signature
 
 _SCORES_AT_ONCE = 2**26
 
@@ -23,11 +25,54 @@ class Results(NamedTuple):
     grad_out: torch.Tensor
     grad_lse: torch.Tensor | None
 
+    @classmethod
+    def of(
+        cls,
+        out: torch.Tensor,
+        lse: torch.Tensor,
+        grad_out: torch.Tensor | None,
+        grad_lse: torch.Tensor | None,
+    ) -> Results:
+        """An unused LSE must have no gradient, not zeros: any rules the fused kernels out."""
+        return cls(out, lse, torch.zeros_like(out) if grad_out is None else grad_out, grad_lse)
+
+
+def precision_for(precision: object) -> object:
+    """The one to run where a gradient is needed."""
+    if precision == "int8":
+        raise UnsupportedInput(
+            "precision is 'int8', which has no gradient, and an input requires one; "
+            "accepted: 'exact' or 'auto', or a call under torch.no_grad()"
+        )
+    return "exact" if precision == "auto" else precision
+
 
 def gradients(
+    inputs: Inputs,
+    given: tuple[Any, ...],
+    max_lengths: MaxLengths,
+    results: Results,
+    wanted: Sequence[bool],
+) -> list[torch.Tensor | None]:
+    """Of each input, or None where it is not wanted."""
+    tensors = *inputs, results.out, results.grad_out, results.grad_lse
+    key = given, max_lengths, *wanted, *[None if x is None else signature(x) for x in tensors]
+    if (plan := dispatch.recall(key)) is None:
+        sizes = check(inputs, max_lengths)
+        options, fused = parse(sizes.head_dim, *given), None
+        if inputs.q.dim() == 4 and not any(wanted[3:]) and results.grad_lse is None:
+            fused = fused_backward.choose(inputs, options, results.out, results.grad_out)
+        plan = dispatch.remember(key, (sizes, options, fused))
+    sizes, options, fused = plan
+    found = (
+        fused(inputs, *results[:3]) if fused else _of_any(inputs, sizes, options, results, wanted)
+    )
+    return [found[i] if want else None for i, want in enumerate(wanted)]
+
+
+def _of_any(
     inputs: Inputs, sizes: Sizes, options: Options, results: Results, wanted: Sequence[bool]
-) -> list[torch.Tensor]:
-    """Of the wanted inputs, each laid out as `torch.empty_like` would."""
+) -> Sequence[torch.Tensor | None]:
     whole = inputs.with_whole_keys()
     # A mask and sinks are shared between sequences, so their gradients are sums.
     sums = [
@@ -41,18 +86,7 @@ def gradients(
             dq, dk, dv = _of_packed(whole, sizes, options, results, *sums)
     own = inputs.k.shape[-1]
     rope = None if inputs.k_rope is None else dk[..., own:].sum(1, keepdim=True)
-    found = dq, dk[..., :own], dv, *sums, None, None, rope
-    return [
-        _laid_out(gradient, x)
-        for gradient, x, want in zip(found, inputs, wanted, strict=True)
-        if want and gradient is not None and x is not None
-    ]
-
-
-def _laid_out(gradient: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    expected = torch.empty_like(like)
-    layout = gradient.stride(), gradient.dtype, gradient.storage_offset()
-    return gradient if layout == (expected.stride(), like.dtype, 0) else expected.copy_(gradient)
+    return dq, dk[..., :own], dv, *sums, None, None, rope
 
 
 def _of_packed(
@@ -104,11 +138,9 @@ def _of_batch(
     if inputs.q.numel() == 0:
         return [torch.zeros_like(x) for x in inputs[:3]]
     if grad_mask is None and grad_sinks is None and results.grad_lse is None:
-        found = fused_backward.gradients(
-            inputs, options, results.out, results.lse, results.grad_out
-        )
-        if found is not None:
-            return found
+        fused = fused_backward.choose(inputs, options, results.out, results.grad_out)
+        if fused:
+            return fused(inputs, *results[:3])
     return _by_formula(inputs, options, results, grad_mask, grad_sinks)
 
 

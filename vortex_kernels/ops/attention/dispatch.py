@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import contextlib
 import functools
 from collections.abc import Callable, Hashable
 from typing import Any
@@ -10,7 +11,7 @@ import torch
 
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.ops import plans
-from vortex_kernels.ops.attention import gpus, layout, reference
+from vortex_kernels.ops.attention import decoding, gpus, layout, reference
 from vortex_kernels.ops.attention.inputs import Inputs, MaxLengths, Sizes, check
 from vortex_kernels.ops.attention.options import Options, parse
 from vortex_kernels.ops.attention.plan import KernelPlan, check_supported
@@ -37,8 +38,15 @@ def run(inputs: Inputs, given: tuple[Any, ...], max_lengths: MaxLengths) -> Resu
 
 
 def make_plan(inputs: Inputs, given: tuple[Any, ...], max_lengths: MaxLengths) -> _Plan:
+    family = None if max_lengths else decoding.family(inputs)
+    with contextlib.suppress(TypeError):  # For an option that cannot be hashed.
+        if family and (relative := _plans.get((given, family))):
+            return relative.with_keys(inputs)
     sizes = check(inputs, max_lengths)
-    return _plan(inputs, sizes, parse(sizes.head_dim, *given))
+    plan = _plan(inputs, sizes, parse(sizes.head_dim, *given))
+    if family and isinstance(plan, KernelPlan) and plan.takes_other_keys:
+        remember((given, family), plan)
+    return plan
 
 
 def recall(key: Hashable) -> Any:

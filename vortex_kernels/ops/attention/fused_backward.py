@@ -14,58 +14,90 @@ from torch.backends import cuda as backends
 from vortex_kernels.ops.attention import gpus, layout
 from vortex_kernels.ops.attention.inputs import Inputs
 from vortex_kernels.ops.attention.options import Options
+from vortex_kernels.ops.buffers import Buffer
 
 _aten = torch.ops.aten
 # The memory-efficient kernel reads whole runs of the LSE and of a mask's row.
 _LSE_RUN, _MASK_RUN = 32, 16
 
 
-def gradients(
-    inputs: Inputs, options: Options, out: torch.Tensor, lse: torch.Tensor, grad_out: torch.Tensor
-) -> Sequence[torch.Tensor] | None:
-    """Of q, k and v, which are `[B, H, S, D]`. None where no kernel fits.
+Backward = Callable[[Inputs, torch.Tensor, torch.Tensor, torch.Tensor], Sequence[torch.Tensor]]
+# Takes grad_out, q, k, v and out; the LSE; the mask; and the options.
+_Kernel = Callable[
+    [Sequence[torch.Tensor], torch.Tensor, torch.Tensor | None, Options], Sequence[torch.Tensor]
+]
 
-    fp32 is left out: our output is too coarse for its gradients to be as good as SDPA's.
+
+def choose(
+    inputs: Inputs, options: Options, out: torch.Tensor, grad_out: torch.Tensor
+) -> Backward | None:
+    """What takes `(inputs, out, lse, grad_out)`, laid out as these, to dq, dk and dv.
+
+    None where no kernel fits. fp32 is left out: our output is too coarse for its gradients to be as
+    good as SDPA's.
     """
-    q, k, v = inputs[:3]
+    q, k, v, mask = inputs[:4]
     if not q.is_cuda or q.element_size() != 2 or options.softcap is not None:
         return None
-    if q.shape[3] % 8 or v.shape[3] % 8 or k.numel() == 0 or options.scale <= 0:
+    if q.shape[3] % 8 or v.shape[3] % 8 or 0 in (q.numel(), k.numel()) or options.scale <= 0:
         return None
-    if inputs.mask is not None and inputs.mask.dtype not in (torch.bool, q.dtype):
+    if mask is not None and mask.dtype not in (torch.bool, q.dtype):
         return None  # Rounded to q's dtype, it would not be the bias that made the LSE.
-    q, k, v, out, grad_out = map(_plain, (q, k, v, out, grad_out))
-    query_len, key_len = q.shape[2], k.shape[2]
-    causal = options.right == 0
+    copies = [None if _is_readable(x) else Buffer(x.shape, x.dtype, x.device) for x in (q, k, v)]
+    q, k, v = map(_copied, (q, k, v), copies)
+    if (kernel := _kernel(q, k, v, mask, options)) is None:
+        return None
+    # torch files cuDNN's plans under q's strides, and takes it that these two follow them.
+    like_q = Buffer(out.shape, q.dtype, q.device, like=q)
+    usual = like_q.allocate().stride()
+    for_grad, for_out = (
+        None if _is_readable(x) and x.stride() == usual else like_q for x in (grad_out, out)
+    )
+    copies = [for_grad, *copies, for_out]
+    no_row_is_empty = mask is None and (
+        q.shape[2] == k.shape[2] or options.left is options.right is None
+    )
+
+    def run(
+        inputs: Inputs, out: torch.Tensor, lse: torch.Tensor, grad_out: torch.Tensor
+    ) -> Sequence[torch.Tensor]:
+        if not no_row_is_empty:  # They take +inf for such a row.
+            lse = lse.masked_fill(lse == -math.inf, math.inf)
+        tensors = list(map(_copied, (grad_out, *inputs[:3], out), copies))
+        return kernel(tensors, lse.contiguous(), inputs.mask, options)
+
+    return run
+
+
+def _kernel(
+    q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, mask: torch.Tensor | None, options: Options
+) -> _Kernel | None:
+    query_len, key_len, causal = q.shape[2], k.shape[2], options.right == 0
     windowed = options.left is not None or options.right not in (None, 0)
     either_corner = query_len == key_len or not (causal or windowed)
-    # They take +inf for a row that sees no key.
-    if inputs.mask is not None or windowed or not either_corner:
-        lse = lse.masked_fill(lse == -math.inf, math.inf)
-    tensors, lse = (grad_out, q, k, v, out), lse.contiguous()
-
-    if inputs.mask is None:
+    if mask is None:
         on_hopper = gpus.describe(q.device).is_hopper  # Elsewhere torch prefers FlashAttention.
         suits_cudnn = on_hopper and not windowed and (either_corner or options.top_left)
         if suits_cudnn and _can_use(backends.can_use_cudnn_attention, q, k, v, causal):
-            return _cudnn(tensors, lse, options)
+            return _cudnn
         # Its windows reach no further right than the number of keys.
         right = math.inf if options.right is None else options.right
-        wide_right = windowed and key_len <= right and key_len < query_len
-        suits_flash = (either_corner or not options.top_left) and not wide_right
+        too_wide = windowed and key_len <= right and key_len < query_len
+        suits_flash = (either_corner or not options.top_left) and not too_wide
         if suits_flash and _can_use(backends.can_use_flash_attention, q, k, v):
-            return _flash(tensors, lse, options)
-    if not windowed and _can_use(backends.can_use_efficient_attention, q, q, out):
-        return _efficient(tensors, lse, inputs.mask, options)
-    return None
+            return _flash
+    q, k, v = (x[:, :1] for x in (q, k, v))  # It is given K and V repeated.
+    fits = not windowed and _can_use(backends.can_use_efficient_attention, q, k, v)
+    return _efficient if fits else None
 
 
-def _plain(tensor: torch.Tensor) -> torch.Tensor:
-    if layout.has_aligned_rows(tensor, 8) and all(
-        s > 0 and s % 8 == 0 for s in tensor.stride()[:3]
-    ):
-        return tensor
-    return tensor.new_empty(tensor.shape).copy_(tensor)
+def _is_readable(tensor: torch.Tensor) -> bool:
+    steps = tensor.stride()[:3]
+    return layout.has_aligned_rows(tensor, 8) and all(n > 0 and n % 8 == 0 for n in steps)
+
+
+def _copied(tensor: torch.Tensor, buffer: Buffer | None) -> torch.Tensor:
+    return tensor if buffer is None else buffer.allocate().copy_(tensor)
 
 
 def _can_use(
@@ -81,15 +113,9 @@ def _can_use(
 
 
 def _cudnn(
-    tensors: Sequence[torch.Tensor], lse: torch.Tensor, options: Options
+    tensors: Sequence[torch.Tensor], lse: torch.Tensor, mask: torch.Tensor | None, options: Options
 ) -> Sequence[torch.Tensor]:
     grad_out, q, k, v, out = tensors
-    # torch files cuDNN's plans under q's strides, and takes it that these two follow them.
-    expected = layout.empty_output(q, v.shape[3]).stride()
-    grad_out, out = (
-        x if x.stride() == expected else layout.empty_output(q, v.shape[3]).copy_(x)
-        for x in (grad_out, out)
-    )
     no_seed = q.new_empty((), dtype=torch.int64)
     return _aten._scaled_dot_product_cudnn_attention_backward(
         *(grad_out, q, k, v, out, lse[..., None], no_seed, no_seed, None, None, None),
@@ -99,7 +125,7 @@ def _cudnn(
 
 
 def _flash(
-    tensors: Sequence[torch.Tensor], lse: torch.Tensor, options: Options
+    tensors: Sequence[torch.Tensor], lse: torch.Tensor, mask: torch.Tensor | None, options: Options
 ) -> Sequence[torch.Tensor]:
     query_len, key_len = tensors[1].shape[2], tensors[2].shape[2]
     left = -1 if options.left is None or options.left >= key_len else options.left

@@ -8,7 +8,7 @@ from vortex_kernels.ops.attention.inputs import Inputs, Sizes
 from vortex_kernels.ops.attention.tiling import WIDEST_ON_CHIP, padded_width, panel_columns
 from vortex_kernels.ops.buffers import Buffer
 
-_TMA_STRIDE_LIMIT = 2**39  # elements
+TMA_STRIDE_LIMIT = 2**39  # elements
 # With fewer, the errors of fp32 products do not average out. There is room to make them exact.
 _FEWEST_FP32_COLUMNS = 8
 
@@ -85,7 +85,7 @@ def _bf16(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _rows(tensor: torch.Tensor) -> torch.Tensor:
-    if has_aligned_rows(tensor, 8) and max(tensor.stride()) < _TMA_STRIDE_LIMIT:
+    if has_aligned_rows(tensor, 8) and max(tensor.stride()) < TMA_STRIDE_LIMIT:
         return tensor
     source = without_broadcast(tensor, -1)
     width = tensor.shape[-1]

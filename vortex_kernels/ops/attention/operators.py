@@ -1,4 +1,4 @@
-"""Attention as torch operators, for torch.compile and for autograd."""
+"""Attention as torch operators, for torch.compile and whatever else traces."""
 
 from __future__ import annotations
 
@@ -9,7 +9,7 @@ import torch
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.ops import checks, tracing
 from vortex_kernels.ops.attention import backward, dispatch, layout
-from vortex_kernels.ops.attention.inputs import Inputs, MaxLengths, check
+from vortex_kernels.ops.attention.inputs import Inputs, MaxLengths
 from vortex_kernels.ops.attention.options import parse
 
 _TENSORS = (
@@ -28,16 +28,9 @@ def attend(inputs: Inputs, given: tuple[Any, ...], max_lengths: MaxLengths) -> d
     causal, scale, window, softcap, precision, _, static, kernel = given
     if not torch.compiler.is_compiling():  # The schema's own errors would not say what is accepted.
         parse(1, *given)
-        if not torch._C._len_torch_dispatch_stack():
-            check(inputs, max_lengths)
     checks.refuse_tangents(dict(zip(Inputs._fields, inputs, strict=True)))
     if tracing.needs_gradient(inputs):
-        if precision == "int8":
-            raise UnsupportedInput(
-                "precision is 'int8', which has no gradient, and an input requires one; "
-                "accepted: 'exact' or 'auto', or a call under torch.no_grad()"
-            )
-        precision = "exact"
+        precision = backward.precision_for(precision)
     left, right = window or (None, None)
     alignment = causal if isinstance(causal, str) else "bottom_right" if causal else None
     options = alignment, scale, left, right, softcap, precision, static, kernel
@@ -70,9 +63,19 @@ def _backward(
     *arguments: Any,
 ) -> list[torch.Tensor]:
     inputs, given, max_lengths = _unpack(*arguments)
-    sizes = check(inputs, max_lengths)
     results = backward.Results(out, lse, grad_out, grad_lse)
-    return backward.gradients(inputs, sizes, parse(sizes.head_dim, *given), results, wanted)
+    found = backward.gradients(inputs, given, max_lengths, results, wanted)
+    pairs = zip(found, inputs, strict=True)
+    return [
+        _laid_out(gradient, x) for gradient, x in pairs if gradient is not None and x is not None
+    ]
+
+
+def _laid_out(gradient: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """As `_fake_backward` promises."""
+    promised = torch.empty_like(like)
+    found = gradient.stride(), gradient.dtype, gradient.storage_offset()
+    return gradient if found == (promised.stride(), like.dtype, 0) else promised.copy_(gradient)
 
 
 def _fake_backward(*arguments: Any) -> list[torch.Tensor]:
@@ -83,7 +86,7 @@ def _fake_backward(*arguments: Any) -> list[torch.Tensor]:
 def _save(ctx: Any, inputs: tuple[Any, ...], output: dispatch.Result) -> None:
     if "int8" in inputs[_COUNT:] or "auto" in inputs[_COUNT:]:
         raise UnsupportedInput("an input requires a gradient; accepted precision: 'exact'")
-    ctx.set_materialize_grads(False)  # A gradient of the LSE rules the fused kernels out.
+    ctx.set_materialize_grads(False)
     ctx.save_for_backward(*output, *inputs[:_COUNT])
     ctx.options = inputs[_COUNT:]
 
@@ -92,9 +95,9 @@ def _differentiate(
     ctx: Any, grad_out: torch.Tensor | None, grad_lse: torch.Tensor | None
 ) -> tuple[torch.Tensor | None, ...]:
     out, lse, *tensors = ctx.saved_tensors
-    grad_out = torch.zeros_like(out) if grad_out is None else grad_out
+    results = backward.Results.of(out, lse, grad_out, grad_lse)
     wanted = list(ctx.needs_input_grad[:_COUNT])
-    found = iter(_attention_backward(out, lse, grad_out, grad_lse, wanted, *tensors, *ctx.options))
+    found = iter(_attention_backward(*results, wanted, *tensors, *ctx.options))
     return tuple(next(found) if want else None for want in ctx.needs_input_grad)
 
 

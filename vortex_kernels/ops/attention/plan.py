@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import copy
 from typing import NamedTuple
 
 import torch
@@ -25,6 +26,7 @@ MAX_DIM = 2048
 # Keeps sums of lengths and window bounds within the kernel's 32-bit positions.
 _MAX_TOKENS = 2**29 - 1
 _MAX_UNITS = 2**30
+_K, _V, _MASK, _MASK_SUMMARY = 1, 2, 7, 8  # their places in kernels_cu/attention/entry.cuh
 
 _tile_counters: dict[tuple[int, int], torch.Tensor] = {}
 
@@ -53,8 +55,9 @@ class KernelPlan:
         q = inputs.q
         self._device = q.device
         gpu = gpus.describe(q.device)
+        model = records.gpu_model(q.device)
         if choice is None:
-            choice = tuned.recall(records.gpu_model(q.device), inputs, sizes, options, gpu)
+            choice = tuned.recall(model, inputs, sizes, options, gpu)
         launches = plan_launches(inputs, sizes, options, gpu, choice)
         chosen = launches[0][1]
         if chosen.units > _MAX_UNITS:
@@ -67,14 +70,8 @@ class KernelPlan:
         # Launches are prepared on real tensors, which are then dropped.
         out = batched(self._out.allocate())
         lse = None if self._lse is None else batched(self._lse.allocate(), 3)
-        self._summary, mask, summary = None, None, None
-        if inputs.mask is not None:
-            compact = layout.compact_mask(inputs.mask)
-            self._summary = MaskSummary(compact, chosen.tiling)
-            mask = compact.expand(sizes.batch, sizes.heads, sizes.query_len, sizes.key_len)
-            # Only the strides matter: 0 along each axis that the mask is broadcast on.
-            summary = self._summary.buffer.allocate()
-            summary = summary.expand([max(2, size) for size in summary.shape])
+        self._sizes, self._tiling = sizes, chosen.tiling
+        self._summary, mask, summary = self._for_mask(inputs)
         tiling = chosen.tiling
         self._scratch: Quantised | Parking | None = None
         if tiling.kernel.is_int8:
@@ -90,6 +87,12 @@ class KernelPlan:
         if self._halves:
             q, k, v = (halves.example() for halves in self._halves)
 
+        # Whether `with_keys` gives what a new plan would, within `decoding.family`.
+        self.takes_other_keys = (
+            sizes.query_len == 1
+            and not (self._scratch or options.static or options.precision == "auto")
+            and not tuned.any_key_length(model, inputs, sizes, options, gpu)
+        )
         self._parts: list[_Part] = []
         for rows, chosen in launches:
             # Packed sequences have more rows than the longest of them.
@@ -114,6 +117,31 @@ class KernelPlan:
             self._parts.append(
                 _Part(quantise, attend, split, *(rows.start * step for step in steps))
             )
+
+    def with_keys(self, inputs: Inputs) -> KernelPlan:
+        """This plan, for another length of k, v and the mask."""
+        other = copy.copy(self)
+        views = {_K: inputs.k, _V: inputs.v}
+        other._summary, mask, summary = self._for_mask(inputs)
+        if mask is not None and summary is not None:
+            views |= {_MASK: mask, _MASK_SUMMARY: summary}
+        (part,) = self._parts
+        other._parts = [part._replace(attend=part.attend._with_views(views))]
+        return other
+
+    def _for_mask(
+        self, inputs: Inputs
+    ) -> tuple[MaskSummary | None, torch.Tensor | None, torch.Tensor | None]:
+        """The pass that summarises it, and examples of both as the kernel takes them."""
+        if inputs.mask is None:
+            return None, None, None
+        compact, sizes = layout.compact_mask(inputs.mask), self._sizes
+        keys = inputs.k.shape[2] if inputs.k.dim() == 4 else sizes.key_len
+        summarise = MaskSummary(compact, self._tiling)
+        # Only the strides matter: 0 along each axis that the mask is broadcast on.
+        summary = summarise.buffer.allocate()
+        summary = summary.expand([max(2, size) for size in summary.shape])
+        return summarise, compact.expand(sizes.batch, sizes.heads, sizes.query_len, keys), summary
 
     def __call__(self, inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor | None]:
         q, k, v, mask, sinks, query_starts, key_starts, k_rope = inputs

@@ -10,6 +10,7 @@ import torch
 from vortex_kernels.jit.batch import Request
 from vortex_kernels.jit.constants import Constant
 from vortex_kernels.ops.attention import auto, tiles
+from vortex_kernels.ops.attention.decoding import KEYS_TO_A_CLASS
 from vortex_kernels.ops.attention.gpus import Gpu
 from vortex_kernels.ops.attention.inputs import Inputs, Sizes
 from vortex_kernels.ops.attention.layout import compact_mask, has_aligned_rows
@@ -124,7 +125,10 @@ def _is_uneven(inputs: Inputs, options: Options) -> bool:
 
 def traits_of(inputs: Inputs, sizes: Sizes, options: Options, gpu: Gpu) -> tiles.Traits:
     left, right = options.left, options.right
-    keys = len(options.band(sizes.query_len, sizes.key_len))
+    key_len = sizes.key_len
+    if sizes.query_len == 1 and key_len > 0:
+        key_len = key_len // KEYS_TO_A_CLASS * KEYS_TO_A_CLASS or KEYS_TO_A_CLASS - 1
+    keys = len(options.band(sizes.query_len, key_len))
     if left is not None and right is not None:
         keys = min(keys, left + right + 1)
     mask = None if inputs.mask is None else compact_mask(inputs.mask)

@@ -24,6 +24,12 @@ def recall(
     return next((choice for choice in choices if constants(choice) == tuning.constants), None)
 
 
+def any_key_length(model: str, inputs: Inputs, sizes: Sizes, options: Options, gpu: Gpu) -> bool:
+    """Whether a problem with these queries has been tuned, on any keys."""
+    start = key(inputs, sizes, options, gpu).partition("key_len=")[0]
+    return any(stored.startswith(start) for stored in records.keys(model))
+
+
 def key(inputs: Inputs, sizes: Sizes, options: Options, gpu: Gpu) -> str:
     """Users' files hold this text, so it must not change."""
     precision = "int8" if traits_of(inputs, sizes, options, gpu).kernel.is_int8 else "exact"

@@ -9,17 +9,19 @@ import torch
 from vortex_kernels import timing
 from vortex_kernels.jit.tuning import records
 from vortex_kernels.jit.tuning.results import Trial, Tuning
+from vortex_kernels.ops.attention import gpus
 from vortex_kernels.ops.attention.inputs import Inputs, Sizes
 from vortex_kernels.ops.attention.layout import compact_mask
 from vortex_kernels.ops.attention.options import Options
+from vortex_kernels.ops.attention.tiling import WIDEST_ON_CHIP
 
 # `torch.nn.functional` has the same function, except under `override_sdpa`.
 torch_sdpa = torch._C._nn.scaled_dot_product_attention
 
 _TIMED_GPU = "H100"
 _ROUNDS, _SLOT_MS = 3, 2.0
-# fp32 K and V are first cut into halves, which pays from this many queries for each of their heads.
-_FP32_QUERIES = 64
+# The wide kernels' tiles are at least 64 queries by 128 keys, and fp32 takes a pass of its own.
+_FEW_FP32_QUERIES, _FEW_WIDE_QUERIES, _FEW_KEYS = 128, 16, 128
 
 
 def is_timed(device: torch.device) -> bool:
@@ -29,9 +31,17 @@ def is_timed(device: torch.device) -> bool:
 
 def table_prefers_torch(inputs: Inputs, sizes: Sizes, options: Options) -> str | None:
     """The reason, for a GPU that has been timed."""
-    few_queries = sizes.query_len * sizes.heads < _FP32_QUERIES * sizes.kv_heads
-    if inputs.q.dtype == torch.float32 and options.precision != "int8" and few_queries:
-        return "torch is faster on a few fp32 queries"
+    widest, heads = max(sizes.head_dim, sizes.value_dim), sizes.batch * sizes.heads
+    # With fewer heads than SMs, torch leaves some idle. With GQA, it takes its slow math path.
+    if heads < gpus.H100.multiprocessors or sizes.heads != sizes.kv_heads:
+        return None
+    if inputs.q.dtype == torch.float32:
+        if options.precision != "int8" and widest > 64 and sizes.query_len < _FEW_FP32_QUERIES:
+            return "torch is faster on a few fp32 queries" if sizes.key_len > 64 else None
+    elif widest > WIDEST_ON_CHIP and (
+        sizes.key_len <= _FEW_KEYS or sizes.query_len < _FEW_WIDE_QUERIES
+    ):
+        return "torch is faster on wide heads with few keys or queries"
     return None
 
 
