@@ -133,6 +133,22 @@ def test_a_window_with_no_mask(device):
     assert torch.equal(out.transpose(1, 2), vk.attention(q, k, v, window=(8, 0)))
 
 
+def test_a_sink_for_each_query(device):
+    q, k, v = torch.randn(3, 2, 4, 70, 64, device=device)
+    sinks = 4 + torch.randn(2, 4, 70, 1, device=device)
+    attend = transformers.AttentionInterface()["vortex"]
+    out, _ = attend(None, q, k, v, None, is_causal=False, sinks=sinks)
+    weights = torch.cat([q.double() @ k.double().mT / 8, sinks], -1).softmax(-1)[..., :-1]
+    assert error(out.transpose(1, 2), weights @ v.double()) < 2e-5
+
+
+def test_a_model_with_its_own_attention_is_refused():
+    config = transformers.BloomConfig(vocab_size=300, n_layer=1)
+    model = transformers.AutoModel.from_config(config, attn_implementation="vortex")
+    with pytest.raises(vk.UnsupportedInput, match="BloomConfig does not use"):
+        model(**prompts("cpu", False))
+
+
 def test_gradients(device):
     model, inputs = decoder("gpt_oss", device).train(), prompts(device, False)
     weights = [weight for name, weight in model.named_parameters() if "self_attn" in name]

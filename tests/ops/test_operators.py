@@ -158,3 +158,14 @@ def test_a_bad_argument_is_named_when_the_graph_runs(device):
     q, k, v = heads_inside(device, 70)
     with pytest.raises(vk.UnsupportedInput, match="k has 3 heads"):
         compiled(q, k[:, :3], v[:, :3])
+
+
+def test_export_keeps_the_operator(device):
+    class Layer(torch.nn.Module):
+        def forward(self, q, k, v):
+            return vk.attention(q, k, v, causal=True)
+
+    inputs = tuple(heads_inside(device, 70))
+    exported = torch.export.export(Layer(), inputs)
+    assert "vortex_kernels.attention" in str(exported)
+    assert torch.equal(exported.module()(*inputs), Layer()(*inputs))

@@ -1,24 +1,26 @@
 """Whole layers and models with random weights, on our kernels and on SDPA.
 
-They need transformers or diffusers. Each checks its result, and that no call went to torch.
+Most need transformers or diffusers. Each checks its result, and that no call went to torch.
 """
 
 from __future__ import annotations
 
 import functools
 import importlib
+import itertools
 from collections.abc import Callable
 from typing import Any
 
 import torch
+import torch.nn.functional as F
 
 from vortex_kernels import timing
 from vortex_kernels.bench.results import Ceilings, Result
 from vortex_kernels.bench.rows import Case, check_close, timed
+from vortex_kernels.bench.shapes import ATTENTION
 from vortex_kernels.errors import UnsupportedInput, WrongResult
 from vortex_kernels.integrations import transformers as integration
-from vortex_kernels.integrations.sdpa import override_sdpa
-from vortex_kernels.ops.attention import dispatch
+from vortex_kernels.integrations.sdpa import override_sdpa, sdpa
 
 _PROMPT, _NEW_TOKENS = 1024, 32
 
@@ -96,24 +98,52 @@ def _llama_prefill(name: str, ceilings: Ceilings) -> Result:
 
 
 @torch.no_grad()
-def _llama_generation(name: str, ceilings: Ceilings) -> Result:
-    """By the host's clock, and with every key length new to us, as in a first generation."""
-    model, prompt = _llama(), torch.randint(32_000, (1, _PROMPT), device="cuda")
+def _llama_generation(lengths_seen: bool, name: str, ceilings: Ceilings) -> Result:
+    """By the host's clock. Both sides keep plans for the key lengths that they have seen."""
+    model, text = _llama(), torch.randint(32_000, (1, 4 * _PROMPT), device="cuda")
+    prompt = text[:, :_PROMPT]
 
     def one_step() -> torch.Tensor:
         return model(prompt[:, -1:], past_key_values=model(prompt[:, :-1]).past_key_values).logits
 
     _check_llama(name, model, one_step)
     count = {"min_new_tokens": _NEW_TOKENS, "max_new_tokens": _NEW_TOKENS}
-    generate = functools.partial(model.generate, prompt, do_sample=False, pad_token_id=0, **count)
-    works = [_with(model, each, generate) for each in ("vortex", "sdpa")]
-    rounds = timing.race(works, rounds=5, reset=dispatch.forget_plans, on_gpu=False)
+
+    def generations() -> Callable[[], object]:
+        lengths = (
+            itertools.repeat(_PROMPT) if lengths_seen else itertools.count(2 * _PROMPT, _NEW_TOKENS)
+        )
+        return lambda: model.generate(
+            text[:, : next(lengths)], do_sample=False, pad_token_id=0, **count
+        )
+
+    works = [_with(model, each, generations()) for each in ("vortex", "sdpa")]
+    rounds = timing.race(works, timing.ROUNDS if lengths_seen else 1, on_gpu=False)
     return timed(name, 'attn_implementation="sdpa"', timing.Comparison.of(*rounds))
+
+
+def _training(name: str, ceilings: Ceilings) -> Result:
+    """Attention alone, forward and backward."""
+    shape = ATTENTION[name.removeprefix("train-")]
+    qkv = [x.requires_grad_() for x in shape.tensors()]
+    seed = torch.randn_like(qkv[0])
+
+    def step(attend: Callable[..., torch.Tensor]) -> torch.Tensor:
+        return torch.autograd.grad(attend(*qkv, is_causal=shape.causal), qkv, seed)[0]
+
+    ours, theirs = (
+        functools.partial(step, each) for each in (sdpa, F.scaled_dot_product_attention)
+    )
+    check_close(name, _on_our_kernels(name, ours, "exact"), theirs())
+    return timed(name, "SDPA", timing.compare(ours, theirs))
 
 
 CASES: dict[str, Case] = {
     "wan-block": functools.partial(_wan_block, "exact"),
     "wan-block-int8": functools.partial(_wan_block, "int8"),
     "llama-prefill": _llama_prefill,
-    "llama-generate": _llama_generation,
+    "llama-generate": functools.partial(_llama_generation, True),
+    "llama-new-lengths": functools.partial(_llama_generation, False),
+    "train-gpt2": _training,
+    "train-4k-causal": _training,
 }

@@ -5,7 +5,9 @@ from __future__ import annotations
 import functools
 import math
 import re
+import sys
 import warnings
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -43,7 +45,32 @@ def register(name: str = "vortex", precision: str = "exact") -> None:
             "flex, eager or paged, to which transformers gives a meaning"
         )
     AttentionInterface.register(name, functools.partial(_attend, precision))
-    AttentionMaskInterface.register(name, sdpa_mask)  # Without one, padding is silently dropped.
+    # Without one, padding is silently dropped.
+    AttentionMaskInterface.register(name, functools.partial(_make_mask, sdpa_mask))
+
+
+def _make_mask(make: Callable[..., Any], *arguments: Any, **keywords: Any) -> Any:
+    """transformers lets any model take the name. One with its own attention would misread this."""
+    config_class = type(keywords.get("config"))
+    if _has_its_own_attention(config_class.__module__):
+        raise UnsupportedInput(
+            f"the model of {config_class.__name__} does not use transformers' attention interface; "
+            "load it with its default attn_implementation"
+        )
+    return make(*arguments, **keywords)
+
+
+@tracing.constant_when_compiled
+def _has_its_own_attention(config_module: str) -> bool:
+    name = config_module.replace("configuration_", "modeling_")
+    defined = vars(sys.modules[name]) if name != config_module and name in sys.modules else {}
+    return "ALL_ATTENTION_FUNCTIONS" not in defined and any(
+        "Attention" in key
+        and isinstance(value, type)
+        and issubclass(value, torch.nn.Module)
+        and value.__module__ == name
+        for key, value in defined.items()
+    )
 
 
 def _attend(
@@ -93,16 +120,20 @@ def _attend(
         )
     else:
         inputs = call.after_autocast().inputs()
-        out = attention(
+        per_query = sinks is not None and sinks.dim() == 4
+        out, lse = attention(
             *inputs[:3],
             mask=inputs.mask,
             causal="top_left" if causal else False,
             scale=scaling,
             window=window,
             softcap=softcap,
-            sinks=None if sinks is None else sinks.reshape(-1),
+            sinks=None if per_query else sinks,
+            return_lse=True,
             precision="exact" if tracing.needs_gradient((*inputs, sinks)) else precision,
         )
+        if sinks is not None and per_query:
+            out = (out * torch.sigmoid(lse[..., None] - sinks)).to(out.dtype)
     return out.transpose(1, 2).contiguous(), None
 
 

@@ -6,10 +6,12 @@ The dispatcher costs more than a launch, so plain eager calls go past it.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any
+from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
+
+_Function = TypeVar("_Function", bound=Callable[..., Any])
 
 
 def is_traced() -> bool:
@@ -33,6 +35,12 @@ def needs_gradient(tensors: Sequence[object]) -> bool:
             if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
                 return True
     return False
+
+
+def constant_when_compiled(function: _Function) -> _Function:
+    """`torch.compiler.assume_constant_result`, without its seconds of imports."""
+    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
+    return function
 
 
 def operator(

@@ -26,12 +26,9 @@ def run(call: Call, request: routes.Request) -> torch.Tensor:
     return call.shaped(operators.attend(inputs, request.given(call), None)[0])
 
 
+@tracing.constant_when_compiled
 def _is_timed(device: torch.device) -> bool:
     return versus_torch.is_timed(device)
-
-
-# What torch.compiler.assume_constant_result does, without its seconds of imports.
-_is_timed._dynamo_marked_constant = True  # type: ignore[attr-defined]
 
 
 def _forward(
