@@ -38,7 +38,7 @@ def test_no_script_is_left_out():
 def test_kernelbench_answers(name, dtype, device):
     """On the CPU they are small, and run torch's SDPA."""
     if device == "cuda":
-        needs_gpu_memory(20)
+        needs_gpu_memory(20 if dtype == torch.float32 else 12)
     runner = runpy.run_path(str(ROOT / "examples/kernelbench/run.py"))
     model, answer, inputs = runner["load"](name, dtype, device)
     with vk.override_sdpa() as report:

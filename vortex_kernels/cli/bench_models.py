@@ -22,7 +22,7 @@ from vortex_kernels.errors import UnsupportedInput, WrongResult
 from vortex_kernels.integrations import transformers as integration
 from vortex_kernels.integrations.sdpa import override_sdpa, sdpa
 
-_PROMPT, _NEW_TOKENS = 1024, 32
+_PROMPT, _NEW_TOKENS = 1024, 16
 
 
 def _optional(module: str) -> Any:
@@ -118,7 +118,7 @@ def _llama_generation(lengths_seen: bool, name: str, ceilings: Ceilings) -> Resu
         )
 
     works = [_with(model, each, generations()) for each in ("vortex", "sdpa")]
-    rounds = timing.race(works, timing.ROUNDS if lengths_seen else 1, on_gpu=False)
+    rounds = timing.race(works, 2 * timing.ROUNDS if lengths_seen else 1, on_gpu=False)
     return timed(name, 'attn_implementation="sdpa"', timing.Comparison.of(*rounds))
 
 

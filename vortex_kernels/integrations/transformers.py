@@ -22,6 +22,7 @@ __all__ = ["register"]
 
 # Models pass these where they expect the implementation to choose the keys, or to page them.
 _REFUSED = ("indices", "block_indices", "head_mask", "cache")
+_NEEDING_A_LOOK = frozenset((*_REFUSED, "output_attentions"))
 
 
 def register(name: str = "vortex", precision: str = "exact") -> None:
@@ -91,29 +92,29 @@ def _attend(
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     """A mask, where there is one, holds all of causality, the window and the padding."""
-    _check_others(others)
-    queries, keys = query.shape[2], key.shape[2]
+    if not _NEEDING_A_LOOK.isdisjoint(others):
+        _check_others(others)
+    (_, heads, queries, _), (_, kv_heads, keys, _) = query.shape, key.shape
     mask, causal, window = attention_mask, False, None
     if mask is None:
         if queries > 1 and (getattr(module, "is_causal", True) if is_causal is None else is_causal):
-            causal, keys = True, min(keys, queries)  # The rest of a static cache is empty.
+            causal = True
+            if keys > queries:  # The rest of a static cache is empty.
+                key, value, keys = key[:, :, :queries], value[:, :, :queries], queries
         if sliding_window is not None and keys > sliding_window:
             window = sliding_window - 1, sliding_window - 1
-    if keys != key.shape[2]:
-        key, value = key[:, :, :keys], value[:, :, :keys]
     if position_bias is not None:
         mask = _with_bias(mask, position_bias[..., :keys], query.dtype)
     if mask is not None and mask.shape[-1] > keys:
         mask = mask[..., :keys]
     sinks = s_aux if sinks is None else sinks
 
-    grouped = query.shape[1] != key.shape[1]
-    call = Call(query, key, value, mask, dropout, causal, scaling, grouped)
+    call = Call(query, key, value, mask, dropout, causal, scaling, heads != kv_heads)
     if softcap is None and sinks is None and window is None and (query.is_cuda or dropout):
         if causal and mask is not None:  # Some of torch's kernels refuse the two together.
             seen = torch.ones(queries, keys, dtype=torch.bool, device=mask.device).tril()
             call = call._replace(attn_mask=_with_bias(seen, mask, query.dtype), is_causal=False)
-        out = attend(call, precision)
+        out = attend(call, precision, host_bound=True)
     elif dropout:
         raise UnsupportedInput(
             f"dropout is {dropout}; accepted with a softcap, sinks or a bare window: 0"

@@ -121,6 +121,12 @@ def test_decode_packs_a_group_and_splits_only_when_sms_would_idle():
     assert 100 < one.units <= 132
 
 
+def test_a_loop_that_waits_for_the_host_splits_only_long_keys():
+    short, long = (Sizes(1, 32, 8, 1, keys, 128, 128) for keys in (2000, 8000))
+    assert choose(short).splits > 1 and choose(long, host_bound=True).splits > 1
+    assert choose(short, host_bound=True).splits == 1
+
+
 def test_partial_results_stay_small_whatever_the_keys():
     for queries, keys in itertools.product((1, 100, 5000), (10**3, 10**5, 10**8)):
         chosen = choose(Sizes(1, 4, 4, queries, keys, 128, 128))

@@ -30,22 +30,24 @@ def sdpa(
     return attend(call, scopes.precision() or "exact")
 
 
-def attend(call: Call, precision: str, static: bool = False) -> torch.Tensor:
+def attend(
+    call: Call, precision: str, static: bool = False, host_bound: bool = False
+) -> torch.Tensor:
+    """`host_bound` is for an eager decoding loop, where launches cost more than the GPU's time."""
     if torch._C._is_any_autocast_enabled():
         call = call.after_autocast()
     if precision == "int8" and _is_wide(call):
         precision = "exact"
-    request = routes.Request(precision, static)
-    if torch.compiler.is_compiling():
-        return traced.run(call, request)
-    if (
+    if not (tracing.is_traced() or torch._C._are_functorch_transforms_active()):
+        return routes.run(call, routes.Request(precision, static, False, host_bound))
+    if not torch.compiler.is_compiling() and (
         tracing.has_tangents()
         or torch._C._are_functorch_transforms_active()
         or torch._C._get_tracing_state()
     ):
         scopes.count("torch", "under a function transform or torch.jit.trace")
         return scopes.call_torch(call)
-    return traced.run(call, request) if tracing.is_traced() else routes.run(call, request)
+    return traced.run(call, routes.Request(precision, static))
 
 
 def _is_wide(call: Call) -> bool:

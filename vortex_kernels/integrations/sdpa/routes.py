@@ -32,6 +32,7 @@ class Request(NamedTuple):
     precision: str
     static: bool = False
     in_operator: bool = False
+    host_bound: bool = False
 
     def given(self, call: Call) -> tuple[Any, ...]:
         """In the order that `parse` takes."""
@@ -136,7 +137,7 @@ def _ours(call: Call, inputs: Inputs, request: Request) -> Callable[[Call], torc
     given = request.given(call)
     if tracing.needs_gradient(inputs):
         return lambda call: call.shaped(eager_gradient.attend(call.inputs(), given, None)[0])
-    given = (*given, request.in_operator)
+    given = (*given, request.in_operator, request.host_bound)
     if any(ours is not theirs for ours, theirs in zip(inputs[:4], call[:4], strict=True)):
         return lambda call: call.shaped(dispatch.run(call.inputs(), given, None)[0])
     launch = dispatch.make_plan(inputs, given, None)

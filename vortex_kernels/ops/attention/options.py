@@ -31,6 +31,7 @@ class Options:
     portable: bool = False
     # torch.compile may run an operator in a CUDA graph's memory pool, where nothing may be kept.
     in_operator: bool = False
+    host_bound: bool = False  # The GPU waits for the CPU, so a launch costs more than it seems to.
 
     def band(self, query_len: int, key_len: int) -> range:
         """The keys that causality and the window show to at least one query."""
@@ -51,6 +52,7 @@ def parse(
     static: Any,
     kernel: Any,
     in_operator: bool = False,
+    host_bound: bool = False,
 ) -> Options:
     if not (isinstance(causal, bool) or causal in ("top_left", "bottom_right")):
         raise UnsupportedInput(
@@ -80,6 +82,7 @@ def parse(
         precision=precision,
         portable=kernel == "portable",
         in_operator=in_operator,
+        host_bound=host_bound,
     )
 
 

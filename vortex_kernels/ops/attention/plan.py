@@ -27,6 +27,7 @@ MAX_DIM = 2048
 _MAX_TOKENS = 2**29 - 1
 _MAX_UNITS = 2**30
 _K, _V, _MASK, _MASK_SUMMARY = 1, 2, 7, 8  # their places in kernels_cu/attention/entry.cuh
+_ABSENT = (0,) * 8  # the optional tensors there
 
 _tile_counters: dict[tuple[int, int], torch.Tensor] = {}
 
@@ -117,6 +118,8 @@ class KernelPlan:
             self._parts.append(
                 _Part(quantise, attend, split, *(rows.start * step for step in steps))
             )
+        extras = *inputs[3:], self._lse, self._scratch, self._parts[0].split
+        self._is_bare = not self._claims_tiles and all(extra is None for extra in extras)
 
     def with_keys(self, inputs: Inputs) -> KernelPlan:
         """This plan, for another length of k, v and the mask."""
@@ -146,6 +149,11 @@ class KernelPlan:
     def __call__(self, inputs: Inputs) -> tuple[torch.Tensor, torch.Tensor | None]:
         q, k, v, mask, sinks, query_starts, key_starts, k_rope = inputs
         out = self._out.allocate()
+        if self._is_bare:  # The commonest call, in the least time.
+            self._parts[0].attend(
+                q.data_ptr(), k.data_ptr(), v.data_ptr(), out.data_ptr(), *_ABSENT
+            )
+            return out, None
         lse = None if self._lse is None else self._lse.allocate()
         counter = self._counter(self._device) if self._claims_tiles else None
         summary = None if self._summary is None or mask is None else self._summary(mask)

@@ -150,6 +150,7 @@ def traits_of(inputs: Inputs, sizes: Sizes, options: Options, gpu: Gpu) -> tiles
         work_per_score=options.softcap is not None or not hides_keys_only,
         packed_tokens=None if inputs.query_starts is None else len(inputs.q),
         fp32=fp32,
+        host_bound=options.host_bound,
     )
     # No other pair of kernels has been timed on the GPUs that would run it.
     may_choose = options.precision == "auto" and traits.kernel is Kernel.HOPPER

@@ -23,6 +23,7 @@ _SPLIT_PENALTY = 1.1
 _LAUNCH_SCORES = 110_000
 _WORTH_A_LAUNCH = 0.98
 _FEWEST_KEYS_IN_A_SPLIT = 256
+_KEYS_WORTH_HOST_TIME = 2304  # Splitting fewer saves the GPU less than the merge costs the CPU.
 
 
 @dataclass(frozen=True)
@@ -37,6 +38,7 @@ class Traits:
     work_per_score: bool = False  # a cap, a bias, or a mask that differs between queries
     packed_tokens: int | None = None
     fp32: bool = False
+    host_bound: bool = False
 
 
 class Choice(NamedTuple):
@@ -127,6 +129,8 @@ def _workers(traits: Traits, tiling: Tiling) -> int:
 
 
 def _splits(sizes: Sizes, traits: Traits, tiling: Tiling) -> list[int]:
+    if traits.host_bound and sizes.query_len == 1 and traits.band_keys < _KEYS_WORTH_HOST_TIME:
+        return [1]
     # This bound on tiles * splits also bounds the memory for partial results.
     tiles = tile_count(sizes, traits, tiling)
     to_fill = [waves * _workers(traits, tiling) // tiles for waves in (1, 2, 3)]
