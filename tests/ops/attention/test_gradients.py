@@ -14,6 +14,7 @@ from tests.ops.attention.test_int8 import error
 from tests.support import DEVICES
 from vortex_kernels.ops.attention import backward, dispatch, fused_backward, operators
 from vortex_kernels.ops.attention.inputs import Inputs
+from vortex_kernels.ops.attention.options import Options
 
 GIVEN = False, None, None, None, "exact", False, False, None
 BOUNDS = {torch.bfloat16: 0.008, torch.float16: 0.001, torch.float32: 3e-6}
@@ -172,6 +173,17 @@ def test_each_fused_kernel_is_reached(monkeypatch, options, kernel):
     monkeypatch.setattr(fused_backward, kernel, lambda *x: (calls.append(1), real(*x))[1])
     check(*random_qkv("cuda"), **{n: x.cuda() if n == "mask" else x for n, x in options.items()})
     assert calls
+
+
+@pytest.mark.parametrize(
+    "kernel", ["_cudnn", "_flash"]
+)  # torch's meta form of the third is broken.
+def test_the_calls_fit_this_versions_operators(kernel):
+    """On meta tensors, so that it holds for a torch that has met no GPU."""
+    q, k, v = random_qkv("meta", kv_heads=2)
+    lse, mask = q[..., 0].float(), torch.ones(200, dtype=torch.bool, device="meta")
+    found = getattr(fused_backward, kernel)([q, q, k, v, q], lse, mask, Options(0.1, right=0))
+    assert [x.shape for x in found] == [q.shape, k.shape, v.shape]
 
 
 def test_auto_is_exact_for_a_gradient_and_int8_raises(device):
