@@ -15,7 +15,7 @@ import pytest
 import vortex_kernels as vk
 from tests.jit.support import ECHO, build, build_script, compiles, echoed, start_build
 from tests.support import ROOT, run_python
-from vortex_kernels.jit import store
+from vortex_kernels.jit.cache import entries
 
 
 def listing(folder):
@@ -100,7 +100,7 @@ def test_a_killed_build_is_redone_and_cleared_away(cache, tmp_path, monkeypatch,
     os.killpg(process.pid, how)
     process.communicate(timeout=60)
     assert process.returncode != 0
-    assert not store.libraries(cache)
+    assert not entries.libraries(cache)
 
     old, recent = temporary / "vortex-build-old", temporary / "vortex-build-recent"
     old.mkdir()

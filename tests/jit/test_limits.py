@@ -11,7 +11,8 @@ import pytest
 
 import vortex_kernels as vk
 from tests.jit.support import ECHO, build, build_script, start_build
-from vortex_kernels.jit import source, template
+from vortex_kernels.jit import template
+from vortex_kernels.jit.build import source
 
 # The preprocessor doubles this 40 times, in next to no memory.
 ENDLESS = '#if __INCLUDE_LEVEL__ < 40\n#include "endless.h"\n#include "endless.h"\n#endif\n'

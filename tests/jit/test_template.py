@@ -12,7 +12,8 @@ import torch
 import vortex_kernels as vk
 from tests.jit.support import ECHO, compiles, echoed
 from tests.support import run_python
-from vortex_kernels.jit import report, source
+from vortex_kernels.jit import report
+from vortex_kernels.jit.build import source
 
 pytestmark = pytest.mark.usefixtures("cache")
 

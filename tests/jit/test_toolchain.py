@@ -10,7 +10,7 @@ import torch
 
 import vortex_kernels as vk
 from tests.jit.support import ECHO, echoed
-from vortex_kernels.jit import toolchain
+from vortex_kernels.jit.build import toolchain
 
 pytestmark = pytest.mark.usefixtures("cache")
 

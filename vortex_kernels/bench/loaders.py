@@ -11,7 +11,8 @@ from collections.abc import Callable
 
 import torch
 
-from vortex_kernels.jit import Template, toolchain
+from vortex_kernels.jit import Template
+from vortex_kernels.jit.build import toolchain
 from vortex_kernels.timing import Work
 
 ELEMENTS, _GRID, _BLOCK = 1024, 4, 256

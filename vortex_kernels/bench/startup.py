@@ -18,7 +18,7 @@ from vortex_kernels.bench import first_call
 from vortex_kernels.bench.results import Ceilings, Result
 from vortex_kernels.bench.rows import timed
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.jit import toolchain
+from vortex_kernels.jit.build import toolchain
 
 PEERS = {"torch": "load_inline with torch's headers", "cupy": "CuPy", "triton": "Triton"}
 _CACHES = ("VORTEX_CACHE_DIR", "TORCH_EXTENSIONS_DIR", "CUPY_CACHE_DIR", "TRITON_CACHE_DIR")

@@ -11,7 +11,8 @@ import torch
 from vortex_kernels.bench.shapes import AttentionShape, concat_tensors
 from vortex_kernels.cli import shapes
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.jit import Template, batch, target
+from vortex_kernels.jit import Template, target
+from vortex_kernels.jit.build import batch
 from vortex_kernels.jit.constants import Constant, from_text
 from vortex_kernels.jit.tuning import records
 from vortex_kernels.ops.attention import gpus, layout, tuned

@@ -10,7 +10,7 @@ import time
 from collections.abc import Mapping, Sequence
 
 from vortex_kernels.errors import CompileError, UnsupportedInput
-from vortex_kernels.jit import inventory, store
+from vortex_kernels.jit.cache import entries, pruning
 from vortex_kernels.tables import Table
 
 _BYTES = {"": 1, "K": 2**10, "M": 2**20, "G": 2**30}
@@ -28,20 +28,20 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
 
 
 def run(options: argparse.Namespace) -> int:
-    root = store.cache_root()
+    root = entries.cache_root()
     try:
-        held = inventory.items(root)
+        held = pruning.items(root)
         if options.action == "list":
             _show(held)
         else:
             _remove(held if options.action == "clear" else _surplus(held, options))
-        print(f"{root} holds {_amount(inventory.items(root))}.")
+        print(f"{root} holds {_amount(pruning.items(root))}.")
     except OSError as error:
         raise CompileError(f"could not {options.action} the cache at {root}: {error}") from error
     return 0
 
 
-def _show(held: Sequence[inventory.Item]) -> None:
+def _show(held: Sequence[pruning.Item]) -> None:
     rows = [
         (
             *(item.name, item.key[:8], item.arch, ", ".join(item.compilers) or "not built"),
@@ -54,22 +54,22 @@ def _show(held: Sequence[inventory.Item]) -> None:
         print(Table(("name", "key", "arch", "compiler", "KiB", "last used"), "<<<<><", rows).text())
 
 
-def _surplus(held: Sequence[inventory.Item], options: argparse.Namespace) -> list[inventory.Item]:
+def _surplus(held: Sequence[pruning.Item], options: argparse.Namespace) -> list[pruning.Item]:
     limits = options.max_size, options.max_age
     if limits == (None, None):
         raise UnsupportedInput("prune got no limit; accepted: --max-size, --max-age or both")
     size, age = (math.inf if limit is None else limit for limit in limits)
-    return inventory.surplus(held, size, time.time() - age)
+    return pruning.surplus(held, size, time.time() - age)
 
 
-def _remove(going: Sequence[inventory.Item]) -> None:
-    removed = [item for item in going if inventory.remove(item)]
+def _remove(going: Sequence[pruning.Item]) -> None:
+    removed = [item for item in going if pruning.remove(item)]
     print(f"Removed {_amount(removed)}.")
     if busy := len(going) - len(removed):
         print(f"Kept {busy} that a running process is building.")
 
 
-def _amount(items: Sequence[inventory.Item]) -> str:
+def _amount(items: Sequence[pruning.Item]) -> str:
     size = sum(item.size for item in items) / 2**20
     return f"{len(items)} kernel{'' if len(items) == 1 else 's'}, {size:.1f} MiB"
 

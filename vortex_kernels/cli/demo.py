@@ -13,7 +13,8 @@ from vortex_kernels import timing
 from vortex_kernels.bench import baselines
 from vortex_kernels.bench.shapes import ATTENTION, AttentionShape, concat_tensors
 from vortex_kernels.errors import WrongResult
-from vortex_kernels.jit import cache, report, store, target
+from vortex_kernels.jit import report, target
+from vortex_kernels.jit.cache import entries, lookup
 from vortex_kernels.jit.constants import Constant
 from vortex_kernels.ops.attention import attention, gpus
 from vortex_kernels.ops.attention.inputs import Inputs, check
@@ -31,7 +32,7 @@ _CONCAT_TITLE = f"concat_mla_k, bf16 [{_TOKENS}, 128, 128 + 64]"
 
 
 def run(options: argparse.Namespace) -> int:
-    print(f"Cache: {store.cache_root()}")
+    print(f"Cache: {entries.cache_root()}")
     if not target.has_gpu():
         print("No GPU: compiling for sm_90a, and checking the CPU reference.")
         _concat_without_gpu()
@@ -104,13 +105,13 @@ def _show_build(
 
 def _show_first_and_second(noun: str, work: Callable[[], object]) -> None:
     for label in ("first", "second"):
-        before = len(cache.built)
+        before = len(lookup.built)
         started = time.perf_counter()
         work()
         if target.has_gpu():
             torch.cuda.synchronize()
         elapsed = timing.duration((time.perf_counter() - started) * 1e3)
-        how = "compiled" if len(cache.built) > before else "cache hit"
+        how = "compiled" if len(lookup.built) > before else "cache hit"
         _show(f"{label} {noun}", f"{elapsed} ({how})")
 
 

@@ -12,7 +12,9 @@ import torch
 
 from vortex_kernels._version import __version__
 from vortex_kernels.errors import CompileError, UnsupportedInput
-from vortex_kernels.jit import store, target, toolchain
+from vortex_kernels.jit import target
+from vortex_kernels.jit.build import toolchain
+from vortex_kernels.jit.cache import entries
 from vortex_kernels.ops.attention import gpus
 
 _SETTINGS = (
@@ -87,12 +89,12 @@ def _toolkit() -> str:
 
 
 def _cache() -> str:
-    root = store.cache_root()
-    store.refuse_if_world_writable(root)
+    root = entries.cache_root()
+    entries.refuse_if_world_writable(root)
     nearest = next(folder for folder in (root, *root.parents) if os.path.exists(folder))
     if not nearest.is_dir():
         raise CompileError(f"{nearest} is not a folder. Set VORTEX_CACHE_DIR to one.")
-    sizes = [library.stat().st_size for library in store.libraries(root)]
+    sizes = [library.stat().st_size for library in entries.libraries(root)]
     access = "" if os.access(nearest, os.W_OK) else ", read-only: set VORTEX_CACHE_DIR to add to it"
     return f"{root} ({len(sizes)} binaries, {sum(sizes) / 2**20:.1f} MiB{access})"
 

@@ -9,7 +9,7 @@ import subprocess
 from pathlib import Path
 
 from vortex_kernels.errors import CompileError
-from vortex_kernels.jit import toolchain
+from vortex_kernels.jit.build import toolchain
 
 
 class Listing(str):

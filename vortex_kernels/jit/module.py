@@ -11,10 +11,11 @@ from types import MappingProxyType
 from typing import TYPE_CHECKING
 
 from vortex_kernels.errors import CompileError
-from vortex_kernels.jit import cache, listing, report
-from vortex_kernels.jit.compiler import Job
+from vortex_kernels.jit import listing, report
+from vortex_kernels.jit.binding.function import Function
+from vortex_kernels.jit.build.compiler import Job
+from vortex_kernels.jit.cache import lookup
 from vortex_kernels.jit.constants import Constant, label
-from vortex_kernels.jit.function import Function
 from vortex_kernels.tables import Displayed, Table
 
 if TYPE_CHECKING:
@@ -75,13 +76,13 @@ class Module(Displayed):
         job = self._origin.job
         virtual = job.arch.replace("sm", "compute")
         flags = (*job.user_flags, f"-gencode=arch={virtual},code={virtual}")
-        library = cache.library_for(
+        library = lookup.library_for(
             dataclasses.replace(job, user_flags=flags), f"the PTX of {self._title()}"
         )
         return listing.dump(library, "--dump-ptx")
 
     def sass(self) -> listing.Listing:
-        return listing.dump(cache.library_for(self._origin.job, self._title()), "--dump-sass")
+        return listing.dump(lookup.library_for(self._origin.job, self._title()), "--dump-sass")
 
     def __getattr__(self, name: str) -> Function:
         names = ", ".join(vars(self).get("_functions", ())) or "none"

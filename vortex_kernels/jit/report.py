@@ -8,7 +8,7 @@ from pathlib import Path
 
 import torch
 
-from vortex_kernels.jit.store import REPORT
+from vortex_kernels.jit.cache.entries import REPORT
 
 
 @dataclass(frozen=True)

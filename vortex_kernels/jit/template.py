@@ -12,11 +12,13 @@ from pathlib import Path
 import torch
 
 from vortex_kernels.errors import CompileError, UnsupportedInput
-from vortex_kernels.jit import cache, target, toolchain
-from vortex_kernels.jit.compiler import Job
+from vortex_kernels.jit import target
+from vortex_kernels.jit.build import toolchain
+from vortex_kernels.jit.build.compiler import Job
+from vortex_kernels.jit.build.source import Snapshot, check_size, clean_text
+from vortex_kernels.jit.cache import lookup
 from vortex_kernels.jit.constants import Constant, label, prelude
 from vortex_kernels.jit.module import Module, Origin
-from vortex_kernels.jit.source import Snapshot, check_size, clean_text
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
 # These would bring in text that the cache key does not cover, or change the target.
@@ -139,7 +141,7 @@ class Template:
             module = Module(library, origin)
         except CompileError:  # A prune may have come between finding it and loading it.
             module = Module(_library(job, constants), origin)
-        if warn and library in cache.built:
+        if warn and library in lookup.built:
             self._warn_of_many_values(constants)
         if warn and not self._allow_spills:
             _warn_of_spills(module)
@@ -168,7 +170,7 @@ class Template:
 def _library(job: Job, constants: Mapping[str, Constant]) -> Path:
     # Switches that are off would bury the rest in a kernel that has many.
     values = label({name: value for name, value in constants.items() if value is not False})
-    return cache.library_for(job, f"{job.name}({values}) for {job.arch}")
+    return lookup.library_for(job, f"{job.name}({values}) for {job.arch}")
 
 
 def _warn_of_spills(module: Module) -> None:

@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from vortex_kernels.jit import store
+from vortex_kernels.jit.cache import entries
 from vortex_kernels.jit.tuning.results import Tuning, from_record, to_record
 
 FORMAT = "vortex_kernels.tuning"
@@ -59,7 +59,7 @@ def remember(key: str, tuning: Tuning) -> None:
 
     path, record = _file(tuning.gpu), to_record(tuning)
     try:
-        store.cache_root().parent.mkdir(parents=True, exist_ok=True)
+        entries.cache_root().parent.mkdir(parents=True, exist_ok=True)
         for level in (path.parents[1], path.parent):
             level.mkdir(mode=0o755, exist_ok=True)
         with filelock.FileLock(path.with_suffix(".lock")):
@@ -78,7 +78,7 @@ def remember(key: str, tuning: Tuning) -> None:
 
 
 def _folder() -> Path:
-    return store.cache_root() / "tuning"
+    return entries.cache_root() / "tuning"
 
 
 def _file(gpu: str) -> Path:

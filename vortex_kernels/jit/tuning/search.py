@@ -16,7 +16,8 @@ from vortex_kernels import timing
 from vortex_kernels.checking import Referee, Workspace
 from vortex_kernels.checking.workspace import Copy
 from vortex_kernels.errors import CompileError, UnsupportedInput, WrongResult
-from vortex_kernels.jit import batch, report
+from vortex_kernels.jit import report
+from vortex_kernels.jit.build import batch
 from vortex_kernels.jit.constants import Constant, label, prelude
 from vortex_kernels.jit.tuning.results import Trial
 

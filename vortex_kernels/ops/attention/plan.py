@@ -8,7 +8,7 @@ from typing import NamedTuple
 import torch
 
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.jit.function import Launch, raw_stream
+from vortex_kernels.jit.binding.function import Launch, raw_stream
 from vortex_kernels.jit.tuning import records
 from vortex_kernels.ops.attention import gpus, layout, tuned
 from vortex_kernels.ops.attention.inputs import Inputs, Sizes

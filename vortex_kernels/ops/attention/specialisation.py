@@ -7,7 +7,7 @@ from typing import cast
 
 import torch
 
-from vortex_kernels.jit.batch import Request
+from vortex_kernels.jit.build.batch import Request
 from vortex_kernels.jit.constants import Constant
 from vortex_kernels.ops.attention import auto, tiles
 from vortex_kernels.ops.attention.decoding import KEYS_TO_A_CLASS

@@ -9,7 +9,8 @@ import torch
 
 from vortex_kernels._version import __version__
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.jit import batch, target
+from vortex_kernels.jit import target
+from vortex_kernels.jit.build import batch
 from vortex_kernels.jit.constants import Constant
 from vortex_kernels.jit.report import resources
 from vortex_kernels.ops.plans import shipped_template

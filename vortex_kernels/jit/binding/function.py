@@ -12,11 +12,12 @@ from typing import TYPE_CHECKING, Any
 import torch
 
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.jit import parameters, target
-from vortex_kernels.jit.scan import EntryPoint
+from vortex_kernels.jit import target
+from vortex_kernels.jit.binding import parameters
+from vortex_kernels.jit.build.scan import EntryPoint
 
 if TYPE_CHECKING:
-    from vortex_kernels.jit.custom_op import CustomOp
+    from vortex_kernels.jit.binding.custom_op import CustomOp
 
 Dims = int | Sequence[int]
 
@@ -130,7 +131,7 @@ class Function:
 
     def custom_op(self) -> CustomOp:
         """The same call as a torch operator, which `torch.compile` keeps in its graph."""
-        from vortex_kernels.jit.custom_op import register  # It imports this file.
+        from vortex_kernels.jit.binding.custom_op import register  # It imports this file.
 
         return register(self)
 

@@ -14,10 +14,10 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from vortex_kernels.errors import CompileError, UnsupportedInput
+from vortex_kernels.jit.build.scan import Scan
 from vortex_kernels.jit.constants import Constant, prelude
-from vortex_kernels.jit.scan import Scan
 
-_PACKAGE = Path(__file__).resolve().parents[1]
+_PACKAGE = Path(__file__).resolve().parents[2]
 # A wheel holds the folder inside the package; a checkout holds it beside the package.
 KERNELS_DIR = (_PACKAGE if (_PACKAGE / "kernels_cu").is_dir() else _PACKAGE.parent) / "kernels_cu"
 _OUR_HEADERS = KERNELS_DIR / "include"

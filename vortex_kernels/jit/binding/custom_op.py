@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.jit.function import Dims, Function
+from vortex_kernels.jit.binding.function import Dims, Function
 
 
 class CustomOp:

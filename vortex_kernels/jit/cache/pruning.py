@@ -10,7 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from vortex_kernels.jit import store
+from vortex_kernels.jit.cache import entries
 
 _SLOT = re.compile(r"(?P<name>.+)-(?P<key>[0-9a-f]{24})")
 
@@ -32,7 +32,7 @@ class Item:
 def items(root: Path) -> list[Item]:
     """The least recently used first."""
     found = []
-    for arch in _folders(root / f"v{store.FORMAT}", "sm_"):
+    for arch in _folders(root / f"v{entries.FORMAT}", "sm_"):
         for folder in _folders(arch):
             with contextlib.suppress(FileNotFoundError):  # Another process is removing it.
                 if item := _read(folder):
@@ -57,11 +57,11 @@ def remove(item: Item) -> bool:
     """
     import filelock
 
-    lock = item.folder / store.LOCK
+    lock = item.folder / entries.LOCK
     try:
         with filelock.FileLock(lock, timeout=0):
             # An entry without its manifest is never used, so none is seen half removed.
-            for file in sorted(item.files, key=lambda file: file.name != store.MANIFEST):
+            for file in sorted(item.files, key=lambda file: file.name != entries.MANIFEST):
                 file.unlink(missing_ok=True)
             lock.unlink(missing_ok=True)
             for folder in (*_entries(item.folder), item.folder):
@@ -77,24 +77,24 @@ def remove(item: Item) -> bool:
 def _read(folder: Path) -> Item | None:
     if not (slot := _SLOT.fullmatch(folder.name)):
         return None
-    entries = list(_entries(folder))
-    candidates = [entry / name for entry in entries for name in store.ENTRY_FILES]
+    builds = list(_entries(folder))
+    candidates = [entry / name for entry in builds for name in entries.ENTRY_FILES]
     files = {
         path: status
-        for path in (folder / store.FAILURE_LOG, *candidates)
+        for path in (folder / entries.FAILURE_LOG, *candidates)
         if os.path.lexists(path) and stat.S_ISREG((status := path.lstat()).st_mode)
     }
-    if not files and not (folder / store.LOCK).exists():
+    if not files and not (folder / entries.LOCK).exists():
         return None
     # A load writes nothing, but it reads the library.
-    reads = [status.st_atime for path, status in files.items() if path.name == store.LIBRARY]
+    reads = [status.st_atime for path, status in files.items() if path.name == entries.LIBRARY]
     writes = [status.st_mtime for status in files.values()] or [folder.stat().st_mtime]
     return Item(
         folder=folder,
         arch=folder.parent.name,
         name=slot["name"],
         key=slot["key"],
-        compilers=tuple(e.name for e in entries if e.name.startswith(store.ENTRY_PREFIX)),
+        compilers=tuple(e.name for e in builds if e.name.startswith(entries.ENTRY_PREFIX)),
         files=tuple(files),
         size=sum(status.st_size for status in files.values()),
         last_used=max(reads + writes),
@@ -102,7 +102,7 @@ def _read(folder: Path) -> Item | None:
 
 
 def _entries(slot: Path) -> Iterator[Path]:
-    return _folders(slot, (store.ENTRY_PREFIX, store.STAGING_PREFIX))
+    return _folders(slot, (entries.ENTRY_PREFIX, entries.STAGING_PREFIX))
 
 
 def _folders(parent: Path, prefix: str | tuple[str, ...] = "") -> Iterator[Path]:

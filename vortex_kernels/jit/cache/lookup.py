@@ -18,7 +18,8 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vortex_kernels.errors import CompileError
-from vortex_kernels.jit import compiler, store, toolchain
+from vortex_kernels.jit.build import compiler, toolchain
+from vortex_kernels.jit.cache import entries
 
 _BUILD_PREFIX = "vortex-build-"
 _ABANDONED_AFTER_S = 24 * 3600
@@ -37,8 +38,8 @@ _quiet = contextvars.ContextVar("quiet", default=False)
 
 def library_for(job: compiler.Job, description: str) -> Path:
     """The path of a checked binary for `job`. `description` names it in messages."""
-    root = store.cache_root()
-    slot_under = functools.partial(store.Slot, arch=job.arch, name=job.name, key=_key(job))
+    root = entries.cache_root()
+    slot_under = functools.partial(entries.Slot, arch=job.arch, name=job.name, key=_key(job))
     slot = slot_under(root)
     if library := _look_up(slot):
         return library
@@ -88,11 +89,11 @@ def never_compile() -> bool:
 def _key(job: compiler.Job) -> str:
     added_flags = [os.environ.get(name, "") for name in _NVCC_VARIABLES]
     major = toolchain.cuda_major()
-    parts = [store.FORMAT, job.unit, job.snapshot.digest, job.flags, added_flags, major]
+    parts = [entries.FORMAT, job.unit, job.snapshot.digest, job.flags, added_flags, major]
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
 
 
-def _look_up(slot: store.Slot) -> Path | None:
+def _look_up(slot: entries.Slot) -> Path | None:
     """An entry from this machine's compiler or, where it has none, from any."""
     for nvcc in toolchain.candidates():
         fingerprint = toolchain.fingerprint(nvcc)
@@ -108,7 +109,7 @@ def _look_up(slot: store.Slot) -> Path | None:
     return slot.find(compiler=version) or (any_library if never_compile() else None)
 
 
-def _can_write(slot: store.Slot) -> bool:
+def _can_write(slot: entries.Slot) -> bool:
     try:
         slot.create()
     except OSError as error:
@@ -135,10 +136,10 @@ def _stand_in_for(root: Path) -> Path:
 
 
 @contextlib.contextmanager
-def _locked(slot: store.Slot, description: str) -> Iterator[None]:
+def _locked(slot: entries.Slot, description: str) -> Iterator[None]:
     import filelock  # It brings asyncio with it, which a warm load need not pay for.
 
-    lock = filelock.FileLock(slot.folder / store.LOCK)
+    lock = filelock.FileLock(slot.folder / entries.LOCK)
     try:
         lock.acquire(timeout=0)
     except filelock.Timeout:
@@ -151,14 +152,14 @@ def _locked(slot: store.Slot, description: str) -> Iterator[None]:
 
 
 def _build(
-    job: compiler.Job, toolkit: toolchain.Toolkit, slot: store.Slot, description: str
+    job: compiler.Job, toolkit: toolchain.Toolkit, slot: entries.Slot, description: str
 ) -> Path:
     prefix = f"{_BUILD_PREFIX}{hashlib.sha256(bytes(slot.folder)).hexdigest()[:12]}-"
-    store.remove_all(_abandoned_builds(prefix))
+    entries.remove_all(_abandoned_builds(prefix))
     if not _quiet.get():
         _say(f"compiling {description}")
     started = time.perf_counter()
-    log = slot.folder / store.FAILURE_LOG
+    log = slot.folder / entries.FAILURE_LOG
     with tempfile.TemporaryDirectory(
         prefix=prefix, dir=_build_root(), ignore_cleanup_errors=True
     ) as folder:
@@ -171,7 +172,11 @@ def _build(
             except OSError:
                 raise CompileError(message) from None
             raise CompileError(f"{message}\nThe whole log is in {log}", log) from None
-        notes = {store.SOURCE: job.unit, store.COMMAND: build.command, store.REPORT: build.report}
+        notes = {
+            entries.SOURCE: job.unit,
+            entries.COMMAND: build.command,
+            entries.REPORT: build.report,
+        }
         fingerprint = toolchain.fingerprint(toolkit.nvcc)
         library = slot.publish(build.library, toolkit.version, fingerprint, notes)
     log.unlink(missing_ok=True)

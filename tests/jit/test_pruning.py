@@ -9,7 +9,8 @@ import pytest
 import vortex_kernels as vk
 from tests.jit.support import ECHO, build, echoed, start_build
 from vortex_kernels.cli import main
-from vortex_kernels.jit import inventory, store, template
+from vortex_kernels.jit import template
+from vortex_kernels.jit.cache import entries, pruning
 
 DAY = 86_400
 
@@ -23,7 +24,7 @@ def aged_copy(library, name, days):
 
 
 def names(cache):
-    return [item.name for item in inventory.items(cache)]
+    return [item.name for item in pruning.items(cache)]
 
 
 def test_list_shows_the_oldest_first_and_counts_as_no_use(library, cache, capsys):
@@ -49,7 +50,7 @@ def test_prune_by_age_and_by_size(library, cache):
     os.utime(next(copy.glob("*/module.so")), (time.time() - DAY, time.time() - 50 * DAY))
     assert main(["cache", "prune", "--max-age", "30d"]) == 0
     assert names(cache) == ["b", "c", "read", "kernel"]
-    size = inventory.items(cache)[0].size
+    size = pruning.items(cache)[0].size
     assert main(["cache", "prune", "--max-size", f"{2.5 * size / 1024}K"]) == 0
     assert names(cache) == ["read", "kernel"]
     assert len(list(library.parents[2].iterdir())) == 2
@@ -108,7 +109,7 @@ def clear_before_first(monkeypatch, owner, name):
 
     def cleared_first(*arguments):
         monkeypatch.setattr(owner, name, original)
-        for slot in store.cache_root().glob("v1/*/*"):
+        for slot in entries.cache_root().glob("v1/*/*"):
             shutil.rmtree(slot)
         return original(*arguments)
 
@@ -121,5 +122,5 @@ def test_a_kernel_removed_between_finding_and_loading_is_rebuilt(library, monkey
 
 
 def test_a_folder_removed_under_a_build_is_made_again(cache, monkeypatch):
-    clear_before_first(monkeypatch, store.Slot, "publish")
+    clear_before_first(monkeypatch, entries.Slot, "publish")
     assert build().exists()

@@ -19,9 +19,9 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from vortex_kernels.jit import watchdog
-from vortex_kernels.jit.source import TEMPLATE_ALIAS, Snapshot
-from vortex_kernels.jit.toolchain import Toolkit, find_host_compiler, find_ninja
+from vortex_kernels.jit.build import watchdog
+from vortex_kernels.jit.build.source import TEMPLATE_ALIAS, Snapshot
+from vortex_kernels.jit.build.toolchain import Toolkit, find_host_compiler, find_ninja
 
 _NVCC_FLAGS = (
     "-std=c++17",

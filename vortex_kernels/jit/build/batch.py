@@ -15,7 +15,8 @@ from pathlib import Path
 from typing import NamedTuple
 
 from vortex_kernels.errors import CompileError
-from vortex_kernels.jit import cache, watchdog
+from vortex_kernels.jit.build import watchdog
+from vortex_kernels.jit.cache import lookup
 from vortex_kernels.jit.constants import Constant, prelude
 from vortex_kernels.jit.template import Template
 
@@ -47,7 +48,7 @@ def _build(requests: list[Request], keep_going: bool) -> list[Path | CompileErro
 
     def build(request: Request) -> Path | CompileError:
         try:
-            with cache.quietly(), watchdog.until(stop):
+            with lookup.quietly(), watchdog.until(stop):
                 return request.template.build(request.arch, **request.constants)
         except CompileError as error:
             if keep_going and error.log:

@@ -1,0 +1,1 @@
+"""Calls from Python into a loaded library."""

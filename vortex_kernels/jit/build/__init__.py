@@ -1,0 +1,1 @@
+"""From a source and its constants to a shared library."""

@@ -1,0 +1,1 @@
+"""The libraries that have been built, on disk."""
