@@ -3,6 +3,7 @@
 
 #include <vortex/numeric.cuh>
 
+#include "output_range.cuh"
 #include "problem.cuh"
 #include "softmax.cuh"
 
@@ -16,6 +17,10 @@ __device__ inline int output_batch(const Problem& problem, const Tile& tile) {
 
 __device__ inline int output_query(const Tile& tile, int row) {
   return (VARLEN ? tile.query_start : 0) + tile.query_of(row);
+}
+
+__device__ inline uint32_t pack_output(float low, float high) {
+  return vortex::pack_pair<T>(within_range<T>(low), within_range<T>(high));
 }
 
 // Writes the LSE, and sets what each row of the output is to be multiplied by.
@@ -87,7 +92,7 @@ __device__ void store_from_registers(const float (&output)[Count], const Problem
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const int i = column / 2 + 4 * j + 2 * half;
-        words[j] = vortex::pack_pair<T>(output[i], output[i + 1]);
+        words[j] = pack_output(output[i], output[i + 1]);
       }
       transpose_among_four_lanes(words);
       if (const int own = column + 4 * first_column(); exists(own)) {
@@ -100,7 +105,7 @@ __device__ void store_from_registers(const float (&output)[Count], const Problem
       Output* pair = to + column + first_column();
       if (!exists(column)) continue;
       if (kFloats) *reinterpret_cast<float2*>(pair) = {low, high};
-      if (!kFloats) *reinterpret_cast<uint32_t*>(pair) = vortex::pack_pair<T>(low, high);
+      if (!kFloats) *reinterpret_cast<uint32_t*>(pair) = pack_output(low, high);
     }
   }
 }

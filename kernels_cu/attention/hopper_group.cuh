@@ -111,7 +111,7 @@ class ConsumerGroup {
 #pragma unroll
       for (int j = 0; j < 4; ++j) {
         const int i = column / 2 + 2 * j;
-        if (i < VALUE_DIM / 2) fragment[j] = vortex::pack_pair<T>(output[i], output[i + 1]);
+        if (i < VALUE_DIM / 2) fragment[j] = pack_output(output[i], output[i + 1]);
       }
       staging.store_fragment(fragment, 0, column);
     }

@@ -49,11 +49,15 @@ struct Int8Keys {
   Workspace workspace;
 };
 
+// Registers hold VALUE_CHUNK columns of P V at a time, from First. The last also takes the ones.
+// Written out as the array's bound, this crashes nvcc 12.
+template <int First>
+constexpr int kProductColumns =
+    First + VALUE_CHUNK < VALUE_DIM ? VALUE_CHUNK : VALUE_DIM - First + 8;
+
 struct Int8Consumer {
-  // Registers hold VALUE_CHUNK columns of P V at a time, from First. The last also takes the ones.
   template <int First>
-  using Product =
-      float[(First + VALUE_CHUNK < VALUE_DIM ? VALUE_CHUNK : VALUE_DIM - First + 8) / 2];
+  using Product = float[kProductColumns<First> / 2];
 
   ConsumerGroup<Int8Keys> group;
 

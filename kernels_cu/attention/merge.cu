@@ -7,6 +7,8 @@
 #include <vortex/numeric.cuh>
 #include <vortex/view.cuh>
 
+#include "output_range.cuh"
+
 #ifndef VORTEX_JIT  // The loader supplies these. The values here are for editors.
 #include <cuda_bf16.h>
 using T = __nv_bfloat16;
@@ -73,7 +75,7 @@ static __global__ void __launch_bounds__(kThreads) merge_kernel(const __grid_con
   const float factor = total == 0 ? 0 : vortex::fast_reciprocal(total);
   Run<T> result;
 #pragma unroll
-  for (int i = 0; i < RUN; ++i) result.values[i] = static_cast<T>(sums[i] * factor);
+  for (int i = 0; i < RUN; ++i) result.values[i] = T(within_range<T>(sums[i] * factor));
   *reinterpret_cast<Run<T>*>(&m.out(batch, head, token, column)) = result;
   if (m.lse.data && column == 0) {
     m.lse(batch, head, token) = fmaf(vortex::fast_log2(total), vortex::kLn2, top);

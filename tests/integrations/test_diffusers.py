@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import vortex_kernels as vk
-from tests.ops.attention.test_int8 import error
+from tests.ops.attention.oracle import error
 
 pytest.importorskip("diffusers")
 

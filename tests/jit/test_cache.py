@@ -4,6 +4,7 @@ import concurrent.futures
 import errno
 import json
 import os
+import platform
 import shutil
 import signal
 import time
@@ -16,6 +17,8 @@ import vortex_kernels as vk
 from tests.jit.support import ECHO, build, build_script, compiles, echoed, start_build
 from tests.support import ROOT, run_python
 from vortex_kernels.jit.cache import entries
+from vortex_kernels.jit.tuning import records
+from vortex_kernels.jit.tuning.results import Tuning
 
 
 def listing(folder):
@@ -212,17 +215,28 @@ def test_anything_world_writable_is_refused(library, level):
         build()
 
 
-def test_an_open_umask_does_not_spoil_the_cache(cache):
-    previous = os.umask(0)
-    try:
-        library = build()
-    finally:
-        os.umask(previous)
-    assert build() == library
-
-
 def test_a_cache_path_that_is_a_file(cache):
     cache.write_text("mine")
     with pytest.raises(vk.CompileError, match="VORTEX_CACHE_DIR"):
         build()
     assert cache.read_text() == "mine"
+
+
+@pytest.mark.parametrize(("umask", "group"), [(0o002, 0o6), (0o022, 0o4), (0o077, 0), (0, 0o6)])
+def test_the_umask_decides_what_the_group_may_do(cache, umask, group):
+    previous = os.umask(umask)
+    try:
+        library = build()
+        records.remember("key", Tuning("name", "problem", "GPU", {}, (), False))
+    finally:
+        os.umask(previous)
+    assert build() == library
+    assert {path.stat().st_mode & 0o062 for path in cache.rglob("*")} == {group << 3}
+
+
+def test_another_cpu_has_entries_of_its_own(library, monkeypatch):
+    monkeypatch.setenv("VORTEX_NO_COMPILE", "1")
+    assert build() == library
+    monkeypatch.setattr(platform, "machine", lambda: "another")
+    with pytest.raises(vk.CompileError, match="is not in the cache"):
+        build()

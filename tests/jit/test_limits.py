@@ -98,7 +98,7 @@ def test_many_variants_warn_once_and_name_the_constant(cache, monkeypatch):
             echo.specialize(FIXED=1, VALUE=value)
     assert [warning.filename for warning in caught] == [__file__]
 
-    monkeypatch.setattr("vortex_kernels.jit.cache.built", [])  # As in a new process.
+    monkeypatch.setattr("vortex_kernels.jit.cache.lookup.built", [])  # As in a new process.
     echo = vk.Template(ECHO.replace("VALUE", "FIXED + VALUE"))
     with warnings.catch_warnings():
         warnings.simplefilter("error")

@@ -62,7 +62,7 @@ def test_constants_arrive_with_their_types():
         ({"VALUE": torch.complex64}, "accepted dtypes"),
         ({"VALUE": 1, "VALEU": 1}, "VALEU was given, but the template never uses it"),
         ({"VALUE": 1, "COMMENTED": 1}, "COMMENTED was given"),
-        ({"VALUE": 1, "TESTED": 1}, "use `if constexpr`"),
+        ({"VALUE": 1, "TESTED": 1.0}, "Use `if constexpr`"),
         ({"VALUE": 1, "verbose": True}, "UPPER_CASE"),
         ({"VALUE": 1, "A = 0; int B": 1}, "UPPER_CASE"),
         ({"VALUE": 1, "arch": "sm_90; id"}, "arch is"),
@@ -159,7 +159,7 @@ def test_unchanged_files_are_not_read_again(monkeypatch):
 
 
 def test_a_computed_include_is_refused():
-    with pytest.raises(vk.CompileError, match="the template:2: a macro names this #include"):
+    with pytest.raises(vk.CompileError, match=r"kernel\.cu:2: a macro names this #include"):
         vk.Template('#define WHICH "a.h"\n#include WHICH\n').build()
 
 
@@ -212,3 +212,29 @@ def test_the_target_comes_from_arch_or_the_gpu_and_the_environment_is_kept(monke
     assert f"for 'sm_{major}{minor}" in default
     assert "sm_75" not in default
     assert (dict(os.environ), cpp_extension.CUDA_HOME) == before
+
+
+def test_an_include_that_goes_into_a_folder_and_out_again(tmp_path):
+    (tmp_path / "sub").mkdir()
+    (tmp_path / "a.h").write_text("#define VALUE 3\n")
+    (tmp_path / "main.cu").write_text('#include "sub/../a.h"\n' + ECHO)
+    assert echoed(vk.Template.from_file(tmp_path / "main.cu").specialize()) == 3
+
+
+def test_two_headers_that_a_link_would_confuse(tmp_path):
+    (tmp_path / "far/sub").mkdir(parents=True)
+    (tmp_path / "sub").symlink_to(tmp_path / "far/sub")
+    (tmp_path / "a.h").write_text("int near;\n")
+    (tmp_path / "far/a.h").write_text("int far;\n")
+    (tmp_path / "main.cu").write_text('#include "a.h"\n#include "sub/../a.h"\n')
+    with pytest.raises(vk.CompileError, match=r"main\.cu:2: this leads to another file"):
+        vk.Template.from_file(tmp_path / "main.cu").build()
+
+
+def test_includes_have_a_stated_limit(tmp_path):
+    for depth in range(600):
+        (tmp_path / f"{depth}.h").write_text(f'#include "{depth + 1}.h"\n')
+    (tmp_path / "600.h").write_text("#define VALUE 3\n")
+    with pytest.raises(vk.CompileError, match="nested over 200 deep"):
+        vk.Template('#include "0.h"\n' + ECHO, include_dirs=[tmp_path]).build()
+    assert vk.Template('#include "410.h"\n' + ECHO, include_dirs=[tmp_path]).build().is_file()

@@ -1,15 +1,18 @@
 """Each missing tool has its own message, with the remedy."""
 
+import errno
 import os
 import shutil
 import sys
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
 
 import vortex_kernels as vk
 from tests.jit.support import ECHO, echoed
+from tests.support import run_python
 from vortex_kernels.jit.build import toolchain
 
 pytestmark = pytest.mark.usefixtures("cache")
@@ -104,3 +107,57 @@ def test_no_ninja_on_path(real, monkeypatch, tmp_path):
     monkeypatch.setenv("PATH", str(tmp_path))
     assert shutil.which("ninja") is None
     assert echoed(vk.Template(ECHO).specialize(VALUE=7)) == 7
+
+
+def test_a_toolkit_that_is_too_old(monkeypatch, tmp_path):
+    script(tmp_path / "bin/nvcc", "echo Cuda compilation tools, release 12.4, V12.4.131")
+    monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    remedy = r"is CUDA 12\.4\.131; the oldest that works is 12\.6\. Install the CUDA 12\.8 toolkit"
+    with pytest.raises(vk.CompileError, match=remedy):
+        build()
+
+
+def test_an_architecture_that_the_toolkit_does_not_know():
+    with pytest.raises(vk.CompileError, match="does not know that architecture"):
+        vk.Template(ECHO).build("sm_999", VALUE=7)
+
+
+def test_a_compiler_cache_on_path_is_left_out(monkeypatch, tmp_path):
+    script(tmp_path / "sccache", "exit 1")
+    monkeypatch.setenv("PATH", f"{tmp_path}:{os.environ['PATH']}")
+    assert echoed(vk.Template(ECHO).specialize(VALUE=7)) == 7
+
+
+@pytest.mark.parametrize("form", ["{wrapper} {compiler}", "{spaced}", "'{spaced}' -m64"])
+def test_a_compiler_with_a_wrapper_or_a_space(monkeypatch, tmp_path, form):
+    used = tmp_path / "used"
+    wrapper = script(tmp_path / "ccache", f'echo "$1" >> {used}; exec "$@"')
+    for variable, compiler in (("CXX", "g++"), ("CC", "gcc")):
+        spaced = script(tmp_path / "my gcc" / compiler, f'exec {wrapper} {compiler} "$@"')
+        monkeypatch.setenv(variable, form.format(**locals()))
+    before = dict(os.environ)
+    assert echoed(vk.Template(ECHO).specialize(VALUE=7)) == 7
+    assert set(used.read_text().split()) == {"g++", "gcc"}
+    assert dict(os.environ) == before
+
+
+@pytest.mark.parametrize("when", ["copying the headers", "compiling"])
+def test_a_full_temporary_folder_is_named(monkeypatch, tmp_path, real, when):
+    if when == "compiling":  # The tools cannot even write what went wrong.
+        script(tmp_path / "bin/nvcc", f'[ "$1" = --version ] && echo V{real.version}')
+        (tmp_path / "lib").symlink_to(real.cudart().parent)
+        monkeypatch.setenv("CUDA_HOME", str(tmp_path))
+        monkeypatch.setattr(shutil, "disk_usage", lambda path: mock.Mock(free=0))
+    else:
+        monkeypatch.setattr(Path, "symlink_to", mock.Mock(side_effect=OSError(errno.ENOSPC, "")))
+    with pytest.raises(vk.CompileError, match=r"temporary folder is full.*TMPDIR"):
+        build()
+
+
+def test_non_ascii_text_in_an_ascii_locale(tmp_path):
+    (tmp_path / "hé.h").write_text("// naïve\n#define VALUE 7\n", encoding="utf-8")
+    (tmp_path / "main.cu").write_text(f'// 行列\n#include "hé.h"\n{ECHO}', encoding="utf-8")
+    text = "import vortex_kernels as vk; vk.Template.from_file('main.cu').specialize().echo()"
+    ascii_only = {"LC_ALL": "C", "PYTHONUTF8": 0, "PYTHONCOERCECLOCALE": 0}
+    assert "CUDA error 7" in run_python("-c", text, check=False, cwd=tmp_path, **ascii_only).stderr

@@ -1,5 +1,8 @@
 """Every shipped kernel compiles for each GPU that the docs claim. None of this needs a GPU."""
 
+import math
+import os
+
 import pytest
 import torch
 
@@ -13,6 +16,7 @@ from tests.ops.attention.test_specialisation import (
 )
 from vortex_kernels.bench.shapes import concat_tensors
 from vortex_kernels.jit import KERNELS_DIR
+from vortex_kernels.jit.build import toolchain
 from vortex_kernels.ops.attention.merge import MERGE_SOURCE, merge_constants
 from vortex_kernels.ops.attention.passes import HALVES_SOURCE, MASK_SUMMARY_SOURCE
 from vortex_kernels.ops.attention.tiling import Kernel
@@ -68,3 +72,27 @@ def test_no_source_is_left_out():
     shipped = {str(path.relative_to(KERNELS_DIR)) for path in KERNELS_DIR.glob("*/*.cu")}
     probes = {path for path in shipped if path.startswith("probes/")}  # They have their own tests.
     assert shipped - probes == {*PASSES, *(kernel.value for kernel in Kernel)}
+
+
+@pytest.fixture(params=os.environ.get("VORTEX_TEST_TOOLKITS", "").split(os.pathsep))
+def other_toolkit(request, monkeypatch):
+    """A CUDA 12 toolkit, as a torch that was built for it would find it."""
+    if not request.param:
+        pytest.skip("needs VORTEX_TEST_TOOLKITS, the folders of CUDA 12 toolkits")
+    monkeypatch.setenv("CUDA_HOME", request.param)
+    monkeypatch.setattr(torch.version, "cuda", "12.8")
+    return toolchain.find_toolkit()
+
+
+@pytest.mark.parametrize("portable", [False, True], ids=["hopper", "portable"])
+@pytest.mark.parametrize("problem", ["exact", "int8", "wide"])
+def test_the_attention_kernels_compile_with_cuda_12(other_toolkit, problem, portable):
+    name, options = PROBLEMS[problem]
+    arch = "sm_89" if portable else "sm_90a"
+    chosen = choose(sizes_of(name), arch=arch, **options)
+    assert_compiles_cleanly(chosen.source, chosen.constants, most_spilled=math.inf, arch=arch)
+
+
+@pytest.mark.parametrize("source", PASSES)
+def test_the_other_kernels_compile_with_cuda_12(other_toolkit, source):
+    assert_compiles_cleanly(source, PASSES[source])

@@ -5,6 +5,7 @@ from __future__ import annotations
 import argparse
 import os
 import platform
+import shlex
 import subprocess
 from collections.abc import Callable
 
@@ -35,7 +36,7 @@ def run(options: argparse.Namespace) -> int:
         "driver": lambda: driver_version() or "none found. Install NVIDIA's driver to run kernels.",
         "target": target.current_arch,
         "toolkit": _toolkit,
-        "compiler": toolchain.find_host_compiler,
+        "compiler": lambda: shlex.join(toolchain.host_commands()["CXX"]),
         "ninja": toolchain.find_ninja,
         "cache": _cache,
         "settings": _settings,

@@ -49,6 +49,15 @@ def prelude(constants: Mapping[str, Constant]) -> str:
     return "\n".join(lines) + "\n"
 
 
+def spelling(value: Constant) -> str:
+    """A checked value, as a C++ programmer would write it."""
+    if isinstance(value, torch.dtype):
+        return C_TYPES[value].name
+    if isinstance(value, bool):
+        return "true" if value else "false"
+    return _integer("", int.__index__(value))[1] if isinstance(value, int) else f"{value}f"
+
+
 def _declare(name: str, value: object) -> str:
     if not _NAME.fullmatch(name):
         raise UnsupportedInput(
@@ -58,9 +67,9 @@ def _declare(name: str, value: object) -> str:
         if value not in C_TYPES:
             accepted = ", ".join(map(str, C_TYPES))
             raise UnsupportedInput(f"constant {name} is {value}; accepted dtypes: {accepted}")
-        return f"using {name} = {C_TYPES[value].name};"
+        return f"using {name} = {spelling(value)};"
     if isinstance(value, bool):
-        kind, literal = "bool", "true" if value else "false"
+        kind, literal = "bool", spelling(value)
     elif isinstance(value, int):
         kind, literal = _integer(name, int.__index__(value))
     elif isinstance(value, float):

@@ -8,13 +8,14 @@ import functools
 from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 from vortex_kernels.errors import CompileError
 from vortex_kernels.jit import listing, report
 from vortex_kernels.jit.binding.function import Function
-from vortex_kernels.jit.build.compiler import Job
-from vortex_kernels.jit.cache import lookup
+from vortex_kernels.jit.build.bindings import Exports
+from vortex_kernels.jit.build.job import Job
+from vortex_kernels.jit.cache import entries, lookup
 from vortex_kernels.jit.constants import Constant, label
 from vortex_kernels.tables import Displayed, Table
 
@@ -27,7 +28,6 @@ class Origin:
     """What a module was made from, and for which GPU (None where there is none)."""
 
     template: Template
-    constants: Mapping[str, Constant]
     job: Job
     device: int | None
 
@@ -42,18 +42,19 @@ class Module(Displayed):
         try:
             library = ctypes.CDLL(str(path))
             ptxas = report.read_report(path)  # Now, because a prune may remove it.
+            exports: Exports = entries.read_manifest(path)
         except OSError as error:
             raise CompileError(
                 f"could not load {error}. If the cache is on a noexec file system, "
                 "set VORTEX_CACHE_DIR to another folder."
             ) from error
         functions = {
-            entry.name: Function(library, index, entry, origin.job.arch)
-            for index, entry in enumerate(origin.job.snapshot.entry_points)
-            if hasattr(library, f"vortex_call_{index}")  # Absent where an #if left it out.
+            name: Function(self, library, name, entry, origin.job)
+            for name, entry in exports["entry_points"].items()
         }
         vars(self).update(functions)
         self._functions = functions
+        self._left_out = exports["left_out"]
         self._origin = origin
         self._path = path
         self._resources = tuple(report.parse(ptxas))
@@ -64,7 +65,7 @@ class Module(Displayed):
 
     @functools.cached_property
     def constants(self) -> Mapping[str, Constant]:
-        return MappingProxyType(self._origin.constants)
+        return MappingProxyType(self._origin.job.constants)
 
     @functools.cached_property
     def resources(self) -> tuple[report.Resources, ...]:
@@ -86,17 +87,20 @@ class Module(Displayed):
 
     def __getattr__(self, name: str) -> Function:
         names = ", ".join(vars(self).get("_functions", ())) or "none"
-        raise AttributeError(
-            f"no entry point is named {name}; this module has: {names}"
-            " (C++ templates, overloads and functions in headers are not entry points)"
-        )
+        why = vars(self).get("_left_out", {}).get(name)
+        why = f": it {why}" if why else ""
+        raise AttributeError(f"no entry point is named {name}{why}. This module has: {names}")
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        origin = self._origin
+        return origin.template._unpickle_module, (origin.device, origin.job.constants)
 
     def __deepcopy__(self, memo: object) -> Module:
         return self
 
     def _title(self) -> str:
         job = self._origin.job
-        return f"{job.name}({label(self._origin.constants)}) for {job.arch}"
+        return f"{job.name}({label(job.constants)}) for {job.arch}"
 
     def _parts(self) -> list[str | Table]:
         rows = [
@@ -112,7 +116,7 @@ class Module(Displayed):
         return [self._title(), *table, f"Entry points: {entry_points}", f"Library: {self._path}"]
 
     def _occupancy(self, kernel: str) -> str:
-        function = self._functions.get(kernel.rpartition("::")[2])
+        function = self._functions.get(kernel) or self._functions.get(kernel.rpartition("::")[2])
         if function is None or not function._is_kernel:
             return "not an entry point"
         if self._origin.device is None:

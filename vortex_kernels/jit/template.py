@@ -8,16 +8,17 @@ import warnings
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from vortex_kernels.errors import CompileError, UnsupportedInput
 from vortex_kernels.jit import target
 from vortex_kernels.jit.build import toolchain
-from vortex_kernels.jit.build.compiler import Job
+from vortex_kernels.jit.build.job import Job
 from vortex_kernels.jit.build.source import Snapshot, check_size, clean_text
 from vortex_kernels.jit.cache import lookup
-from vortex_kernels.jit.constants import Constant, label, prelude
+from vortex_kernels.jit.constants import Constant, prelude
 from vortex_kernels.jit.module import Module, Origin
 
 _NAME = re.compile(r"[A-Za-z0-9_][A-Za-z0-9_.-]{0,63}")
@@ -29,6 +30,8 @@ _RESERVED_FLAG = re.compile(
 
 # More than a sweep over tile sizes or head dims takes.
 _MANY_VALUES = 32
+_PICKLE_VERSION = 1
+_PICKLED = ("name", "_origin", "_folder", "_include_dirs", "_flags", "_allow_spills")
 
 StrPath = str | os.PathLike[str]
 
@@ -70,9 +73,7 @@ class Template:
         self._include_dirs = _checked_folders(include_dirs)
         self._flags = _checked_flags(flags)
         self._allow_spills = allow_spills
-        self._snapshot: Snapshot | None = None
-        self._modules: dict[tuple[str, str, str], Module] = {}
-        self._compiled_values: defaultdict[str, set[str]] | None = defaultdict(set)
+        self._start_afresh()
 
     @classmethod
     def from_file(
@@ -109,14 +110,36 @@ class Template:
         `arch` defaults to the current GPU's; with no GPU, to VORTEX_ARCH or else sm_90a.
         """
         arch = target.current_arch() if arch is None else target.checked_arch(arch)
-        return _library(self._job(self._current_snapshot(), arch, constants), constants)
+        return lookup.library_for(
+            Job(self.name, self._current_snapshot(), constants, arch, self._flags)
+        )
 
     def __repr__(self) -> str:
         return f"<vortex_kernels.Template {self.name}>"
 
+    def __getstate__(self) -> dict[str, Any]:
+        """What it was made from. Whatever has been read or loaded since belongs to this process."""
+        return {"version": _PICKLE_VERSION, **{name: getattr(self, name) for name in _PICKLED}}
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        if state.get("version", 1) > _PICKLE_VERSION:
+            raise UnsupportedInput("a later vortex_kernels saved this template; upgrade to load it")
+        vars(self).update({name: state[name] for name in _PICKLED})
+        self._start_afresh()
+
+    def _unpickle_module(self, device: int | None, constants: Mapping[str, Constant]) -> Module:
+        """Saved modules name this method. The machine that loads one may have fewer GPUs."""
+        exists = device is not None and device < torch.cuda.device_count()
+        return self._module(device if exists else None, constants, warn=False)
+
+    def _start_afresh(self) -> None:
+        self._snapshot: Snapshot | None = None
+        self._modules: dict[tuple[str, str, str], Module] = {}
+        self._compiled_values: defaultdict[str, set[str]] | None = defaultdict(set)
+
     def _current_snapshot(self) -> Snapshot:
         if self._snapshot is None or not self._snapshot.is_current():
-            self._snapshot = Snapshot(self._origin, self._folder, self._include_dirs)
+            self._snapshot = Snapshot(self._origin, self.name, self._folder, self._include_dirs)
         return self._snapshot
 
     def _fingerprint(self) -> list[object]:
@@ -133,14 +156,14 @@ class Template:
             return module
         if toolchain.torch_cuda_major() is None:
             raise CompileError(toolchain.CPU_ONLY_TORCH)
-        job = self._job(snapshot, arch, constants)
+        job = Job(self.name, snapshot, dict(constants), arch, self._flags)
         index = target.device_index(device) if target.has_gpu() else None
-        origin = Origin(self, dict(constants), job, index)
-        library = _library(job, constants)
+        origin = Origin(self, job, index)
+        library = lookup.library_for(job)
         try:
             module = Module(library, origin)
         except CompileError:  # A prune may have come between finding it and loading it.
-            module = Module(_library(job, constants), origin)
+            module = Module(lookup.library_for(job), origin)
         if warn and library in lookup.built:
             self._warn_of_many_values(constants)
         if warn and not self._allow_spills:
@@ -161,16 +184,6 @@ class Template:
                     stacklevel=4,
                 )
                 return
-
-    def _job(self, snapshot: Snapshot, arch: str, constants: Mapping[str, Constant]) -> Job:
-        shown_as = str(self._origin) if isinstance(self._origin, Path) else f"{self.name}.cu"
-        return Job(self.name, shown_as, snapshot, snapshot.render(constants), arch, self._flags)
-
-
-def _library(job: Job, constants: Mapping[str, Constant]) -> Path:
-    # Switches that are off would bury the rest in a kernel that has many.
-    values = label({name: value for name, value in constants.items() if value is not False})
-    return lookup.library_for(job, f"{job.name}({values}) for {job.arch}")
 
 
 def _warn_of_spills(module: Module) -> None:

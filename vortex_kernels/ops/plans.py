@@ -36,6 +36,11 @@ def signature(tensor: torch.Tensor) -> tuple[Hashable, ...]:
     )
 
 
+def typed(options: tuple[object, ...]) -> tuple[object, ...]:
+    """Options as part of a key. `1 == 1.0 == True`, but not all three are accepted everywhere."""
+    return options, *[typed(each) if type(each) is tuple else type(each) for each in options]
+
+
 def remember(plans: dict[Hashable, _Plan], key: Hashable, plan: _Plan) -> _Plan:
     if key is not None:
         if len(plans) >= _MAX_PLANS:  # Decoding meets a new key length at every step.

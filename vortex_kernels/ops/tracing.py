@@ -24,6 +24,13 @@ def is_traced() -> bool:
     )
 
 
+def is_run_by_dynamo() -> bool:
+    """Whether torch.compile is calling this code for its own ends, and not tracing it."""
+    if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
+        return False
+    return torch._guards.TracingContext.try_get() is not None
+
+
 def has_tangents() -> bool:
     """Whether forward-mode differentiation is under way."""
     return forward_ad._current_level >= 0

@@ -5,15 +5,26 @@
 // - fixed: device, grid[3], block[3], shared bytes, then the scalars and views' sizes and strides
 // - live: stream, then each tensor's address
 // A kernel also exports vortex_fit_N, which reports how it fits a GPU.
-// The Python half is vortex_kernels/jit/function.py and parameters.py.
+// The Python half is vortex_kernels/jit/binding.
 #pragma once
 
+#include <cxxabi.h>
+
+#include <cstdio>
+#include <cstdlib>
 #include <cstring>
+#include <exception>
 #include <type_traits>
+#include <typeinfo>
 #include <utility>
 
 #include <vortex/launch.cuh>
 #include <vortex/view.cuh>
+
+// The loader finds entry points in the preprocessed text, so this must leave a trace there that
+// changes nothing. See jit/build/preprocessed.py.
+#undef VORTEX_ENTRY
+#define VORTEX_ENTRY _Pragma("GCC diagnostic ignored \"-Wendif-labels\"")
 
 // Declared here because their headers take longer to compile than a small kernel does.
 struct __half;
@@ -114,14 +125,40 @@ struct Parameter<OptionalView<Element, Rank>> {
 template <typename Type>
 using ParameterFor = Parameter<std::remove_cv_t<std::remove_reference_t<Type>>>;
 
+// The status of a call that threw, and what it threw. An exception would abort Python.
+constexpr int kThrew = INT32_MIN;
+inline thread_local char thrown[4096];
+
+inline int note_exception(const char* message) {
+  char* type = abi::__cxa_demangle(abi::__cxa_current_exception_type()->name(), 0, 0, 0);
+  std::snprintf(thrown, sizeof(thrown), "%s: %s", type ? type : "an exception", message);
+  std::free(type);
+  return kThrew;
+}
+
+template <typename Call>
+int catching(const Call& call) {
+  try {
+    return call();
+  } catch (const std::exception& exception) {
+    return note_exception(exception.what());
+  } catch (const char* message) {
+    return note_exception(message);
+  } catch (abi::__forced_unwind&) {  // The thread is being ended.
+    throw;
+  } catch (...) {
+    return note_exception("not a std::exception, so it has no message");
+  }
+}
+
 // Makes `device` current for one call. A negative one means that the machine has no GPU.
 template <typename Call>
-cudaError_t on_device(int device, const Call& call) {
-  if (device < 0) return call();
+int on_device(int device, const Call& call) {
+  if (device < 0) return catching(call);
   int previous;
   VORTEX_TRY(cudaGetDevice(&previous));
   if (previous != device) VORTEX_TRY(cudaSetDevice(device));
-  const cudaError_t status = call();
+  const int status = catching(call);
   // A failed launch is reported here. Left set, it would be blamed on torch's next kernel.
   const cudaError_t unreported = cudaGetLastError();
   if (previous != device) VORTEX_TRY(cudaSetDevice(previous));
@@ -135,7 +172,7 @@ struct Fit {
 };
 
 template <auto Kernel>
-cudaError_t fit(int device, int threads, int shared_bytes, Fit* out) {
+int fit(int device, int threads, int shared_bytes, Fit* out) {
   return on_device(device, [&] {
     cudaFuncAttributes kernel;
     int shared_limit;
@@ -157,7 +194,7 @@ struct Binding {
     return sizeof...(Types);
   }
 
-  static cudaError_t call(const int64_t* fixed, const int64_t* live) {
+  static int call(const int64_t* fixed, const int64_t* live) {
     if constexpr (((ParameterFor<Types>::kDescription.kind != kUnsupported) && ...)) {
       return on_device(static_cast<int>(fixed[0]), [&] {
         [[maybe_unused]] Words words = {fixed + 8, live + 1};
@@ -227,6 +264,13 @@ auto bind_host(Result (*)(Types...)) {
   }
 #define VORTEX_BIND_HOST(index, name) VORTEX_BIND(index, vortex::bind::bind_host<name>(name))
 
+// `name` is a constant, and so a macro for its own name, unless a header has defined it anew.
+#define VORTEX_TEXT_OF(...) #__VA_ARGS__
+#define VORTEX_CHECK_UNCHANGED(name, text)                         \
+  static_assert(__builtin_strcmp(VORTEX_TEXT_OF(name), text) == 0, \
+                "a header of the system or the toolkit defines " text "; rename the constant");
+
 VORTEX_EXPORT const char* vortex_error_text(int status) {
+  if (status == vortex::bind::kThrew) return vortex::bind::thrown;
   return cudaGetErrorString(static_cast<cudaError_t>(status));
 }

@@ -1,15 +1,20 @@
 """What each rank checks, under torchrun. The first argument is the device."""
 
+import contextlib
 import datetime
 import sys
 
 import pytest
 import torch
 import torch.distributed as dist
+import torch.nn.functional as F
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.tensor.experimental import context_parallel
+from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import vortex_kernels as vk
-from tests.ops.attention.oracle import exact, random_qkv
-from tests.ops.attention.test_int8 import error
+from tests.ops.attention.oracle import error, exact, random_qkv
+from vortex_kernels.integrations.transformers.attend import attend
 
 DEVICE = sys.argv[1]
 
@@ -66,8 +71,48 @@ def check_refusals(rank):
         vk.sequence_parallel_attention(q, k, v.half() if rank == 1 else v)
 
 
+def check_context_parallel(ranks):
+    """In every order, each way in gives what torch's own function does there."""
+    mesh = init_device_mesh(DEVICE, (ranks,))
+    whole = random_qkv(DEVICE, queries=64 * ranks)
+    # On the CPU, torch can only share out its plain arithmetic, and that with no mask.
+    causal, backend = (
+        (True, SDPBackend.FLASH_ATTENTION) if DEVICE == "cuda" else (False, SDPBackend.MATH)
+    )
+
+    def attempt(attend, *order):
+        qkv = [x.clone() for x in whole]
+        blocks = {
+            "torch": context_parallel(mesh, buffers=qkv, buffer_seq_dims=[2] * 3),
+            "ours": vk.override_sdpa("int8"),
+        }
+        with contextlib.ExitStack() as stack, sdpa_kernel(backend):
+            reports = [stack.enter_context(blocks[name]) for name in order]
+            out = attend(*qkv)
+            alone = torch._C._nn.scaled_dot_product_attention(*qkv, is_causal=causal)
+        assert all(report.kernels == {"torch": 1} for report in filter(None, reports))
+        assert F.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
+        return out, alone
+
+    def through_torch(*qkv):
+        return F.scaled_dot_product_attention(*qkv, is_causal=causal)
+
+    def through_transformers(*qkv):
+        return attend("exact", None, *qkv, None, is_causal=causal)[0].transpose(1, 2)
+
+    expected, alone = attempt(through_torch, "torch")
+    assert error(alone, expected.double()) > 0.1
+    for function in (through_torch, through_transformers, vk.ModelNew(causal)):
+        for order in (["torch"], ["torch", "ours"], ["ours", "torch"]):
+            assert torch.equal(attempt(function, *order)[0], expected)
+    with pytest.raises(vk.UnsupportedInput, match="context_parallel is on"):
+        attempt(lambda *qkv: attend("exact", None, *qkv, None, softcap=5.0), "torch")
+
+
 def main():
-    dist.init_process_group("gloo", timeout=datetime.timedelta(seconds=200))
+    # Ranks that share a GPU cannot use NCCL, which would be chosen for them.
+    backend = "gloo" if torch.cuda.is_available() else None
+    dist.init_process_group(backend, timeout=datetime.timedelta(seconds=200))
     rank, ranks = dist.get_rank(), dist.get_world_size()
     torch.manual_seed(0)
     for heads in (ranks, 3):  # All-to-all, and the ring.
@@ -84,6 +129,8 @@ def main():
         group = [dist.new_group(members) for members in ([0, 2], [1, 3])][rank % 2]
         for heads in (2, 3):
             check(heads, *lengths(2)[1], group, causal=True)
+    check(ranks, *lengths(ranks)[1], init_device_mesh("cpu", (ranks,)).get_group(), causal=True)
+    check_context_parallel(ranks)
     dist.barrier()
     print(f"rank {rank} passed")
     dist.destroy_process_group()

@@ -10,8 +10,7 @@ import torch.nn.functional as F
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import vortex_kernels as vk
-from tests.ops.attention.oracle import random_qkv
-from tests.ops.attention.test_int8 import error
+from tests.ops.attention.oracle import error, random_qkv
 
 
 def routed(*arguments, precision="exact", **keywords):
@@ -207,3 +206,10 @@ def test_random_shapes_give_torchs_result_or_torchs_error(device):
 def test_what_torch_refuses_is_refused(device, change):
     with pytest.raises((RuntimeError, TypeError)):
         vk.sdpa(*change(*random_qkv(device)))
+
+
+def test_a_number_for_a_flag_raises_torchs_error_whatever_came_before(device):
+    qkv = random_qkv(device)
+    vk.sdpa(*qkv, is_causal=True)
+    with pytest.raises(TypeError, match="is_causal"):
+        vk.sdpa(*qkv, is_causal=1)

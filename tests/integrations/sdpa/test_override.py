@@ -7,8 +7,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 import vortex_kernels as vk
-from tests.ops.attention.oracle import random_qkv
-from tests.ops.attention.test_int8 import error
+from tests.ops.attention.oracle import error, random_qkv
 from tests.support import run_python, same_bits
 
 

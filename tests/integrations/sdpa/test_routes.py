@@ -5,11 +5,10 @@ import torch
 
 import vortex_kernels as vk
 from tests.integrations.sdpa.test_meaning import in_float64, routed
-from tests.ops.attention.oracle import random_qkv
-from tests.ops.attention.test_int8 import error
+from tests.ops.attention.oracle import error, random_qkv
 from vortex_kernels import timing
 from vortex_kernels.jit.tuning import records
-from vortex_kernels.ops.attention import dispatch, plan, versus_torch
+from vortex_kernels.ops.attention import dispatch, gpus, plan, versus_torch
 from vortex_kernels.ops.attention.inputs import Inputs, check
 from vortex_kernels.ops.attention.options import Options
 
@@ -27,11 +26,23 @@ def test_the_stored_key():
 
 
 @pytest.mark.parametrize(
-    ("name", "timed"),
-    [("NVIDIA H100 80GB HBM3", True), ("NVIDIA H200", False), ("NVIDIA A100-SXM4-40GB", False)],
+    ("name", "multiprocessors", "version", "timed"),
+    [
+        ("NVIDIA H100 80GB HBM3", 132, "2.11.0+cu130", True),
+        ("NVIDIA H100 80GB HBM3", 132, "2.14.1+cu130", False),
+        ("NVIDIA H100 80GB HBM3", 16, "2.11.0", False),
+        ("NVIDIA H100 80GB HBM3 MIG 7g.80gb", 132, "2.11.0", False),
+        ("NVIDIA H100 PCIe", 114, "2.11.0", False),
+        ("NVIDIA H100 NVL", 132, "2.11.0", False),
+        ("NVIDIA H200", 132, "2.11.0", False),
+    ],
 )
-def test_only_the_h100_has_a_table(monkeypatch, name, timed):
+def test_the_table_is_for_one_card_and_one_torch(
+    monkeypatch, name, multiprocessors, version, timed
+):
     monkeypatch.setattr(records, "gpu_model", lambda device: name)
+    monkeypatch.setattr(gpus, "describe", lambda device: gpus.Gpu("sm_90a", multiprocessors))
+    monkeypatch.setattr(torch, "__version__", version)
     assert versus_torch.is_timed(torch.device("cuda")) == timed
 
 

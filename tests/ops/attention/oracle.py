@@ -70,6 +70,10 @@ def exact(
     return weights.to(weights_dtype).double() @ v, lse
 
 
+def error(out, expected):
+    return ((out.double() - expected).norm() / expected.norm().clamp(min=1e-300)).item()
+
+
 def assert_matches(out, lse, q, k, v, **options):
     """In 16 bits, the error is at most twice that of rounding the weights and the output."""
     expected, expected_lse = exact(q, k, v, **options)

@@ -149,3 +149,30 @@ def test_bad_packing(device, change, message):
     packing = {"cu_seqlens_q": starts, "cu_seqlens_k": starts, "max_seqlen_q": 6, "max_seqlen_k": 6}
     with pytest.raises(vk.UnsupportedInput, match=message):
         vk.attention_varlen(q, q, q, **packing | change(starts))
+
+
+@pytest.mark.parametrize("queries", [1, 200])
+@pytest.mark.parametrize(
+    ("name", "valid", "equal"),
+    [
+        ("causal", True, 1),
+        ("window", (3, 0), (3.0, 0)),
+        ("return_lse", True, 1),
+        ("static", False, 0),
+        ("scale", 1.0, 1 + 0j),
+    ],
+)
+def test_a_bad_option_is_refused_after_a_valid_one_that_equals_it(
+    device, queries, name, valid, equal
+):
+    qkv = random_qkv(device, queries=queries, keys=200)
+    vk.attention(*qkv, **{name: valid})
+    with pytest.raises(vk.UnsupportedInput, match=f"{name} is"):
+        vk.attention(*qkv, **{name: equal})
+
+
+def test_the_same_for_stated_lengths(device):
+    q, starts = random_qkv(device)[0][0].transpose(0, 1), offsets([200], device)
+    vk.attention_varlen(q, q, q, starts, starts, 200, 200)
+    with pytest.raises(vk.UnsupportedInput, match=r"max_seqlen_q is 200\.0"):
+        vk.attention_varlen(q, q, q, starts, starts, 200.0, 200)

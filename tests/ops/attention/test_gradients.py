@@ -9,8 +9,7 @@ from torch.autograd import forward_ad
 
 import vortex_kernels as vk
 from tests.ops.attention import test_layouts, test_mla, test_varlen
-from tests.ops.attention.oracle import exact, offsets, random_qkv
-from tests.ops.attention.test_int8 import error
+from tests.ops.attention.oracle import error, exact, offsets, random_qkv
 from tests.support import DEVICES
 from vortex_kernels.ops.attention import backward, dispatch, fused_backward, operators
 from vortex_kernels.ops.attention.inputs import Inputs

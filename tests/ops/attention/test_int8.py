@@ -8,7 +8,7 @@ import torch
 
 import vortex_kernels as vk
 from tests.ops.attention import test_layouts, test_property, test_varlen
-from tests.ops.attention.oracle import exact, offsets, random_qkv
+from tests.ops.attention.oracle import error, exact, offsets, random_qkv
 from tests.support import needs_gpu_memory, same_bits
 from vortex_kernels.ops.attention import gpus, reference, tiles
 from vortex_kernels.ops.attention.inputs import Inputs, Sizes
@@ -27,10 +27,6 @@ def device(every_path, poisoned_outputs):
 
 def int8(q, k, v, **options):
     return vk.attention(q, k, v, precision="int8", **options)
-
-
-def error(out, expected):
-    return ((out.double() - expected).norm() / expected.norm().clamp(min=1e-300)).item()
 
 
 def has_fp8_values(q, v):

@@ -5,8 +5,8 @@ import torch
 
 import vortex_kernels as vk
 from tests.ops.attention import test_layouts, test_varlen
-from tests.ops.attention.oracle import assert_matches, exact, offsets
-from tests.ops.attention.test_int8 import RANDOM_NORMAL_ERROR, error, has_fp8_values
+from tests.ops.attention.oracle import assert_matches, error, exact, offsets
+from tests.ops.attention.test_int8 import RANDOM_NORMAL_ERROR, has_fp8_values
 from tests.support import needs_gpu_memory, same_bits
 
 

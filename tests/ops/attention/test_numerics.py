@@ -147,3 +147,17 @@ def test_huge_values_in_hidden_keys_change_nothing(device, additive):
     expected, _ = check(q, k, v, mask=mask)
     k[:, :, 333:], v[:, :, 333:] = 3e38, -3e38
     assert same_bits(vk.attention(q, k, v, mask=mask), expected)
+
+
+@pytest.mark.parametrize(
+    ("sizes", "precision"),
+    [({}, "exact"), ({"queries": 1, "keys": 4000}, "exact"), ({"dim": 512}, "exact"), ({}, "int8")],
+    ids=["plain", "split keys", "wide", "int8"],
+)
+def test_fp16s_largest_values_stay_finite_and_infinite_ones_do_not(device, sizes, precision):
+    q, k, v = random_qkv(device, dtype=torch.float16, **sizes)
+    v = torch.full_like(v, 65_504) * v[:, :, :1].sign()
+    out = vk.attention(8 * q, k, v, precision=precision)
+    torch.testing.assert_close(out, v[:, :, :1].expand_as(out), rtol=2e-3, atol=0)
+    v[..., 3, 5] = math.inf
+    assert not vk.attention(q, k, v, precision=precision)[..., 5].isfinite().any()

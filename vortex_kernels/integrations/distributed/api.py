@@ -54,9 +54,7 @@ def sequence_parallel_attention(
     inputs = Inputs(q, k, v, sinks=sinks)
     options = {"causal": causal, "scale": scale, "softcap": softcap, "precision": precision}
     options["return_lse"] = return_lse
-    on_gpu = "gloo" not in dist.get_backend(group)
-    usual = torch.device("cuda", torch.cuda.current_device()) if on_gpu else torch.device("cpu")
-    transport = Transport(group, q.device if isinstance(q, torch.Tensor) else usual)
+    transport = Transport(group, q.device if isinstance(q, torch.Tensor) else torch.device("cpu"))
 
     # A rank that raised alone would leave the others waiting.
     try:
@@ -65,15 +63,15 @@ def sequence_parallel_attention(
         transport.gather([-1, 0, 0])
         raise
     gradients = [tracing.needs_gradient([x]) for x in inputs]
-    common = q.shape[:2], k.shape[1], k.shape[3], v.shape[3], q.dtype, sinks is None
+    common = q.device.type, q.shape[:2], k.shape[1], k.shape[3], v.shape[3], q.dtype, sinks is None
     digest = zlib.crc32(repr((common, gradients, options, method)).encode())
     digests, queries, keys = zip(*transport.gather([digest, q.shape[2], k.shape[2]]), strict=True)
     if -1 in digests:
         raise UnsupportedInput(f"rank {digests.index(-1)} refused its arguments; see its error")
     if len(set(digests)) > 1:
         raise UnsupportedInput(
-            "the ranks differ in their batch, heads, head dims, dtype, options or need for "
-            "gradients; accepted: a difference in the lengths alone"
+            "the ranks differ in their batch, heads, head dims, dtype, kind of device, options or "
+            "need for gradients; accepted: a difference in the lengths alone"
         )
     shards = methods.Shards(list(queries), list(keys))
     result = _METHODS[method](inputs, shards, transport, options)

@@ -16,12 +16,17 @@ class Transport:
     def __init__(self, group: dist.ProcessGroup | None, device: torch.device) -> None:
         self.rank, self.ranks = dist.get_rank(group), dist.get_world_size(group)
         self._group, self._device = group, device
-        direct = device.type == "cuda" and "nccl" in dist.get_backend(group)
-        self._wire = device if direct else torch.device("cpu")
+        # Such as "cpu:gloo,cuda:nccl". `get_backend` says "undefined" where none was named.
+        backends = dict(pair.split(":") for pair in dist.get_backend_config(group).split(","))
+        gpu = device if device.type == "cuda" else torch.device("cuda")
+        # All ranks must take one back end for the numbers, whatever each was given as tensors.
+        self._numbers_wire = torch.device("cpu") if "cpu" in backends else gpu
+        direct = device.type == "cuda" and backends.get("cuda") == "nccl"
+        self._wire = device if direct else self._numbers_wire
 
     def gather(self, numbers: Sequence[int]) -> list[list[int]]:
-        """Each rank's numbers. This waits for the device."""
-        own = torch.tensor(numbers, dtype=torch.int64, device=self._wire)
+        """Each rank's numbers. Without a back end for the CPU, this waits for the GPU."""
+        own = torch.tensor(numbers, dtype=torch.int64, device=self._numbers_wire)
         everyones = [torch.empty_like(own) for _ in range(self.ranks)]
         dist.all_gather(everyones, own, group=self._group)
         return torch.stack(everyones).tolist()

@@ -3,10 +3,11 @@
 from __future__ import annotations
 
 import torch
+import torch.nn.functional as F
 
-from vortex_kernels.integrations.sdpa import routes, scopes, traced
+from vortex_kernels.integrations.sdpa import observers, routes, scopes, traced
 from vortex_kernels.integrations.sdpa.call import Call
-from vortex_kernels.ops import tracing
+from vortex_kernels.ops import checks, tracing
 from vortex_kernels.ops.attention.tiling import WIDEST_ON_CHIP
 
 
@@ -27,6 +28,8 @@ def sdpa(
     Inside `override_sdpa` it takes that block's precision, and is counted in its report.
     """
     call = Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
+    if observers.backends_are_narrowed() and not observers.under_context_parallel():
+        return scopes.call_torch(call, "sdpa_kernel has narrowed the choice of back ends")
     return attend(call, scopes.precision() or "exact")
 
 
@@ -34,20 +37,18 @@ def attend(
     call: Call, precision: str, static: bool = False, host_bound: bool = False
 ) -> torch.Tensor:
     """`host_bound` is for an eager decoding loop, where launches cost more than the GPU's time."""
+    if reason := observers.reason_for_torch(call):
+        return scopes.call_torch(call, reason)
+    # A call that has already been through that wrapper holds DTensors.
+    if observers.under_context_parallel() and checks.is_plain(call.query):
+        return scopes.call_wrapper(F.scaled_dot_product_attention, *call[:6], **call.keywords)
     if torch._C._is_any_autocast_enabled():
         call = call.after_autocast()
     if precision == "int8" and _is_wide(call):
         precision = "exact"
-    if not (tracing.is_traced() or torch._C._are_functorch_transforms_active()):
-        return routes.run(call, routes.Request(precision, static, False, host_bound))
-    if not torch.compiler.is_compiling() and (
-        tracing.has_tangents()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
-    ):
-        scopes.count("torch", "under a function transform or torch.jit.trace")
-        return scopes.call_torch(call)
-    return traced.run(call, routes.Request(precision, static))
+    if tracing.is_traced():
+        return traced.run(call, routes.Request(precision, static))
+    return routes.run(call, routes.Request(precision, static, False, host_bound))
 
 
 def _is_wide(call: Call) -> bool:

@@ -27,7 +27,11 @@ class Call(NamedTuple):
     enable_gqa: Any = False
 
     def in_torch(self) -> torch.Tensor:
-        return torch_sdpa(*self[:6], scale=self.scale, enable_gqa=self.enable_gqa)
+        return torch_sdpa(*self[:6], **self.keywords)
+
+    @property
+    def keywords(self) -> dict[str, Any]:
+        return {"scale": self.scale, "enable_gqa": self.enable_gqa}
 
     @property
     def has_causal_bias(self) -> bool:

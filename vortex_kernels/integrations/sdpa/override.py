@@ -8,14 +8,16 @@ from __future__ import annotations
 
 import contextlib
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.jit._builtins import _register_builtin
 from torch.nn.modules import activation
 
 from vortex_kernels.integrations.sdpa import api, scopes
+from vortex_kernels.ops import tracing
 from vortex_kernels.ops.attention.options import check_precision
 from vortex_kernels.ops.attention.versus_torch import torch_sdpa
 
@@ -32,19 +34,25 @@ def override_sdpa(precision: str = "exact") -> Iterator[scopes.Report]:
         yield report
 
 
-def _overridden(*arguments: Any, **keywords: Any) -> torch.Tensor:
-    if scopes.precision() is None:
-        return _patch.replaced(*arguments, **keywords)
-    if _is_hidden_from_dynamo():
-        return torch_sdpa(*arguments, **keywords)
-    return api.sdpa(*arguments, **keywords)
+def _in_place_of(replaced: Callable[..., torch.Tensor]) -> Callable[..., torch.Tensor]:
+    """What `F` holds during a block. Other code may wrap it, and keep it after the block."""
+
+    def scaled_dot_product_attention(*arguments: Any, **keywords: Any) -> torch.Tensor:
+        # Within a function that dynamo took whole, our kernel would stay in the graph, unguarded.
+        if scopes.precision() is None or tracing.is_run_by_dynamo():
+            return replaced(*arguments, **keywords)
+        if replaced is not torch_sdpa:
+            return scopes.call_wrapper(replaced, *arguments, **keywords)
+        return api.sdpa(*arguments, **keywords)
+
+    # torch's `context_parallel` files its wrapper under the name of the function that it wraps.
+    scaled_dot_product_attention.__qualname__ = scaled_dot_product_attention.__name__
+    scaled_dot_product_attention.replaced = replaced  # type: ignore[attr-defined]
+    return scaled_dot_product_attention
 
 
-def _is_hidden_from_dynamo() -> bool:
-    """Within a function that dynamo took whole, our kernel would stay in the graph, unguarded."""
-    if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
-        return False
-    return torch._guards.TracingContext.try_get() is not None
+# One function for the usual case, so that dynamo, TorchScript and pickle can all know it.
+scaled_dot_product_attention = _in_place_of(torch_sdpa)
 
 
 def _functions_for_modules() -> types.ModuleType:
@@ -62,7 +70,6 @@ class _Patch:
     """torch is changed for all threads while any has a block open. The last one out restores it."""
 
     def __init__(self) -> None:
-        self.replaced = torch_sdpa
         self._blocks = 0
         self._undo = contextlib.ExitStack()
         self._functions = _functions_for_modules()
@@ -82,19 +89,28 @@ class _Patch:
                     self._undo.close()
 
     def _apply(self) -> None:
-        if F.scaled_dot_product_attention is not _overridden:
-            self.replaced = F.scaled_dot_product_attention
-        changes = (
-            (F, "scaled_dot_product_attention", _overridden),
-            (activation, "F", self._functions),
-        )
-        for module, name, value in changes:
-            self._undo.callback(setattr, module, name, getattr(module, name))
-            setattr(module, name, value)
+        held = F.scaled_dot_product_attention
+        if held is torch_sdpa:
+            # torch makes these tables once, from whatever `F` holds at the time.
+            torch.overrides.get_overridable_functions()
+            torch.overrides.get_testing_overrides()
+            _register_builtin(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
+        ours = scaled_dot_product_attention if held is torch_sdpa else _in_place_of(held)
+        self._replace(F, "scaled_dot_product_attention", ours)
+        self._replace(activation, "F", self._functions)
         # The fast path of torch's attention modules is C++, and calls no Python function.
         mha = torch.backends.mha
         self._undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
         mha.set_fastpath_enabled(False)
+
+    def _replace(self, module: types.ModuleType, name: str, value: object) -> None:
+        original = getattr(module, name)
+        setattr(module, name, value)
+
+        @self._undo.callback
+        def restore() -> None:
+            if getattr(module, name) is value:  # Otherwise someone has put in their own since.
+                setattr(module, name, original)
 
 
 _patch = _Patch()

@@ -20,10 +20,10 @@ from vortex_kernels.ops.attention import (
     plan,
     versus_torch,
 )
-from vortex_kernels.ops.attention.inputs import Inputs, Sizes, check
+from vortex_kernels.ops.attention.inputs import Inputs, MaxLengths, Sizes, check
 from vortex_kernels.ops.attention.options import Options, parse
 from vortex_kernels.ops.attention.specialisation import traits_of
-from vortex_kernels.ops.plans import NO_SIGNATURE, signature
+from vortex_kernels.ops.plans import NO_SIGNATURE, signature, typed
 
 
 class Request(NamedTuple):
@@ -51,7 +51,7 @@ def run(call: Call, request: Request) -> torch.Tensor:
     q, k, v, mask = call[:4]
     try:
         of_mask = None if mask is None else signature(mask)
-        key = request, call[4:], signature(q), signature(k), signature(v), of_mask
+        key = request, typed(call[4:]), signature(q), signature(k), signature(v), of_mask
         route = dispatch.recall(key)
     except NO_SIGNATURE:
         key = route = None
@@ -66,7 +66,7 @@ def run(call: Call, request: Request) -> torch.Tensor:
 def _new_route(call: Call, request: Request, key: Hashable) -> _Route:
     """While decoding, it is that of a call with nearly as many keys."""
     family = key and decoding.family(Inputs(*call[:4]))
-    family = family and (request, call[4:], family)
+    family = family and (request, typed(call[4:]), family)
     if (relative := dispatch.recall(family)) is None:
         route = _choose(call, request)
     elif relative.kernel == "torch":
@@ -100,9 +100,23 @@ def _choose(call: Call, request: Request) -> _Route:
     )
     if torch_wins is not False:
         return _in_torch(reason)._replace(lasting=torch_wins is not None)
-    rounds = traits_of(inputs, sizes, options, gpu).kernel.is_int8
-    kernel = "int8" if rounds and not tracing.needs_gradient(inputs) else "exact"
-    return _Route(_ours(call, inputs, request), kernel, reason)
+    return _Route(_ours(call, inputs, request), _kernel_name(inputs, sizes, options), reason)
+
+
+def count_attention(inputs: Inputs, max_lengths: MaxLengths, **keywords: Any) -> None:
+    """Enters a call of `attention` or `attention_varlen`, with these keywords, in the reports."""
+    if torch.compiler.is_compiling() or not scopes.reports():
+        return
+    if not inputs.q.is_cuda:
+        return scopes.count("reference", "not on a CUDA GPU")
+    sizes = check(inputs, max_lengths)
+    options = parse(sizes.head_dim, return_lse=False, static=False, kernel=None, **keywords)
+    scopes.count(_kernel_name(inputs, sizes, options), "SDPA has no such option")
+
+
+def _kernel_name(inputs: Inputs, sizes: Sizes, options: Options) -> str:
+    rounds = traits_of(inputs, sizes, options, gpus.describe(inputs.q.device)).kernel.is_int8
+    return "int8" if rounds and not tracing.needs_gradient(inputs) else "exact"
 
 
 def _verdict(

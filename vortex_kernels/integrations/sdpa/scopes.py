@@ -5,13 +5,13 @@ from __future__ import annotations
 import collections
 import contextlib
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
+from typing import Any
 
 import torch
 import torch.nn.functional as F
 
 from vortex_kernels.integrations.sdpa.call import Call
-from vortex_kernels.ops import checks
 from vortex_kernels.ops.attention.versus_torch import torch_sdpa
 from vortex_kernels.tables import Displayed, Table
 
@@ -67,21 +67,44 @@ def precision() -> str | None:
 
 
 def count(kernel: str, reason: str) -> None:
-    if _open:
-        for report in _own.reports or _inherited()[1]:
+    if not torch.compiler.is_dynamo_compiling():
+        for report in reports():
             report.calls[kernel, reason] += 1
 
 
-def call_torch(call: Call) -> torch.Tensor:
-    if torch.compiler.is_compiling() or all(checks.is_plain(x) for x in call[:4]):
+def reports() -> tuple[Report, ...]:
+    """Those that count this thread's calls, outermost first."""
+    return (_own.reports or _inherited()[1]) if _open else ()
+
+
+def call_torch(call: Call, reason: str | None = None) -> torch.Tensor:
+    """With a reason, the call is counted."""
+    if reason:
+        count("torch", reason)
+    if (
+        torch.compiler.is_dynamo_compiling()
+        or not torch.overrides.has_torch_function(call[:4])
+        or not hasattr(F.scaled_dot_product_attention, "replaced")
+    ):
         return call.in_torch()
-    # A tensor subclass knows SDPA by comparing it with what `F` holds.
+    # A tensor subclass or a mode knows SDPA by comparing it with what `F` holds.
     with lock:
         held, F.scaled_dot_product_attention = F.scaled_dot_product_attention, torch_sdpa
         try:
             return call.in_torch()
         finally:
             F.scaled_dot_product_attention = held
+
+
+def call_wrapper(wrapper: Callable[..., Any], *arguments: Any, **keywords: Any) -> torch.Tensor:
+    """Calls what someone else has put in `F`, and counts that unless it has called us."""
+    if torch.compiler.is_dynamo_compiling():
+        return wrapper(*arguments, **keywords)
+    before = [report.calls.total() for report in reports()]
+    out = wrapper(*arguments, **keywords)
+    if before == [report.calls.total() for report in reports()]:
+        count("torch", "another wrapper of SDPA, such as context_parallel's, is in place")
+    return out
 
 
 def _inherited() -> tuple[str | None, tuple[Report, ...]]:

@@ -5,7 +5,6 @@ from __future__ import annotations
 import functools
 import hashlib
 import re
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -41,6 +40,9 @@ class CustomOp:
     def __repr__(self) -> str:
         return f"<custom op {self.op}: {self._function!r}>"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._function.custom_op, ()
+
     def __deepcopy__(self, memo: object) -> CustomOp:
         return self
 
@@ -75,9 +77,10 @@ def register(function: Function) -> CustomOp:
 
 
 def _name(function: Function) -> str:
-    """The same for the same code in any process, so that torch.compile's own cache can hit."""
-    cache_entry = Path(function._library._name).parents[1].name
-    digest = hashlib.sha256(f"{cache_entry}/{function._index}".encode()).hexdigest()
+    """The same for the same code in any process and release, so that saved programs find it."""
+    job = function._job
+    identity = f"{job.name}-{job.code_key()[:24]}/{function._index}"
+    digest = hashlib.sha256(identity.encode()).hexdigest()
     return f"{re.sub('[^A-Za-z0-9]+', '_', 'run_' + function.name)}_{digest[:16]}"
 
 

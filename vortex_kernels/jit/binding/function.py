@@ -14,7 +14,8 @@ import torch
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.jit import target
 from vortex_kernels.jit.binding import parameters
-from vortex_kernels.jit.build.scan import EntryPoint
+from vortex_kernels.jit.build.bindings import EntryPoint
+from vortex_kernels.jit.build.job import Job
 
 if TYPE_CHECKING:
     from vortex_kernels.jit.binding.custom_op import CustomOp
@@ -25,6 +26,7 @@ _MAX_GRID = (2**31 - 1, 65535, 65535)
 _MAX_BLOCK = (1024, 1024, 64)
 _MAX_THREADS = 1024
 _WARP = 32
+_THREW = -(2**31)  # As in vortex/bind.cuh.
 # The device, the grid, the block and the shared bytes.
 _HEAD = struct.Struct("8q")
 
@@ -61,6 +63,9 @@ class Launch:
         if status := self._call(self._fixed, self._pack(stream, *addresses)):
             raise self._function._failure(status, self._fixed)
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return self._function._unpickle_launch, (self._device, self._fixed)
+
     def _with_views(self, views: Mapping[int, torch.Tensor]) -> Launch:
         """For other shapes and strides of the tensors at these positions, on the same device."""
         fixed = bytearray(self._fixed)
@@ -73,15 +78,19 @@ class Launch:
 class Function:
     """A kernel or a host entry point of a module."""
 
-    def __init__(self, library: ctypes.CDLL, index: int, entry: EntryPoint, arch: str) -> None:
-        self.name = entry.name
+    def __init__(
+        self, module: object, library: ctypes.CDLL, name: str, entry: EntryPoint, job: Job
+    ) -> None:
+        self.name = name
+        self._module = module
         self._library = library
-        self._index = index
-        self._is_kernel = entry.is_kernel
-        self._arch = arch
+        self._index = index = entry["index"]
+        self._is_kernel = entry["is_kernel"]
+        self._job = job
+        self._arch = job.arch
         self._call: Callable[[bytes, bytes], int] = library[f"vortex_call_{index}"]
         self._parameters = parameters.describe(
-            library[f"vortex_describe_{index}"], entry.parameter_names
+            library[f"vortex_describe_{index}"], entry["parameter_names"]
         )
         self._encoders = [parameter.encode for parameter in self._parameters]
         self._tensors = [i for i, p in enumerate(self._parameters) if p.takes_tensor]
@@ -138,8 +147,17 @@ class Function:
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(parameter.name for parameter in self._parameters)})"
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        return getattr, (self._module, self.name)
+
     def __deepcopy__(self, memo: object) -> Function:
         return self
+
+    def _unpickle_launch(self, device: int, fixed: bytes) -> Launch:
+        """Saved launches name this method."""
+        if device >= 0:
+            self._check_arch(target.device_index(device))
+        return Launch(self, device, fixed)
 
     def _run(
         self, arguments: Sequence[Any], grid: Dims | None, block: Dims | None, shared_bytes: int
@@ -214,6 +232,8 @@ class Function:
 
     def _failure(self, status: int, fixed: bytes) -> Exception:
         """CUDA refuses a launch that is past a limit, but does not say which."""
+        if status == _THREW:
+            return RuntimeError(f"{self.name} threw {self._error_text(status)}")
         device, *_, x, y, z, shared_bytes = _HEAD.unpack_from(fixed)
         if self._is_kernel and device >= 0:
             try:
@@ -225,9 +245,13 @@ class Function:
         return self._cuda_error(status)
 
     def _cuda_error(self, status: int) -> RuntimeError:
-        text = self._library["vortex_error_text"]
-        text.restype = ctypes.c_char_p
-        return RuntimeError(f"{self.name} failed with CUDA error {status}: {text(status).decode()}")
+        text = self._error_text(status)
+        return RuntimeError(f"{self.name} failed with CUDA error {status}: {text}")
+
+    def _error_text(self, status: int) -> str:
+        ask = self._library["vortex_error_text"]
+        ask.restype = ctypes.c_char_p
+        return ask(status).decode(errors="replace")
 
     def _fit(self, device: int, threads: int, shared_bytes: int) -> _Fit:
         fit, ask = _Fit(), self._library[f"vortex_fit_{self._index}"]

@@ -1,4 +1,4 @@
-"""Drives `load_inline` in a private folder, and explains its failures.
+"""Drives `load_inline` in a private folder, and checks what the compiler saw.
 
 torch writes flags into a shell command unquoted, so no path of the user's goes into one: the
 toolkit and the copied headers are reached through links with fixed, relative names.
@@ -6,54 +6,23 @@ toolkit and the copied headers are reached through links with fixed, relative na
 
 from __future__ import annotations
 
-import contextlib
-import importlib
-import logging
-import os
+import errno
 import re
 import shlex
-import threading
 import uuid
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any
 
-from vortex_kernels.jit.build import watchdog
-from vortex_kernels.jit.build.source import TEMPLATE_ALIAS, Snapshot
-from vortex_kernels.jit.build.toolchain import Toolkit, find_host_compiler, find_ninja
+from vortex_kernels.jit.build import bindings, diagnostics, shadows, torch_settings, watchdog
+from vortex_kernels.jit.build.job import Job
+from vortex_kernels.jit.build.preprocessed import Preprocessed
+from vortex_kernels.jit.build.source import COPIES, TEMPLATE_ALIAS
+from vortex_kernels.jit.build.toolchain import Toolkit
 
-_NVCC_FLAGS = (
-    "-std=c++17",
-    "-O3",
-    "-Xptxas=-v",
-    # Function-local statics would otherwise be shared between loaded specialisations.
-    "-Xcompiler=-fvisibility=hidden,-fno-gnu-unique",
-    # torch turns these operators off.
-    "-U__CUDA_NO_HALF_OPERATORS__",
-    "-U__CUDA_NO_HALF_CONVERSIONS__",
-    "-U__CUDA_NO_HALF2_OPERATORS__",
-    "-U__CUDA_NO_BFLOAT16_CONVERSIONS__",
-)
 _LOG = "nvcc.log"
-_DIAGNOSTIC_LINES = 16
-
-
-@dataclass(frozen=True)
-class Job:
-    """Everything that decides what a binary holds."""
-
-    name: str
-    shown_as: str
-    snapshot: Snapshot
-    unit: str
-    arch: str
-    user_flags: tuple[str, ...]
-
-    @property
-    def flags(self) -> list[str]:
-        target = f"-gencode=arch={self.arch.replace('sm', 'compute')},code={self.arch}"
-        return [target, *_NVCC_FLAGS, *self.user_flags]
+_UNIT = "source.cu"
+# What `nvcc --keep` leaves of the preprocessor's pass for the host, and of those for the GPU.
+_HOST_PASS, _GPU_PASSES = "*.cpp4.ii", "*.cpp1.ii"
 
 
 @dataclass(frozen=True)
@@ -61,8 +30,10 @@ class Build:
     """A finished build, still in its private folder."""
 
     library: Path
+    unit: str
     command: str
     report: str
+    exports: bindings.Exports
 
 
 class BuildFailed(Exception):
@@ -76,150 +47,109 @@ class BuildFailed(Exception):
 
 def run(job: Job, toolkit: Toolkit, folder: Path) -> Build:
     """Compiles `job` in `folder`, which is empty."""
-    find_host_compiler()
-    ninja = find_ninja()
-    aliases = _lay_out(job.snapshot, toolkit, folder)
-    flags = [*job.flags, "-Xcompiler=-iquote,from_template"]
-    flags += [f"-I{alias}" for alias in aliases if alias != "from_template"]
-    # torch renames a module whose name it has seen, and skips one whose text it has seen.
-    name = f"vortex_{uuid.uuid4().hex}"
-    library = folder / f"{name}.so"
-
-    seconds = watchdog.time_limit()
-    with (
-        _torch_settings.applied(ninja) as cpp_extension,
-        watchdog.watching(folder, seconds) as expired,
-    ):
-        try:
-            cpp_extension.load_inline(
-                name,
-                cpp_sources="",
-                cuda_sources=job.unit,
-                extra_cuda_cflags=[
-                    *flags,
-                    "--objdir-as-tempdir",
-                    f"2>{_LOG}",  # torch drops the output of a build that succeeds.
-                ],
-                # The shell comment drops the rest of torch's command, which links libtorch.
-                extra_ldflags=["-Wl,--no-undefined", "-L.", "-lcudart", f"-o {library.name}", "#"],
-                build_directory=str(folder),
-                is_python_module=False,
-                no_implicit_headers=True,
-            )
-        except (RuntimeError, OSError, UnicodeError) as error:
-            # torch ends by loading the library. That may fail, and nothing here depends on it.
-            if not (isinstance(error, OSError) and library.exists()):
-                log = _log(job, folder, aliases)
-                summary = _summary(log, str(error))
-                if expired.is_set():
-                    summary = f"stopped after {seconds:g} s. Raise {watchdog.SETTING} for more."
-                raise BuildFailed(summary, f"{log}\n{error}\n") from None
-    command = shlex.join(["nvcc", *flags, "-c", "source.cu"])
-    return Build(library, command, _log(job, folder, aliases))
-
-
-def _lay_out(snapshot: Snapshot, toolkit: Toolkit, folder: Path) -> dict[str, Path]:
-    """Copies the headers into `folder`, and returns the user's folder behind each link."""
-    (folder / "toolkit").symlink_to(toolkit.home)
-    (folder / "libcudart.so").symlink_to(toolkit.cudart())
-    for header, text in snapshot.headers.items():
-        copy = folder / "copies" / header.lstrip("/")
-        copy.parent.mkdir(parents=True, exist_ok=True)
-        copy.write_text(text, encoding="utf-8")
-    aliases = {"from_template": snapshot.folder}
-    aliases |= {f"from_include_{i}": path for i, path in enumerate(snapshot.include_dirs)}
-    for alias, path in aliases.items():
-        copies = Path("copies", str(path).lstrip("/"))
-        (folder / copies).mkdir(parents=True, exist_ok=True)
-        (folder / alias).symlink_to(copies)
-    return aliases
-
-
-def _log(job: Job, folder: Path, aliases: dict[str, Path]) -> str:
-    """What nvcc printed, under the file names that the user knows."""
     try:
-        text = (folder / _LOG).read_text(encoding="utf-8", errors="replace")
-    except OSError:
-        return ""
-    names = {f"{alias}/": f"{path}/" for alias, path in aliases.items()}
-    names[TEMPLATE_ALIAS] = job.shown_as
-    return re.sub("|".join(map(re.escape, names)), lambda match: names[match[0]], text)
+        return _Builder(job, toolkit, folder).build()
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise BuildFailed(diagnostics.FULL_DISK, str(error)) from None
 
 
-def _summary(log: str, driver_output: str) -> str:
-    everything = f"{log}\n{driver_output}"
-    if re.search("No space left on device|Disk quota exceeded", everything):
-        return "the disk that holds the temporary folder is full. Free some space, or set TMPDIR."
-    killed = r"^Killed|signal 9\b|Killed signal|code=137\]|[Oo]ut of memory|std::bad_alloc"
-    if re.search(killed, everything, re.MULTILINE):
-        return (
-            "the compiler was killed, most likely for lack of memory. "
-            "Free some memory, or run fewer builds at once."
-        )
-    problem = re.compile(r"\berror\b|\bfatal\b|undefined reference")
-    for output in (log, driver_output.partition("\n")[2]):
-        lines = [line for line in output.splitlines() if line.strip() and "ptxas info" not in line]
-        for at, line in enumerate(lines):
-            if problem.search(line):
-                return "\n" + "\n".join(lines[at : at + _DIAGNOSTIC_LINES])
-    return "\n" + "\n".join(everything.strip().splitlines()[-_DIAGNOSTIC_LINES:])
+class _Builder:
+    def __init__(self, job: Job, toolkit: Toolkit, folder: Path) -> None:
+        self._job, self._folder = job, folder
+        snapshot = job.snapshot
+        included = {f"from_include_{i}": path for i, path in enumerate(snapshot.include_dirs)}
+        self._flags = [*job.flags, "-Xcompiler=-iquote,from_template,-iquote,."]
+        self._flags += [f"-I{alias}" for alias in included]
+        self._our_headers = list(included)[-1]
+        # The user's folder behind each link.
+        self._aliases = {"from_template": snapshot.folder, **included}
 
+        (folder / "toolkit").symlink_to(toolkit.home)
+        (folder / "libcudart.so").symlink_to(toolkit.cudart())
+        for path in (*self._aliases.values(), *snapshot.crossed_folders):
+            (folder / f"{COPIES}{path}").mkdir(parents=True, exist_ok=True)
+        for alias, path in self._aliases.items():
+            (folder / alias).symlink_to(f"{COPIES}{path}")
+        for header, text in job.headers().items():
+            (folder / f"{COPIES}{header}").write_text(text, encoding="utf-8")
 
-class _TorchSettings:
-    """Points torch at the `toolkit` link and at ninja while any thread is building.
-
-    torch takes both from process-wide state. Every build wants the same values, so builds can
-    overlap, and the last one out puts back what was there.
-    """
-
-    def __init__(self) -> None:
-        self._lock = threading.Lock()
-        self._builds = 0
-        self._undo = contextlib.ExitStack()
-
-    @contextlib.contextmanager
-    def applied(self, ninja: Path) -> Iterator[Any]:
-        """Yields `torch.utils.cpp_extension`."""
-        with self._lock:
-            cpp_extension = _import_cpp_extension()
-            if self._builds == 0:
-                self._apply(cpp_extension, ninja)
-            self._builds += 1
+    def build(self) -> Build:
+        unit = self._job.unit()
         try:
-            yield cpp_extension
-        finally:
-            with self._lock:
-                self._builds -= 1
-                if self._builds == 0:
-                    self._undo.close()
+            library = self._compile(unit)
+        except BuildFailed as failure:
+            if not re.search(r"bindings\(\d+\)|of bindings", failure.summary):
+                raise
+            library = None
+        source = self._preprocessed(next(self._folder.glob(_HOST_PASS)))
+        found, left_out = bindings.find(source, self._job.snapshot.template.scan)
+        if library is None or set(found) != source.bound:
+            unit = self._job.unit(bindings.exact(found))
+            library = self._compile(unit)
+        for each in [source, *map(self._preprocessed, self._folder.glob(_GPU_PASSES))]:
+            if errors := self._renamed("\n".join(shadows.errors(each, self._job.constants))):
+                raise BuildFailed(f"\n{errors}", f"{errors}\n")
+        command = shlex.join(["nvcc", *self._flags, "-c", _UNIT])
+        return Build(library, unit, command, self._log(), bindings.exports(found, left_out))
 
-    def _apply(self, cpp_extension: Any, ninja: Path) -> None:
-        self._undo.callback(setattr, cpp_extension, "CUDA_HOME", cpp_extension.CUDA_HOME)
-        cpp_extension.CUDA_HOME = "toolkit"
-        path = os.environ.get("PATH", os.defpath)
-        for name, value in {"PATH": f"{path}:{ninja.parent}", "PYTORCH_NVCC": None}.items():
-            self._undo.callback(_set_variable, name, os.environ.get(name))
-            _set_variable(name, value)
+    def _compile(self, unit: str) -> Path:
+        folder, seconds = self._folder, watchdog.time_limit()
+        # torch would write it in the locale's encoding.
+        (folder / _UNIT).write_text(unit, encoding="utf-8", errors="replace")
+        # torch renames a module whose name it has seen, and skips one whose text it has seen.
+        name = f"vortex_{uuid.uuid4().hex}"
+        library = folder / f"{name}.so"
+        with (
+            torch_settings.applied(folder.parent) as cpp_extension,
+            watchdog.watching(folder, seconds) as expired,
+        ):
+            try:
+                cpp_extension.load_inline(
+                    name,
+                    cpp_sources="",
+                    cuda_sources=f'#include "{_UNIT}"  // {name}',
+                    extra_cuda_cflags=[
+                        *self._flags,
+                        "--keep",
+                        "--objdir-as-tempdir",
+                        f"2>{_LOG}",  # torch drops the output of a build that succeeds.
+                    ],
+                    extra_ldflags=[
+                        *("-Wl,--no-undefined", "-L.", "-lcudart", f"-o {library.name}"),
+                        "#",  # Drops the rest of torch's command, which links libtorch.
+                    ],
+                    build_directory=str(folder),
+                    is_python_module=False,
+                    no_implicit_headers=True,
+                )
+            except (RuntimeError, OSError, UnicodeError) as error:
+                # torch ends by loading the library. That may fail, and nothing here depends on it.
+                if not (isinstance(error, OSError) and library.exists()):
+                    log = self._log()
+                    summary = diagnostics.summary(log, str(error), folder)
+                    if expired.is_set():
+                        summary = f"stopped after {seconds:g} s. Raise {watchdog.SETTING} for more."
+                    raise BuildFailed(summary, f"{log}\n{error}\n") from None
+        return library
 
+    def _preprocessed(self, path: Path) -> Preprocessed:
+        def is_users(file: str) -> bool:
+            place = file.removeprefix(f"{self._folder}/").removeprefix("./").partition("/")[0]
+            return place in (*self._aliases, COPIES) and place != self._our_headers
 
-def _import_cpp_extension() -> Any:
-    """It is slow to import, and a warm load has no use for it.
+        return Preprocessed(path.read_text(encoding="utf-8", errors="replace"), is_users)
 
-    With no GPU, the import warns about torch's guess at CUDA_HOME, which is not the one used here.
-    """
-    logger = logging.getLogger("torch.utils.cpp_extension")
-    was_disabled, logger.disabled = logger.disabled, True
-    try:
-        return importlib.import_module(logger.name)
-    finally:
-        logger.disabled = was_disabled
+    def _log(self) -> str:
+        try:
+            return self._renamed((self._folder / _LOG).read_text("utf-8", "replace"))
+        except OSError:
+            return ""
 
-
-def _set_variable(name: str, value: str | None) -> None:
-    if value is None:
-        os.environ.pop(name, None)
-    else:
-        os.environ[name] = value
-
-
-_torch_settings = _TorchSettings()
+    def _renamed(self, text: str) -> str:
+        """With the file names that the user knows."""
+        names = {f"{alias}/": f"{path}/" for alias, path in self._aliases.items()}
+        names |= {f"{start}/{COPIES}/": "/" for start in (self._folder, ".")}
+        names |= {TEMPLATE_ALIAS: self._job.snapshot.template.name}
+        return re.sub("|".join(map(re.escape, names)), lambda match: names[match[0]], text)

@@ -1,4 +1,4 @@
-"""Reads just enough C++ to find a source's includes, identifiers and entry points.
+"""Reads just enough C++ to find a file's directives, identifiers and function definitions.
 
 Types are never parsed here. The compiler reports them (see vortex/bind.cuh).
 """
@@ -7,6 +7,7 @@ from __future__ import annotations
 
 import re
 from collections import Counter
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 # Each branch opens with a plain character, which lets the regex engine skip ahead to it.
@@ -19,11 +20,24 @@ _COMMENT_OR_LITERAL = re.compile(
     re.DOTALL,
 )
 _DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(\w*)((?:\\\n|[^\n])*)", re.MULTILINE)
-_IDENTIFIER = re.compile(r"[A-Za-z_]\w*")
+IDENTIFIER = re.compile(r"\b[A-Za-z_]\w*")
 _STRUCTURE = re.compile(
-    r"\bnamespace\b([\w\s:]*)\{|(\bextern\s*\{)|[{};]|\b(?:__global__|VORTEX_ENTRY)\b"
+    r"\bnamespace\b([\w\s:]*)\{|\bextern\s*\{|[{};]|\b(?:__global__|VORTEX_ENTRY)\b"
 )
-_NOT_A_NAME = {"__attribute__", "__launch_bounds__", "__cluster_dims__", "__maxnreg__", "noexcept"}
+_NOT_A_NAME = {
+    *("__attribute__", "__launch_bounds__", "__cluster_dims__", "__maxnreg__"),
+    *("noexcept", "throw"),
+}
+
+
+@dataclass(frozen=True)
+class Directive:
+    """`#word rest`. `start` and `end` are the offsets of all of it, and `rest` ends at `end`."""
+
+    word: str
+    rest: str
+    start: int
+    end: int
 
 
 @dataclass(frozen=True)
@@ -32,81 +46,98 @@ class Include:
 
     name: str | None
     quoted: bool
-    line: int
+    directive: Directive
 
 
 @dataclass(frozen=True)
-class EntryPoint:
-    """A `__global__` kernel or a `VORTEX_ENTRY` host function, as written in a template."""
+class Definition:
+    """A `__global__` kernel or a `VORTEX_ENTRY` host function, with its body."""
 
     name: str
-    qualified_name: str
+    namespaces: tuple[str, ...]  # outermost first, with "" for an unnamed one
     is_kernel: bool
-    parameter_names: tuple[str, ...]
+    parameters: str  # as written
     offset: int
-    conditional: bool
+    obstacle: str | None  # why Python cannot call it
+
+    @property
+    def qualified_name(self) -> str:
+        return "::".join(["", *filter(None, self.namespaces), self.name])
+
+    @property
+    def parameter_names(self) -> list[str]:
+        previous, text = None, self.parameters
+        while previous != text:
+            previous, text = text, re.sub(r"<[^<>]*>|\([^()]*\)|\[[^\[\]]*\]|\{[^{}]*\}", " ", text)
+        words = (IDENTIFIER.findall(part.split("=")[0]) for part in text.split(","))
+        return [w[-1] if len(w) > 1 else f"#{i + 1}" for i, w in enumerate(words)]
 
 
 class Scan:
-    """One file's text, with comments and literals blanked so that offsets and lines still hold."""
+    """One file. `code` is its text with comments and literals blanked, so offsets still hold."""
 
     def __init__(self, text: str) -> None:
-        self._text = text
-        self._code = _COMMENT_OR_LITERAL.sub(_blank, text)
-        self._directives = list(_DIRECTIVE.finditer(self._code))
+        self.text = text
+        self.code = _COMMENT_OR_LITERAL.sub(_blank, text)
+        self.directives = [
+            Directive(match[1], match[2], *match.span()) for match in _DIRECTIVE.finditer(self.code)
+        ]
 
-    def identifiers(self) -> set[str]:
-        return set(_IDENTIFIER.findall(self._code))
+    def line_at(self, offset: int) -> int:
+        return self.code.count("\n", 0, offset) + 1
 
-    def preprocessor_conditions(self) -> set[str]:
-        """Identifiers that an #if, #ifdef or the like tests."""
-        tests = (d[2] for d in self._directives if d[1].startswith(("if", "elif")))
-        return set(_IDENTIFIER.findall(" ".join(tests)))
+    def statements(self) -> str:
+        """`code`, with the directives blanked too."""
+        return _DIRECTIVE.sub(_blank, self.code)
 
-    def includes(self) -> list[Include]:
-        found = []
-        for directive in self._directives:
-            if directive[1] != "include":
-                continue
-            rest = self._text[directive.start(2) : directive.end(2)].replace("\\\n", "")
-            match = re.match(r'(?:\s|/\*.*?\*/)*(?:"([^"]+)"|<([^>]+)>)', rest)
-            name = match[1] or match[2] if match else None
-            line = self._code.count("\n", 0, directive.start()) + 1
-            found.append(Include(name, quoted=bool(match and match[1]), line=line))
-        return found
+    def includes(self) -> Iterator[Include]:
+        for directive in self.directives:
+            if directive.word == "include":
+                rest = self.text[directive.end - len(directive.rest) : directive.end]
+                pattern = r'(?:\s|/\*.*?\*/)*(?:"([^"]+)"|<([^>]+)>)'
+                match = re.match(pattern, rest.replace("\\\n", ""))
+                name = match[1] or match[2] if match else None
+                yield Include(name, bool(match and match[1]), directive)
 
-    def entry_points(self) -> list[EntryPoint]:
-        """Definitions that one name identifies: C++ templates and overloads are left alone."""
-        code = _DIRECTIVE.sub(_blank, self._code)
-        scopes: list[str | None] = []  # None for a function or class, "" for an unnamed scope
-        found = []
+    def definitions(self) -> Iterator[Definition]:
+        code = self.statements()
+        scopes: list[re.Match[str]] = []  # what opened each brace
         statement_start = 0
         for token in _STRUCTURE.finditer(code):
-            if token[0] in ("__global__", "VORTEX_ENTRY"):
-                templated = re.search(r"\btemplate\b", code[statement_start : token.start()])
-                definition = _definition(code, token.end())
-                if definition and not templated and None not in scopes:
-                    name, parameters = definition
-                    qualified = "::".join(["", *filter(None, scopes), name])
-                    is_kernel = token[0] == "__global__"
-                    at = token.start()
-                    found.append(
-                        EntryPoint(name, qualified, is_kernel, parameters, at, self._under_if(at))
-                    )
-                continue
-            statement_start = token.end()
-            if token[0] == "}":
-                del scopes[-1:]
-            elif token[0] == "{":
-                scopes.append(None)
-            elif token[0] != ";":
-                scopes.append("".join((token[1] or "").split()))
-        # Branches of an #if may each define the name; only one of them reaches the compiler.
-        always = Counter(entry.name for entry in found if not entry.conditional)
-        return [e for e in found if always[e.name] == (0 if e.conditional else 1)]
+            if token[0] not in ("__global__", "VORTEX_ENTRY"):
+                statement_start = token.end()
+                if token[0] == "}":
+                    del scopes[-1:]
+                elif token[0] != ";":
+                    scopes.append(token)
+            elif signature := _signature(code, token.end()):
+                *owners, name = "".join(signature[0].split()).split("::")
+                opened = ["".join(scope[1].split()) for scope in scopes if scope[1] is not None]
+                obstacle = None
+                if re.search(r"\btemplate\b", code[statement_start : token.start()]):
+                    obstacle = "is a C++ template; launch it from a VORTEX_ENTRY function"
+                elif any(scope[0] == "{" for scope in scopes):
+                    obstacle = "is defined inside a class"
+                yield Definition(
+                    name,
+                    (*opened, *owners),
+                    token[0] == "__global__",
+                    self.text[signature[1]],
+                    token.start(),
+                    obstacle,
+                )
 
-    def _under_if(self, offset: int) -> bool:
-        before = [d[1] for d in self._directives if d.start() < offset]
+    def likely_entry_points(self) -> list[Definition]:
+        """A guess, for text that has not been preprocessed.
+
+        Branches of an #if may each define a name, as only one of them reaches the compiler.
+        """
+        found = [definition for definition in self.definitions() if not definition.obstacle]
+        always = Counter(each.name for each in found if not self.is_conditional(each.offset))
+        return [d for d in found if always[d.name] == (0 if self.is_conditional(d.offset) else 1)]
+
+    def is_conditional(self, offset: int) -> bool:
+        before = [directive.word for directive in self.directives if directive.start < offset]
         return sum(word.startswith("if") for word in before) > before.count("endif")
 
 
@@ -114,8 +145,8 @@ def _blank(match: re.Match[str]) -> str:
     return "\n".join(" " * len(line) for line in match[0].split("\n"))
 
 
-def _definition(code: str, start: int) -> tuple[str, tuple[str, ...]] | None:
-    """The name and parameter names of the function whose body opens next, if one does."""
+def _signature(code: str, start: int) -> tuple[str, slice] | None:
+    """The name and the parameters of the function whose body opens next, if one does."""
     depth, opened, last = 0, start, None
     for at in range(start, len(code)):
         char = code[at]
@@ -124,18 +155,9 @@ def _definition(code: str, start: int) -> tuple[str, tuple[str, ...]] | None:
             depth += 1
         elif char == ")":
             depth -= 1
-            name = re.search(r"(\w+)\s*$", code[start:opened]) if depth == 0 else None
+            name = depth == 0 and re.search(r"((?:\w+::)*\w+)(?:\s*<.*>)?\s*$", code[start:opened])
             if name and name[1] not in _NOT_A_NAME:
-                last = name[1], _parameter_names(code[opened + 1 : at])
+                last = name[1], slice(opened + 1, at)
         elif depth == 0 and char in "{;":
             return last if char == "{" else None
     return None
-
-
-def _parameter_names(parameters: str) -> tuple[str, ...]:
-    previous = None
-    while previous != parameters:
-        previous = parameters
-        parameters = re.sub(r"<[^<>]*>|\([^()]*\)|\[[^\[\]]*\]|\{[^{}]*\}", " ", parameters)
-    words = (_IDENTIFIER.findall(part.split("=")[0]) for part in parameters.split(","))
-    return tuple(w[-1] if len(w) > 1 else f"#{i + 1}" for i, w in enumerate(words))

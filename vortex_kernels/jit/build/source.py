@@ -9,13 +9,13 @@ from __future__ import annotations
 import hashlib
 import os
 import time
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, field
 from pathlib import Path
 
 from vortex_kernels.errors import CompileError, UnsupportedInput
-from vortex_kernels.jit.build.scan import Scan
-from vortex_kernels.jit.constants import Constant, prelude
+from vortex_kernels.jit.build.scan import IDENTIFIER, Include, Scan
+from vortex_kernels.jit.constants import prelude
 
 _PACKAGE = Path(__file__).resolve().parents[2]
 # A wheel holds the folder inside the package; a checkout holds it beside the package.
@@ -24,11 +24,22 @@ _OUR_HEADERS = KERNELS_DIR / "include"
 
 # What the compiler calls the template. Diagnostics are given the user's own path afterwards.
 TEMPLATE_ALIAS = "vortex_template.cu"
+# In a build's folder, the copy of each header lies at its own path under this one.
+COPIES = "copies"
 
 # File systems round timestamps, so a second edit soon after the first can leave the same stamp.
 _STAMP_SETTLES_NS = 2 * 10**9
 
 MAX_SOURCE_BYTES = 16 * 2**20
+_MAX_INCLUDE_DEPTH = 200  # gcc's own limit
+
+# Users' tuning files and exported programs hold keys that are made from a snapshot's `digest`. So
+# that those outlast an upgrade, this stands in it for the headers that every template gets.
+_DIGEST_SEED = bytes.fromhex(
+    "c177665e53c2191f9ec64da96e52f5f5e08be1bd3f7fb21f73981454a03ce793"
+    "d1904c1009e40b1af043dc233bf25c8122e413209edc8821659d21c811d6f346"
+    "12ff5bd58e880de5b7d6a4ad6be6c6cb2124b564f92d2cd6202f65787e80ccfb"
+)
 
 
 def check_size(shown_as: str, size: int) -> None:
@@ -73,28 +84,45 @@ class _Folder:
     copy: str
 
 
+@dataclass(frozen=True)
+class File:
+    """A template or a header. `redirections` point its absolute includes at the copies."""
+
+    name: str  # for messages
+    scan: Scan
+    redirections: list[tuple[int, int, str]] = field(default_factory=list)
+
+    def place(self, offset: int) -> str:
+        return f"{self.name}:{self.scan.line_at(offset)}"
+
+
 class Snapshot:
     """The text of a template and its headers at one moment."""
 
-    def __init__(self, origin: str | Path, folder: Path, include_dirs: Sequence[Path]) -> None:
+    def __init__(
+        self, origin: str | Path, name: str, folder: Path, include_dirs: Sequence[Path]
+    ) -> None:
         """`origin` is the template's text or its file; quoted includes start at `folder`."""
         self.folder = folder
         self.include_dirs = (*include_dirs, _OUR_HEADERS)
-        self.headers: dict[str, str] = {}
+        self.headers: dict[str, File] = {}  # under the paths of their copies
+        self.crossed_folders: set[str] = set()  # Includes lead through these, if only to leave.
+        self.mentioned: set[str] = set()
         self._taken_ns = time.time_ns()
         self._stamps: dict[str, tuple[int, int, int] | None] = {}
-        self._hash = hashlib.sha256()
-        self.text = self._watch(str(origin)) if isinstance(origin, Path) else origin
+        if isinstance(origin, Path):
+            self.template = File(str(origin), Scan(self._watch(str(origin))))
+        else:
+            self.template = File(f"{name}.cu", Scan(origin))
 
-        scan = Scan(self.text)
-        self.entry_points = scan.entry_points()
-        self._mentioned: set[str] = set()
-        self._tested: set[str] = set()
         here = _Folder(str(folder), str(folder))
-        self._follow(Scan(prelude({})), here, "the prelude")
-        self._mentioned.clear()
-        self._follow(scan, here, str(origin) if isinstance(origin, Path) else "the template")
-        self._hash.update(self.text.encode("utf-8", "replace"))
+        self._hash = hashlib.sha256()
+        self._follow(File("the prelude", Scan(prelude({}))), here)
+        self.prelude_digest = self._hash.hexdigest()
+        self.mentioned.clear()
+        self._hash = hashlib.sha256(_DIGEST_SEED)
+        self._follow(self.template, here)
+        self._hash.update(self.template.scan.text.encode("utf-8", "replace"))
         self.digest = self._hash.hexdigest()
 
     def is_current(self) -> bool:
@@ -105,29 +133,6 @@ class Snapshot:
             for path, stamp in self._stamps.items()
         )
 
-    def render(self, constants: Mapping[str, Constant]) -> str:
-        """The translation unit: constants, the template, and a binding for each entry point."""
-        head = prelude(constants)
-        for name in constants:
-            if name not in self._mentioned:
-                raise UnsupportedInput(f"constant {name} was given, but the template never uses it")
-            if name in self._tested:
-                raise UnsupportedInput(
-                    f"constant {name} is tested by the preprocessor, which cannot see it: "
-                    "constants are constexpr values, so use `if constexpr`"
-                )
-        body, bindings = self.text, ""
-        for index, entry in reversed(list(enumerate(self.entry_points))):
-            macro = "VORTEX_BIND_KERNEL" if entry.is_kernel else "VORTEX_BIND_HOST"
-            binding = f"{macro}({index}, {entry.qualified_name})\n"
-            if entry.conditional:
-                line = body.count("\n", 0, entry.offset) + 1
-                marker = f"\n#define VORTEX_DEFINED_{index}\n#line {line}\n"
-                body = body[: entry.offset] + marker + body[entry.offset :]
-                binding = f"#ifdef VORTEX_DEFINED_{index}\n{binding}#endif\n"
-            bindings = binding + bindings
-        return f'{head}#line 1 "{TEMPLATE_ALIAS}"\n{body}\n\n#line 1 "bindings"\n{bindings}'
-
     def _watch(self, path: str) -> str:
         self._stamps[path] = _stamp(path)
         try:
@@ -135,30 +140,48 @@ class Snapshot:
         except OSError as error:
             raise CompileError(f"cannot read {path}: {error.strerror}") from error
 
-    def _follow(self, scan: Scan, folder: _Folder, shown_as: str) -> None:
-        self._mentioned |= scan.identifiers()
-        self._tested |= scan.preprocessor_conditions()
-        search_path = [_Folder(str(path), str(path)) for path in self.include_dirs]
-        for include in scan.includes():
-            if include.name is None:
+    def _follow(self, file: File, folder: _Folder, depth: int = 0) -> None:
+        self.mentioned.update(IDENTIFIER.findall(file.scan.code))
+        for include in file.scan.includes():
+            if not (found := self._find(file, include, folder)):
+                continue
+            real, copy = found
+            known = self.headers.get(copy)
+            text = known.scan.text if known and known.name == real else self._watch(real)
+            self._hash.update(hashlib.sha256(text.encode()).digest())
+            if known and known.scan.text != text:
                 raise CompileError(
-                    f"{shown_as}:{include.line}: a macro names this #include, so an edit to the "
-                    "header could not be noticed; write the header's name out"
+                    f"{file.place(include.directive.start)}: this leads to another file than "
+                    f"{known.name} does, by `..` after a symbolic link; write the path without it"
                 )
-            for candidate in [folder, *search_path] if include.quoted else search_path:
-                real = os.path.join(candidate.real, include.name)
-                if os.path.isfile(real):
-                    copy = os.path.normpath(os.path.join(candidate.copy, include.name))
-                    self._add_header(real, copy)
-                    break
-                if include.quoted:
-                    self._stamps[real] = _stamp(real)  # A header created here would take over.
+            if depth >= _MAX_INCLUDE_DEPTH:
+                raise CompileError(
+                    f"{file.place(include.directive.start)}: includes are nested over "
+                    f"{_MAX_INCLUDE_DEPTH} deep, which is the compiler's limit"
+                )
+            if not known:
+                header = self.headers[copy] = File(real, Scan(text))
+                beside = _Folder(os.path.dirname(real), os.path.dirname(copy))
+                self._follow(header, beside, depth + 1)
 
-    def _add_header(self, real: str, copy: str) -> None:
-        first_visit = copy not in self.headers
-        if first_visit:
-            self.headers[copy] = self._watch(real)
-        self._hash.update(hashlib.sha256(self.headers[copy].encode()).digest())
-        if first_visit:
-            folder = _Folder(os.path.dirname(real), os.path.dirname(copy))
-            self._follow(Scan(self.headers[copy]), folder, real)
+    def _find(self, file: File, include: Include, folder: _Folder) -> tuple[str, str] | None:
+        """The header's path and that of its copy. None for the toolkit's and the system's."""
+        directive = include.directive
+        if include.name is None:
+            raise CompileError(
+                f"{file.place(directive.start)}: a macro names this #include, so an edit to the "
+                "header could not be noticed; write the header's name out"
+            )
+        name = os.fsdecode(include.name.encode("utf-8", "replace"))  # The bytes that gcc will open.
+        search_path = [_Folder(str(path), str(path)) for path in self.include_dirs]
+        for candidate in [folder, *search_path] if include.quoted else search_path:
+            real, copy = (os.path.join(start, name) for start in (candidate.real, candidate.copy))
+            if os.path.isfile(real):
+                self.crossed_folders.update(map(os.path.normpath, Path(copy).parents))
+                if os.path.isabs(name):
+                    line = f'#include "{COPIES}{include.name}"'
+                    file.redirections.append((directive.start, directive.end, line))
+                return real, os.path.normpath(copy)
+            if include.quoted:
+                self._stamps[real] = _stamp(real)  # A header created here would take over.
+        return None

@@ -6,6 +6,7 @@ import functools
 import hashlib
 import os
 import re
+import shlex
 import shutil
 import subprocess
 import sys
@@ -16,6 +17,8 @@ import torch
 
 from vortex_kernels.errors import CompileError
 
+# vortex/tma.cuh needs 12.5, and torch 2.11 is built for 12.6 and later.
+_OLDEST = (12, 6)
 _SYSTEM_NVCC = Path("/usr/local/cuda/bin/nvcc")
 _GET_NVCC = (
     "Run `pip install 'cuda-toolkit[nvcc,cccl,crt,nvvm]=={version}.*'` (the `nvcc` extra), or "
@@ -39,8 +42,12 @@ class Toolkit:
         return self.nvcc.parents[1]
 
     @property
+    def release(self) -> tuple[int, ...]:
+        return tuple(map(int, self.version.split(".")[:2]))
+
+    @property
     def major(self) -> int:
-        return int(self.version.split(".")[0])
+        return self.release[0]
 
     def cudart(self) -> Path:
         """The runtime library. NVIDIA's wheels hold it under its versioned name only."""
@@ -83,17 +90,20 @@ def fingerprint(nvcc: Path) -> str | None:
 
 
 def find_toolkit() -> Toolkit:
-    """The first toolkit whose major version is that of torch's CUDA."""
+    """The first toolkit that is new enough, and whose major version is that of torch's CUDA."""
     wanted = torch_cuda_major()
     problems = []
     for nvcc in candidates():
         toolkit = _ask(nvcc, fingerprint(nvcc))
         if toolkit is None:
             problems.append(f"{nvcc} does not run")
-        elif wanted in (None, toolkit.major):
-            return toolkit
-        else:
+        elif wanted not in (None, toolkit.major):
             problems.append(f"{nvcc} is CUDA {toolkit.version}, but torch needs CUDA {wanted}")
+        elif toolkit.release < _OLDEST:
+            oldest = ".".join(map(str, _OLDEST))
+            problems.append(f"{nvcc} is CUDA {toolkit.version}; the oldest that works is {oldest}")
+        else:
+            return toolkit
     if problems:
         raise CompileError(f"{'; '.join(problems)}. {_remedy()}")
     if home := os.environ.get("CUDA_HOME"):
@@ -103,16 +113,20 @@ def find_toolkit() -> Toolkit:
     raise CompileError(f"nvcc was not found. {_remedy()}")
 
 
-def find_host_compiler() -> Path:
-    """The C++ compiler that torch will call."""
-    name = os.environ.get("CXX") or "c++"
-    found = shutil.which(name.split()[0])
-    if found is None or not (os.environ.get("CC") or shutil.which("gcc")):
-        raise CompileError(
-            f"no host C++ compiler was found (looked for {name} and gcc). "
-            "Install g++, for example with `apt install g++`."
-        )
-    return Path(found)
+def host_commands() -> dict[str, list[str]]:
+    """The commands in CXX, which links, and in CC, which nvcc calls. Both must exist."""
+    commands = {}
+    for variable, default in (("CXX", "c++"), ("CC", "gcc")):
+        text = os.environ.get(variable) or default
+        # It is either a path, spaces and all, or a command such as `ccache g++`.
+        words = [text] if shutil.which(text) else _words(text)
+        if not (program := words and shutil.which(words[0])):
+            raise CompileError(
+                f"no host C++ compiler was found (looked for {text}). Install g++, for example "
+                f"with `apt install g++`, or set {variable}."
+            )
+        commands[variable] = [os.path.abspath(program), *words[1:]]
+    return commands
 
 
 def find_ninja() -> Path:
@@ -127,11 +141,21 @@ def find_ninja() -> Path:
     return Path(found)
 
 
+def _words(command: str) -> list[str]:
+    try:
+        return shlex.split(command)
+    except ValueError:
+        return []
+
+
 def _remedy() -> str:
     version = torch.version.cuda or "13"
     major = int(version.split(".")[0])
     if major < 13:
-        return f"Install the CUDA {major} toolkit and point CUDA_HOME at it."
+        return (
+            f"Install the CUDA {version} toolkit, for example with `conda install -c conda-forge "
+            f"cuda-nvcc={version}`, and point CUDA_HOME at it."
+        )
     return _GET_NVCC.format(version=version, major=major)
 
 

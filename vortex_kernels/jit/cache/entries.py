@@ -13,15 +13,18 @@ import json
 import os
 import shutil
 import stat
-import tempfile
 import time
+import uuid
 from collections.abc import Callable, Iterable, Mapping
 from pathlib import Path
-from typing import TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import platformdirs
 
 from vortex_kernels.errors import CompileError
+
+if TYPE_CHECKING:
+    import filelock
 
 FORMAT = 1
 LIBRARY = "module.so"
@@ -36,6 +39,9 @@ STAGING_PREFIX = ".staging-"
 LOCK = "build.lock"
 FAILURE_LOG = "failure.log"
 
+# The umask decides whether the group may write. Other users never may.
+FOLDER_MODE = 0o775
+
 _T = TypeVar("_T")
 
 
@@ -46,6 +52,21 @@ def cache_root() -> Path:
 
 def libraries(root: Path) -> list[Path]:
     return sorted(root.glob(f"v{FORMAT}/*/*/{ENTRY_PREFIX}*/{LIBRARY}"))
+
+
+def read_manifest(library: Path) -> Any:
+    return json.loads(_retrying(library.with_name(MANIFEST).read_bytes))
+
+
+def file_mode(folder: Path) -> int:
+    """A file in the cache is as open as its folder."""
+    return folder.stat().st_mode & 0o664
+
+
+def lock(path: Path) -> filelock.BaseFileLock:
+    import filelock  # It brings asyncio with it, which a warm load need not pay for.
+
+    return filelock.FileLock(path, mode=file_mode(path.parent))
 
 
 def refuse_if_world_writable(path: Path) -> None:
@@ -73,7 +94,7 @@ class Slot:
     def create(self) -> None:
         self._levels[0].parent.mkdir(parents=True, exist_ok=True)
         for level in self._levels:
-            level.mkdir(mode=0o755, exist_ok=True)
+            level.mkdir(mode=FOLDER_MODE, exist_ok=True)
 
     def find(self, **wanted: object) -> Path | None:
         """The library of an intact entry whose manifest has the `wanted` values."""
@@ -85,7 +106,12 @@ class Slot:
         return next((e / LIBRARY for e in entries if _is_intact(e, expected)), None)
 
     def publish(
-        self, library: Path, compiler: str, fingerprint: str | None, notes: Mapping[str, str]
+        self,
+        library: Path,
+        compiler: str,
+        fingerprint: str | None,
+        notes: Mapping[str, str],
+        exports: Mapping[str, object],
     ) -> Path:
         """Stores a copy of `library`, with `notes` as text files. The caller holds the lock."""
         remove_all(self.folder.glob(f"{STAGING_PREFIX}*"))
@@ -97,15 +123,16 @@ class Slot:
             "compiler": compiler,
             "compiler_fingerprint": fingerprint,
             "sha256": hashlib.sha256(binary).hexdigest(),
+            **exports,
         }
         texts = {**notes, MANIFEST: json.dumps(manifest, indent=2) + "\n"}
         files = {name: text.encode("utf-8", "replace") for name, text in texts.items()}
-        staging = Path(tempfile.mkdtemp(prefix=STAGING_PREFIX, dir=self.folder))
+        staging = self.folder / f"{STAGING_PREFIX}{uuid.uuid4().hex}"
         try:
+            staging.mkdir(mode=FOLDER_MODE)
             for name, data in {**files, LIBRARY: binary}.items():
                 (staging / name).write_bytes(data)
-                (staging / name).chmod(0o644)
-            staging.chmod(0o755)
+                (staging / name).chmod(file_mode(staging))
             if os.path.lexists(entry):
                 _retrying(lambda: os.rename(entry, f"{staging}-damaged"))
             _retrying(lambda: os.rename(staging, entry))
@@ -121,7 +148,7 @@ def remove_all(folders: Iterable[Path]) -> None:
 
 def _is_intact(entry: Path, expected: Mapping[str, object]) -> bool:
     try:
-        manifest = json.loads(_retrying((entry / MANIFEST).read_bytes))
+        manifest = read_manifest(entry / LIBRARY)
         if not isinstance(manifest, dict) or any(manifest.get(k) != v for k, v in expected.items()):
             return False
         binary = _retrying((entry / LIBRARY).read_bytes)

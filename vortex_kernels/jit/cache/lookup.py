@@ -7,7 +7,6 @@ import contextvars
 import errno
 import functools
 import hashlib
-import json
 import os
 import sys
 import tempfile
@@ -18,15 +17,15 @@ from collections.abc import Iterator
 from pathlib import Path
 
 from vortex_kernels.errors import CompileError
-from vortex_kernels.jit.build import compiler, toolchain
+from vortex_kernels.jit.build import compiler, diagnostics, toolchain
+from vortex_kernels.jit.build.job import Job
+from vortex_kernels.jit.build.source import KERNELS_DIR
 from vortex_kernels.jit.cache import entries
 
 _BUILD_PREFIX = "vortex-build-"
 _ABANDONED_AFTER_S = 24 * 3600
 _TRIES = 3
 _READ_ONLY = (errno.EACCES, errno.EPERM, errno.EROFS)
-# nvcc adds these to every command.
-_NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
 
 built: list[Path] = []
 """The libraries that this process has compiled."""
@@ -36,10 +35,11 @@ _stand_ins_lock = threading.Lock()
 _quiet = contextvars.ContextVar("quiet", default=False)
 
 
-def library_for(job: compiler.Job, description: str) -> Path:
+def library_for(job: Job, description: str | None = None) -> Path:
     """The path of a checked binary for `job`. `description` names it in messages."""
+    description = description or str(job)
     root = entries.cache_root()
-    slot_under = functools.partial(entries.Slot, arch=job.arch, name=job.name, key=_key(job))
+    slot_under = functools.partial(entries.Slot, arch=job.arch, name=job.name, key=job.key())
     slot = slot_under(root)
     if library := _look_up(slot):
         return library
@@ -86,13 +86,6 @@ def never_compile() -> bool:
     return os.environ.get("VORTEX_NO_COMPILE", "").lower() not in ("", "0", "false")
 
 
-def _key(job: compiler.Job) -> str:
-    added_flags = [os.environ.get(name, "") for name in _NVCC_VARIABLES]
-    major = toolchain.cuda_major()
-    parts = [entries.FORMAT, job.unit, job.snapshot.digest, job.flags, added_flags, major]
-    return hashlib.sha256(json.dumps(parts).encode()).hexdigest()
-
-
 def _look_up(slot: entries.Slot) -> Path | None:
     """An entry from this machine's compiler or, where it has none, from any."""
     for nvcc in toolchain.candidates():
@@ -103,7 +96,7 @@ def _look_up(slot: entries.Slot) -> Path | None:
         return None
     try:
         version = toolchain.find_toolkit().version
-        toolchain.find_host_compiler()
+        toolchain.host_commands()
     except CompileError:
         return any_library
     return slot.find(compiler=version) or (any_library if never_compile() else None)
@@ -137,12 +130,10 @@ def _stand_in_for(root: Path) -> Path:
 
 @contextlib.contextmanager
 def _locked(slot: entries.Slot, description: str) -> Iterator[None]:
-    import filelock  # It brings asyncio with it, which a warm load need not pay for.
-
-    lock = filelock.FileLock(slot.folder / entries.LOCK)
+    lock = entries.lock(slot.folder / entries.LOCK)
     try:
         lock.acquire(timeout=0)
-    except filelock.Timeout:
+    except TimeoutError:
         _say(f"waiting for another build of {description} (lock: {lock.lock_file})")
         lock.acquire()
     try:
@@ -151,9 +142,7 @@ def _locked(slot: entries.Slot, description: str) -> Iterator[None]:
         lock.release()
 
 
-def _build(
-    job: compiler.Job, toolkit: toolchain.Toolkit, slot: entries.Slot, description: str
-) -> Path:
+def _build(job: Job, toolkit: toolchain.Toolkit, slot: entries.Slot, description: str) -> Path:
     prefix = f"{_BUILD_PREFIX}{hashlib.sha256(bytes(slot.folder)).hexdigest()[:12]}-"
     entries.remove_all(_abandoned_builds(prefix))
     if not _quiet.get():
@@ -173,16 +162,19 @@ def _build(
                 raise CompileError(message) from None
             raise CompileError(f"{message}\nThe whole log is in {log}", log) from None
         notes = {
-            entries.SOURCE: job.unit,
+            entries.SOURCE: build.unit,
             entries.COMMAND: build.command,
             entries.REPORT: build.report,
         }
         fingerprint = toolchain.fingerprint(toolkit.nvcc)
-        library = slot.publish(build.library, toolkit.version, fingerprint, notes)
+        library = slot.publish(build.library, toolkit.version, fingerprint, notes, build.exports)
     log.unlink(missing_ok=True)
     built.append(library)
     if not _quiet.get():
         _say(f"compiled {job.name} in {time.perf_counter() - started:.1f} s")
+    is_shipped = Path(job.snapshot.template.name).is_relative_to(KERNELS_DIR)
+    if not is_shipped and (lines := diagnostics.warnings(build.report)):
+        warnings.warn("\n".join([f"in {job.name}:", *lines]), RuntimeWarning, stacklevel=1)
     return library
 
 

@@ -55,11 +55,9 @@ def remove(item: Item) -> bool:
 
     A process that has loaded the library keeps it, and one that is about to builds it again.
     """
-    import filelock
-
     lock = item.folder / entries.LOCK
     try:
-        with filelock.FileLock(lock, timeout=0):
+        with entries.lock(lock).acquire(timeout=0):
             # An entry without its manifest is never used, so none is seen half removed.
             for file in sorted(item.files, key=lambda file: file.name != entries.MANIFEST):
                 file.unlink(missing_ok=True)
@@ -67,7 +65,7 @@ def remove(item: Item) -> bool:
             for folder in (*_entries(item.folder), item.folder):
                 with contextlib.suppress(OSError):  # It holds something else.
                     folder.rmdir()
-    except filelock.Timeout:
+    except TimeoutError:
         return False
     except FileNotFoundError:
         pass

@@ -55,14 +55,12 @@ def recall(gpu: str, key: str) -> Tuning | None:
 
 
 def remember(key: str, tuning: Tuning) -> None:
-    import filelock
-
     path, record = _file(tuning.gpu), to_record(tuning)
     try:
         entries.cache_root().parent.mkdir(parents=True, exist_ok=True)
         for level in (path.parents[1], path.parent):
-            level.mkdir(mode=0o755, exist_ok=True)
-        with filelock.FileLock(path.with_suffix(".lock")):
+            level.mkdir(mode=entries.FOLDER_MODE, exist_ok=True)
+        with entries.lock(path.with_suffix(".lock")):
             try:
                 results = _read(path)
             except _Damaged:
@@ -124,7 +122,7 @@ def _replace(path: Path, text: str) -> None:
             file.write(text + "\n")
             file.flush()
             os.fsync(file.fileno())
-        staging.chmod(0o644)
+        staging.chmod(entries.file_mode(path.parent))
         staging.replace(path)
     finally:
         staging.unlink(missing_ok=True)

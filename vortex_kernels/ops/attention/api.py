@@ -148,7 +148,7 @@ def mla_attention(
 
 
 def _hashable(window: object) -> object:
-    return tuple(window) if isinstance(window, list) else window
+    return tuple(window) if isinstance(window, list | tuple) else window
 
 
 def _run(inputs: Inputs, given: tuple[Any, ...], max_lengths: MaxLengths, return_lse: bool) -> Any:

@@ -16,7 +16,7 @@ from vortex_kernels.ops.attention.inputs import Inputs, MaxLengths, Sizes, check
 from vortex_kernels.ops.attention.options import Options, parse
 from vortex_kernels.ops.attention.plan import KernelPlan, check_supported
 from vortex_kernels.ops.buffers import memory_order
-from vortex_kernels.ops.plans import NO_SIGNATURE, signature
+from vortex_kernels.ops.plans import NO_SIGNATURE, signature, typed
 
 Result = tuple[torch.Tensor, Any]  # The LSE may be None where it was not asked for.
 _Plan = Callable[[Inputs], Result]
@@ -28,7 +28,8 @@ def run(inputs: Inputs, given: tuple[Any, ...], max_lengths: MaxLengths) -> Resu
     """`given` holds the options as the caller gave them, in the order that `parse` takes."""
     key: Hashable
     try:
-        key = (given, max_lengths, *[None if t is None else signature(t) for t in inputs])
+        options = typed(given), max_lengths and typed(max_lengths)
+        key = (options, *[None if t is None else signature(t) for t in inputs])
         plan = _plans.get(key)
     except NO_SIGNATURE:
         key = plan = None
@@ -40,12 +41,12 @@ def run(inputs: Inputs, given: tuple[Any, ...], max_lengths: MaxLengths) -> Resu
 def make_plan(inputs: Inputs, given: tuple[Any, ...], max_lengths: MaxLengths) -> _Plan:
     family = None if max_lengths else decoding.family(inputs)
     with contextlib.suppress(TypeError):  # For an option that cannot be hashed.
-        if family and (relative := _plans.get((given, family))):
+        if family and (relative := _plans.get((typed(given), family))):
             return relative.with_keys(inputs)
     sizes = check(inputs, max_lengths)
     plan = _plan(inputs, sizes, parse(sizes.head_dim, *given))
     if family and isinstance(plan, KernelPlan) and plan.takes_other_keys:
-        remember((given, family), plan)
+        remember((typed(given), family), plan)
     return plan
 
 

@@ -18,15 +18,19 @@ from vortex_kernels.ops.attention.tiling import WIDEST_ON_CHIP
 # `torch.nn.functional` has the same function, except under `override_sdpa`.
 torch_sdpa = torch._C._nn.scaled_dot_product_attention
 
-_TIMED_GPU = "H100"
+_TIMED_GPU, _TIMED_TORCH = "NVIDIA H100 80GB HBM3", "2.11."
 _ROUNDS, _SLOT_MS = 3, 2.0
 # The wide kernels' tiles are at least 64 queries by 128 keys, and fp32 takes a pass of its own.
 _FEW_FP32_QUERIES, _FEW_WIDE_QUERIES, _FEW_KEYS = 128, 16, 128
 
 
 def is_timed(device: torch.device) -> bool:
-    """Whether the table holds for this GPU."""
-    return _TIMED_GPU in records.gpu_model(device).replace("-", " ").split()
+    """Whether the table holds: for the whole of the card, and the torch, that it was made on."""
+    return (
+        records.gpu_model(device) == _TIMED_GPU
+        and torch.__version__.startswith(_TIMED_TORCH)
+        and gpus.describe(device) == gpus.H100
+    )
 
 
 def table_prefers_torch(inputs: Inputs, sizes: Sizes, options: Options) -> str | None:

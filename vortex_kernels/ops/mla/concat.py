@@ -12,7 +12,7 @@ from vortex_kernels.jit.constants import Constant
 from vortex_kernels.ops import checks, overlap, tracing
 from vortex_kernels.ops.buffers import Buffer
 from vortex_kernels.ops.mla import arguments
-from vortex_kernels.ops.plans import NO_SIGNATURE, remember, shipped_module, signature
+from vortex_kernels.ops.plans import NO_SIGNATURE, remember, shipped_module, signature, typed
 
 CONCAT_SOURCE = "mla/concat.cu"
 
@@ -88,7 +88,7 @@ def concat_constants(
 def _concat_keys(k: torch.Tensor, k_nope: torch.Tensor, k_rope: torch.Tensor, scale: Scale) -> None:
     key: Hashable
     try:
-        of_scale = signature(scale) if isinstance(scale, torch.Tensor) else scale
+        of_scale = signature(scale) if isinstance(scale, torch.Tensor) else typed((scale,))
         key = signature(k), signature(k_nope), signature(k_rope), of_scale
         plan = _key_plans.get(key)
     except NO_SIGNATURE:

@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import vortex_kernels as vk
-from tests.ops.attention.test_int8 import error
+from tests.ops.attention.oracle import error
 from vortex_kernels.integrations.transformers import register
 from vortex_kernels.ops.attention import plan
 
@@ -203,7 +203,7 @@ def test_real_decoders_on_the_cpu(name):
 @pytest.mark.parametrize(
     "name", ["sentence-transformers/all-MiniLM-L6-v2", "facebook/dinov2-small"]
 )
-def test_real_encoders(device, name):
+def test_real_encoders(device, ours, name):
     model = pretrained(transformers.AutoModel, name, dtype=torch.float32).to(device)
     if "dinov2" in name:
         coarse = torch.randn(2, 3, 8, 8, device=device)
@@ -213,10 +213,10 @@ def test_real_encoders(device, name):
         inputs = tokenizer(TEXTS, padding=True, return_tensors="pt").to(device)
     with vk.override_sdpa() as report:
         model.set_attn_implementation("vortex")
-        ours = model(**inputs).last_hidden_state
-    assert report.kernels == ({"exact": model.config.num_hidden_layers} if device == "cuda" else {})
+        out = model(**inputs).last_hidden_state
+    assert report.kernels == {ours: model.config.num_hidden_layers}
     model.set_attn_implementation("sdpa")
-    assert error(ours, model(**inputs).last_hidden_state.double()) < 2e-4
+    assert error(out, model(**inputs).last_hidden_state.double()) < 2e-4
 
 
 def test_another_precision_under_another_name():

@@ -1,0 +1,162 @@
+"""The attention function that transformers calls."""
+
+from __future__ import annotations
+
+import math
+import warnings
+from typing import Any
+
+import torch
+
+from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.integrations import sdpa
+from vortex_kernels.integrations.sdpa import Call, observers, routes
+from vortex_kernels.integrations.transformers import conventions
+from vortex_kernels.integrations.transformers.documents import Documents
+from vortex_kernels.integrations.transformers.masks import EagerMask
+from vortex_kernels.ops import tracing
+from vortex_kernels.ops.attention import attention, attention_varlen
+from vortex_kernels.ops.attention.inputs import Inputs
+
+# Models pass these where they expect the implementation to change the weights, or to page the keys.
+_REFUSED = ("head_mask", "cache")
+# With these they choose the keys. A mask, where there is one, holds the same choice.
+_CHOICES = ("indices", "block_indices")
+
+
+def attend(
+    precision: str,
+    module: torch.nn.Module,
+    query: torch.Tensor,
+    key: torch.Tensor,
+    value: torch.Tensor,
+    attention_mask: torch.Tensor | None,
+    dropout: float = 0.0,
+    scaling: float | None = None,
+    is_causal: bool | None = None,
+    sliding_window: int | None = None,
+    softcap: float | None = None,
+    position_bias: torch.Tensor | None = None,
+    s_aux: torch.Tensor | None = None,
+    sinks: torch.Tensor | None = None,
+    **others: Any,
+) -> tuple[torch.Tensor, None]:
+    """A mask, where there is one, holds all of causality, the window and the padding."""
+    _check_others(module, others, attention_mask is not None)
+    (_, heads, queries, _), (_, kv_heads, keys, _) = query.shape, key.shape
+    documents, sinks = Documents.of(others), s_aux if sinks is None else sinks
+    mask, causal, window = attention_mask, False, None
+    if isinstance(mask, EagerMask):
+        mask = mask.visible if mask.built is None else mask.built
+        causal = mask is None
+    elif mask is None and _goes_by_flags(module, documents):
+        causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
+        if sliding_window is not None and keys > sliding_window:
+            window = sliding_window - 1, sliding_window - 1
+
+    if documents:
+        plain = mask is None and position_bias is None and sinks is None and not dropout
+        if plain and query.shape[0] == 1 and not tracing.needs_gradient((query, key, value)):
+            call = Call(query, key, value, None, 0.0, causal, scaling)
+            return _packed(call, documents, precision, window=window, softcap=softcap), None
+        visible = documents.mask(query, key, causal, window)
+        mask = visible if mask is None else _joined(visible, mask[..., :keys], query.dtype)
+        causal, window = False, None
+    if queries == 1:
+        causal = False
+    elif causal and keys > queries:  # The rest of a static cache is empty.
+        key, value, keys = key[:, :, :queries], value[:, :, :queries], queries
+    if mask is not None and mask.shape[-1] > keys:
+        mask = mask[..., :keys]
+    if position_bias is not None:
+        mask = _joined(mask, position_bias[..., :keys], query.dtype)
+
+    call = Call(query, key, value, mask, dropout, causal, scaling, heads != kv_heads)
+    is_sdpa = softcap is None and sinks is None and window is None
+    if observers.under_context_parallel():
+        if not is_sdpa or mask is not None:
+            _refuse_context_parallel()
+    elif not is_sdpa or not (query.is_cuda or dropout or observers.reason_for_torch(call)):
+        out = _batched(call, precision, sinks, window=window, softcap=softcap)
+        return out.transpose(1, 2).contiguous(), None
+    if causal and mask is not None:  # Some of torch's kernels refuse the two together.
+        seen = torch.ones(queries, keys, dtype=torch.bool, device=mask.device).tril()
+        call = call._replace(attn_mask=_joined(seen, mask, query.dtype), is_causal=False)
+    return sdpa.attend(call, precision, host_bound=True).transpose(1, 2).contiguous(), None
+
+
+def _goes_by_flags(module: torch.nn.Module, documents: Documents | None) -> bool:
+    """Whether, with no mask, `is_causal` and `sliding_window` count. Eager ignores both."""
+    config = getattr(module, "config", None)
+    return documents is not None or conventions.follows_sdpa(type(config))
+
+
+def _batched(
+    call: Call, precision: str, sinks: torch.Tensor | None, **options: Any
+) -> torch.Tensor:
+    """What SDPA cannot express, and CPU tensors."""
+    if call.dropout_p:
+        raise UnsupportedInput(
+            f"dropout is {call.dropout_p}; accepted with a softcap, sinks or a bare window: 0"
+        )
+    inputs = call.after_autocast().inputs()
+    per_query = sinks is not None and sinks.dim() == 4
+    options |= {"causal": call.causal, "scale": call.scale}
+    options["precision"] = "exact" if tracing.needs_gradient((*inputs, sinks)) else precision
+    inputs = inputs._replace(sinks=None if per_query else sinks)
+    out, lse = attention(
+        *inputs[:3], mask=inputs.mask, sinks=inputs.sinks, return_lse=True, **options
+    )
+    routes.count_attention(inputs, None, **options)
+    if sinks is not None and per_query:
+        return (out * torch.sigmoid(lse[..., None] - sinks)).to(out.dtype)
+    return out
+
+
+def _packed(call: Call, documents: Documents, precision: str, **options: Any) -> torch.Tensor:
+    """One row of documents, with no mask to build."""
+    if observers.under_context_parallel():
+        _refuse_context_parallel()
+    q, k, v = (x[0].transpose(0, 1) for x in call.after_autocast()[:3])
+    starts = documents.query_starts.to(q.device), documents.key_starts.to(q.device)
+    longest = int(documents.most_queries or len(q)), int(documents.most_keys or len(k))
+    options |= {"causal": call.is_causal, "scale": call.scale, "precision": precision}
+    out = attention_varlen(q, k, v, *starts, *longest, **options)
+    routes.count_attention(Inputs(q, k, v, None, None, *starts), longest, **options)
+    return out[None].contiguous()
+
+
+def _check_others(module: torch.nn.Module, others: dict[str, Any], has_mask: bool) -> None:
+    """Refuses what would change the result. Models also pass on much that means nothing here."""
+    meaningful = conventions.eager_parameters(type(module))
+    for name, value in others.items():
+        if value is None or (name in _CHOICES and has_mask):
+            continue
+        if name == "output_attentions":
+            if value:
+                warnings.warn(
+                    "vortex attention returns no weights; attn_implementation='eager' does",
+                    stacklevel=3,
+                )
+        elif name in meaningful or name in _REFUSED or name in _CHOICES:
+            raise UnsupportedInput(
+                f"this model passes {name}, which vortex attention cannot honour; "
+                "use attn_implementation='sdpa' or 'eager'"
+            )
+
+
+def _refuse_context_parallel() -> None:
+    raise UnsupportedInput(
+        "torch's context_parallel is on, and cannot share out a mask, a softcap, sinks, a window "
+        "or packed documents; accepted there: plain or causal attention"
+    )
+
+
+def _joined(mask: torch.Tensor | None, other: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
+    """Two masks as one. If `other` is boolean, so is the first."""
+    if mask is None:
+        return other.to(dtype)
+    if other.dtype == torch.bool:
+        return mask & other
+    joined = torch.where(mask, other, -math.inf) if mask.dtype == torch.bool else other + mask
+    return joined.to(dtype)

@@ -1,0 +1,73 @@
+"""Enters our name in transformers' tables."""
+
+from __future__ import annotations
+
+import functools
+import re
+import sys
+from collections.abc import Callable
+from typing import Any, NoReturn
+
+from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.integrations.transformers import conventions
+from vortex_kernels.integrations.transformers.attend import attend
+from vortex_kernels.integrations.transformers.masks import make_mask
+from vortex_kernels.ops.attention.options import check_precision
+
+_names: set[str] = set()
+
+
+def register(name: str = "vortex", precision: str = "exact") -> None:
+    """Lets a model be made or loaded with `attn_implementation=name`.
+
+    Register each precision that you want under a name of its own.
+    """
+    try:
+        from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+        from transformers.masking_utils import sdpa_mask
+    except ImportError as error:
+        raise ImportError(
+            "this needs transformers 5 or later: pip install 'vortex-kernels[transformers]'"
+        ) from error
+    check_precision(precision)
+    if not isinstance(name, str) or not re.fullmatch(
+        r"(?!.*(flash|sdpa|flex|eager|paged))\w+", name
+    ):
+        raise UnsupportedInput(
+            f"name is {name!r}; accepted: letters, digits and '_', without the words flash, sdpa, "
+            "flex, eager or paged, to which transformers gives a meaning"
+        )
+    AttentionInterface.register(name, functools.partial(attend, precision))
+    # Without one, padding is silently dropped.
+    AttentionMaskInterface.register(name, functools.partial(make_mask, sdpa_mask))
+    if not _names:
+        check = PreTrainedModel.get_correct_attn_implementation
+        PreTrainedModel.get_correct_attn_implementation = _with_refusals(check)
+    _names.add(name)
+
+
+def _with_refusals(check: Callable[..., str]) -> Callable[..., str]:
+    """Some models look their attention class up in a table of their own, and would raise KeyError.
+
+    transformers runs `check` before a model builds its layers, so a refusal is entered there then.
+    """
+
+    @functools.wraps(check)
+    def checked(model: object, *arguments: Any, **keywords: Any) -> str:
+        if (name := check(model, *arguments, **keywords)) in _names:
+            conventions.forget()
+            for module in {sys.modules.get(cls.__module__) for cls in type(model).__mro__}:
+                for table in list(getattr(module, "__dict__", {}).values()):
+                    if isinstance(table, dict) and isinstance(table.get("eager"), type):
+                        table.setdefault(name, functools.partial(_refuse, table["eager"]))
+        return name
+
+    return checked
+
+
+def _refuse(attention_class: type, *_: object, **__: object) -> NoReturn:
+    raise UnsupportedInput(
+        f"{attention_class.__name__} does not use transformers' attention interface; load its "
+        "model with the default attn_implementation. For one part of a model, give a dict such as "
+        "{'text_config': 'vortex', 'vision_config': 'eager'}."
+    )
