@@ -50,6 +50,12 @@ def constant_when_compiled(function: _Function) -> _Function:
     return function
 
 
+@constant_when_compiled
+def is_exporting() -> bool:
+    """In torch 2.11, dynamo answers torch's own function with True under torch.compile too."""
+    return torch.compiler.is_exporting()
+
+
 def operator(
     name: str,
     schema: str,

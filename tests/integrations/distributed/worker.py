@@ -72,13 +72,12 @@ def check_refusals(rank):
 
 
 def check_context_parallel(ranks):
-    """In every order, each way in gives what torch's own function does there."""
+    """In every order, each way in gives what torch's own function does there.
+
+    On the CPU, torch can only share out its plain arithmetic, and that with no mask.
+    """
     mesh = init_device_mesh(DEVICE, (ranks,))
     whole = random_qkv(DEVICE, queries=64 * ranks)
-    # On the CPU, torch can only share out its plain arithmetic, and that with no mask.
-    causal, backend = (
-        (True, SDPBackend.FLASH_ATTENTION) if DEVICE == "cuda" else (False, SDPBackend.MATH)
-    )
 
     def attempt(attend, *order):
         qkv = [x.clone() for x in whole]
@@ -86,23 +85,23 @@ def check_context_parallel(ranks):
             "torch": context_parallel(mesh, buffers=qkv, buffer_seq_dims=[2] * 3),
             "ours": vk.override_sdpa("int8"),
         }
-        with contextlib.ExitStack() as stack, sdpa_kernel(backend):
+        with contextlib.ExitStack() as stack, sdpa_kernel(SDPBackend.MATH):
             reports = [stack.enter_context(blocks[name]) for name in order]
             out = attend(*qkv)
-            alone = torch._C._nn.scaled_dot_product_attention(*qkv, is_causal=causal)
+            alone = torch._C._nn.scaled_dot_product_attention(*qkv)
         assert all(report.kernels == {"torch": 1} for report in filter(None, reports))
         assert F.scaled_dot_product_attention is torch._C._nn.scaled_dot_product_attention
         return out, alone
 
     def through_torch(*qkv):
-        return F.scaled_dot_product_attention(*qkv, is_causal=causal)
+        return F.scaled_dot_product_attention(*qkv)
 
     def through_transformers(*qkv):
-        return attend("exact", None, *qkv, None, is_causal=causal)[0].transpose(1, 2)
+        return attend("exact", None, *qkv, None, is_causal=False)[0].transpose(1, 2)
 
     expected, alone = attempt(through_torch, "torch")
     assert error(alone, expected.double()) > 0.1
-    for function in (through_torch, through_transformers, vk.ModelNew(causal)):
+    for function in (through_torch, through_transformers, vk.ModelNew()):
         for order in (["torch"], ["torch", "ours"], ["ours", "torch"]):
             assert torch.equal(attempt(function, *order)[0], expected)
     with pytest.raises(vk.UnsupportedInput, match="context_parallel is on"):
@@ -130,7 +129,8 @@ def main():
         for heads in (2, 3):
             check(heads, *lengths(2)[1], group, causal=True)
     check(ranks, *lengths(ranks)[1], init_device_mesh("cpu", (ranks,)).get_group(), causal=True)
-    check_context_parallel(ranks)
+    if DEVICE == "cpu":  # With GPU tensors it needs NCCL.
+        check_context_parallel(ranks)
     dist.barrier()
     print(f"rank {rank} passed")
     dist.destroy_process_group()

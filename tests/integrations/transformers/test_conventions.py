@@ -1,5 +1,7 @@
 """Any model, known or not, gives what "eager" does, or is refused."""
 
+import collections
+
 import pytest
 import torch
 
@@ -23,7 +25,7 @@ SAMPLE = {
     "bert": ("equal", {}),  # gets a causal mask from `generate`, against its flag
     "paligemma": ("equal", {}),  # likewise, from its own code
     "gemma4_text": ("equal", {"num_hidden_layers": 12, "num_kv_shared_layers": 2}),  # tests a name
-    "deepseek_v32": ("equal", {}),  # passes indices that its mask holds
+    "deepseek_v32": ("equal", {}),  # chooses its keys by indices
     "whisper": ("equal", {}),
     "vit": ("equal", {}),
     "git": ("refused", {}),  # has a table of attention classes
@@ -171,21 +173,24 @@ def test_generation_with_a_compiled_step(device, monkeypatch):
     torch.compiler.reset()
     ours, eager = tiny_pair("gemma2", device)
     monkeypatch.setattr(masks, "_additive", None)
-    mode = {"mode": "reduce-overhead"} if device == "cuda" else {"backend": "aot_eager"}
-    ours.forward = torch.compile(ours.forward, fullgraph=True, **mode)
+    monkeypatch.setattr(masks.conventions, "_traits", lambda _: collections.defaultdict(bool))
+    if device == "cpu":  # On a GPU, `generate` compiles its steps, with CUDA graphs.
+        ours.forward = torch.compile(ours.forward, fullgraph=True, backend="aot_eager")
     tokens = torch.randint(5, 90, (2, 12), device=device)
     options = {
         "max_new_tokens": 5,
         "min_new_tokens": 5,
         "do_sample": False,
-        "disable_compile": True,
     }
     options |= {
         "cache_implementation": "static",
         "output_logits": True,
         "return_dict_in_generate": True,
     }
-    found, expected = (torch.stack(m.generate(tokens, **options).logits) for m in (ours, eager))
+    found, expected = (
+        torch.stack(model.generate(tokens, **options, disable_compile=model is eager).logits)
+        for model in (ours, eager)
+    )
     assert error(found, expected.double()) < 1e-4
 
 

@@ -230,7 +230,9 @@ def test_refusals():
     with pytest.raises(vk.UnsupportedInput, match="name is 'my_flash'"):
         register("my_flash")
     attend, q = transformers.AttentionInterface()["vortex"], torch.randn(1, 2, 5, 8)
-    with pytest.raises(vk.UnsupportedInput, match="passes indices"):
+    with pytest.raises(vk.UnsupportedInput, match="passes block_indices"):
+        attend(None, q, q, q, None, block_indices=q)
+    with pytest.raises(vk.UnsupportedInput, match="indices has shape"):
         attend(None, q, q, q, None, indices=q)
     with pytest.raises(vk.UnsupportedInput, match="dropout is 0"):
         attend(None, q, q, q, None, dropout=0.1, softcap=1.0)

@@ -18,10 +18,8 @@ from vortex_kernels.ops import tracing
 from vortex_kernels.ops.attention import attention, attention_varlen
 from vortex_kernels.ops.attention.inputs import Inputs
 
-# Models pass these where they expect the implementation to change the weights, or to page the keys.
-_REFUSED = ("head_mask", "cache")
-# With these they choose the keys. A mask, where there is one, holds the same choice.
-_CHOICES = ("indices", "block_indices")
+# Models pass these where they expect the implementation to weigh heads, pick blocks or page keys.
+_REFUSED = ("head_mask", "block_indices", "cache")
 
 
 def attend(
@@ -39,10 +37,11 @@ def attend(
     position_bias: torch.Tensor | None = None,
     s_aux: torch.Tensor | None = None,
     sinks: torch.Tensor | None = None,
+    indices: torch.Tensor | None = None,
     **others: Any,
 ) -> tuple[torch.Tensor, None]:
     """A mask, where there is one, holds all of causality, the window and the padding."""
-    _check_others(module, others, attention_mask is not None)
+    _check_others(module, others)
     (_, heads, queries, _), (_, kv_heads, keys, _) = query.shape, key.shape
     documents, sinks = Documents.of(others), s_aux if sinks is None else sinks
     mask, causal, window = attention_mask, False, None
@@ -54,22 +53,23 @@ def attend(
         if sliding_window is not None and keys > sliding_window:
             window = sliding_window - 1, sliding_window - 1
 
+    if indices is not None:  # In some versions the mask holds the same choice, and in some not.
+        mask = _joined(_chosen_keys(indices, query, keys), mask, query.dtype)
     if documents:
         plain = mask is None and position_bias is None and sinks is None and not dropout
         if plain and query.shape[0] == 1 and not tracing.needs_gradient((query, key, value)):
             call = Call(query, key, value, None, 0.0, causal, scaling)
             return _packed(call, documents, precision, window=window, softcap=softcap), None
-        visible = documents.mask(query, key, causal, window)
-        mask = visible if mask is None else _joined(visible, mask[..., :keys], query.dtype)
+        mask = _joined(documents.mask(query, key, causal, window), mask, query.dtype)
         causal, window = False, None
     if queries == 1:
         causal = False
     elif causal and keys > queries:  # The rest of a static cache is empty.
         key, value, keys = key[:, :, :queries], value[:, :, :queries], queries
+    if position_bias is not None:
+        mask = _joined(mask, position_bias.to(query.dtype), query.dtype)
     if mask is not None and mask.shape[-1] > keys:
         mask = mask[..., :keys]
-    if position_bias is not None:
-        mask = _joined(mask, position_bias[..., :keys], query.dtype)
 
     call = Call(query, key, value, mask, dropout, causal, scaling, heads != kv_heads)
     is_sdpa = softcap is None and sinks is None and window is None
@@ -126,11 +126,11 @@ def _packed(call: Call, documents: Documents, precision: str, **options: Any) ->
     return out[None].contiguous()
 
 
-def _check_others(module: torch.nn.Module, others: dict[str, Any], has_mask: bool) -> None:
+def _check_others(module: torch.nn.Module, others: dict[str, Any]) -> None:
     """Refuses what would change the result. Models also pass on much that means nothing here."""
     meaningful = conventions.eager_parameters(type(module))
     for name, value in others.items():
-        if value is None or (name in _CHOICES and has_mask):
+        if value is None:
             continue
         if name == "output_attentions":
             if value:
@@ -138,7 +138,7 @@ def _check_others(module: torch.nn.Module, others: dict[str, Any], has_mask: boo
                     "vortex attention returns no weights; attn_implementation='eager' does",
                     stacklevel=3,
                 )
-        elif name in meaningful or name in _REFUSED or name in _CHOICES:
+        elif name in meaningful or name in _REFUSED:
             raise UnsupportedInput(
                 f"this model passes {name}, which vortex attention cannot honour; "
                 "use attn_implementation='sdpa' or 'eager'"
@@ -152,11 +152,26 @@ def _refuse_context_parallel() -> None:
     )
 
 
-def _joined(mask: torch.Tensor | None, other: torch.Tensor, dtype: torch.dtype) -> torch.Tensor:
-    """Two masks as one. If `other` is boolean, so is the first."""
-    if mask is None:
-        return other.to(dtype)
-    if other.dtype == torch.bool:
-        return mask & other
-    joined = torch.where(mask, other, -math.inf) if mask.dtype == torch.bool else other + mask
-    return joined.to(dtype)
+def _chosen_keys(indices: torch.Tensor, query: torch.Tensor, keys: int) -> torch.Tensor:
+    """The mask of sparse attention, from `[B, Sq, chosen]`. An index out of range chooses none."""
+    if indices.dim() != 3 or indices.shape[:2] != (query.shape[0], query.shape[2]):
+        raise UnsupportedInput(
+            f"indices has shape {list(indices.shape)}; accepted: [batch, queries, chosen keys]"
+        )
+    places = torch.where((indices >= 0) & (indices < keys), indices, keys).long()
+    mask = places.new_zeros(*places.shape[:2], keys + 1, dtype=torch.bool)
+    return mask.scatter(2, places, True)[:, None, :, :keys]
+
+
+def _joined(first: Any, second: Any, dtype: torch.dtype) -> torch.Tensor:
+    """Two masks as one. Either may be None, and may run on over keys that the other lacks."""
+    if first is None or second is None:
+        return second if first is None else first
+    keys = min(first.shape[-1], second.shape[-1])
+    if keys > 1:
+        first, second = first[..., :keys], second[..., :keys]
+    if second.dtype == torch.bool:
+        first, second = second, first
+    if first.dtype != torch.bool:
+        return (first + second).to(dtype)
+    return first & second if second.dtype == torch.bool else second.where(first, -math.inf)

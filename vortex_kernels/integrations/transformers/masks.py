@@ -81,7 +81,7 @@ def make_mask(sdpa_mask: Callable[..., Any], **keywords: Any) -> torch.Tensor | 
     ):
         return visible
     dtype = keywords.get("dtype", torch.float32)
-    if visible is not None and torch.compiler.is_exporting():
+    if visible is not None and tracing.is_exporting():
         return _additive(visible, dtype)
     shape = (keywords["batch_size"], 1, queries, keys) if visible is None else visible.shape
     return _unbuilt(visible, shape, dtype, keywords.get("device", "cpu"))
