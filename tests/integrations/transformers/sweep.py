@@ -89,7 +89,7 @@ def _errors(ours, eager, inputs):
         except Exception:
             continue
         if expected.isfinite().all():
-            errors[case] = float((_flat(run(ours)) - expected).norm() / expected.norm())
+            errors[case] = float((_flat(run(ours)) - expected).norm() / (expected.norm() + 1e-30))
     return errors
 
 

@@ -23,7 +23,8 @@ SAMPLE = {
     "splinter": ("equal", {}),  # has no mask and no flag
     "clap": ("equal", {}),
     "bert": ("equal", {}),  # gets a causal mask from `generate`, against its flag
-    "paligemma": ("equal", {}),  # likewise, from its own code
+    "doge": ("equal", {}),  # makes a bias of its mask
+    "paligemma": ("equal", {}),  # asks for a causal mask, against its flag
     "gemma4_text": ("equal", {"num_hidden_layers": 12, "num_kv_shared_layers": 2}),  # tests a name
     "deepseek_v32": ("equal", {}),  # chooses its keys by indices
     "whisper": ("equal", {}),
@@ -57,8 +58,9 @@ def test_a_sample_of_the_sweep(device, model_type):
 
 
 def test_the_sweep_sees_a_wrong_convention(monkeypatch):
-    for trait in ("follows_sdpa", "is_always_causal"):
-        monkeypatch.setattr(masks.conventions, trait, lambda config_class: True)
+    monkeypatch.setattr(masks.conventions, "follows_sdpa", lambda config_class: True)
+    transformers.AttentionMaskInterface.register("vortex", transformers.masking_utils.sdpa_mask)
+    monkeypatch.setattr(sweep, "register", lambda: None)
     for model_type in ("pegasus_x", "splinter"):
         assert sweep.compare(model_type).kind == "WRONG"
 
@@ -121,7 +123,7 @@ def test_an_option_that_only_the_models_eager_function_knows():
 
 @pytest.mark.parametrize("how", ["eager", "compiled", "exported"])
 @pytest.mark.parametrize("padded", [False, True])
-@pytest.mark.parametrize("model_type", ["gemma2", "gpt_oss"])
+@pytest.mark.parametrize("model_type", ["llama", "gemma2", "gpt_oss"])
 def test_a_mask_that_is_passed_on_is_never_built(device, monkeypatch, model_type, padded, how):
     ours, eager = tiny_pair(model_type, device)
     inputs = {"input_ids": torch.randint(5, 90, (2, 24), device=device), "use_cache": False}
@@ -132,7 +134,7 @@ def test_a_mask_that_is_passed_on_is_never_built(device, monkeypatch, model_type
     monkeypatch.setattr(masks, "_additive", None)
     if how == "compiled":
         torch.compiler.reset()
-        ours = torch.compile(ours, fullgraph=model_type == "gemma2", backend="aot_eager")
+        ours = torch.compile(ours, fullgraph=model_type != "gpt_oss", backend="aot_eager")
     assert error(ours(**inputs).logits, eager(**inputs).logits.double()) < 1e-4
 
 
@@ -157,15 +159,32 @@ def test_nor_under_checkpointing_and_hooks(device, monkeypatch, reentrant):
     assert error(found, expected.double()) < 1e-3
 
 
-def test_llama_keeps_sdpas_masks():
-    config, embeddings = (
-        transformers.LlamaConfig(attn_implementation="vortex"),
-        torch.zeros(1, 9, 1),
-    )
-    assert transformers.LlamaModel.config_class is type(config)
-    make = transformers.masking_utils.create_causal_mask
-    assert make(config, embeddings, None, None) is None
-    assert make(config, embeddings, torch.arange(9)[None] > 2, None).dtype == torch.bool
+@pytest.mark.filterwarnings("ignore")
+@pytest.mark.parametrize(
+    "how", ["jit.trace", "vmap", "compiled with checkpoints", "compiled layers"]
+)
+def test_such_a_mask_does_not_hinder_torchs_transforms(how):
+    torch.compiler.reset()
+    (ours, eager), tokens = tiny_pair("llama", "cpu"), torch.randint(5, 90, (2, 24))
+
+    def run(tokens):
+        return ours(tokens, use_cache=False).logits
+
+    if how == "jit.trace":
+        ours.requires_grad_(False)
+        found = torch.jit.trace(run, tokens.flip(1), check_trace=False)(tokens)
+    elif how == "vmap":
+        found = torch.vmap(lambda row: ours(row[None]).logits[0])(tokens)
+    elif how == "compiled layers":
+        for layer in ours.model.layers:
+            layer.compile(backend="aot_eager", fullgraph=True)
+        found = run(tokens)
+    else:
+        ours.train().gradient_checkpointing_enable({"use_reentrant": False})
+        with torch.enable_grad():
+            found = torch.compile(run, backend="aot_eager")(tokens)
+            found.sum().backward()
+    assert error(found, eager(tokens).logits.double()) < 1e-4
 
 
 def test_generation_with_a_compiled_step(device, monkeypatch):

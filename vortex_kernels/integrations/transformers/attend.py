@@ -71,7 +71,7 @@ def attend(
     if mask is not None and mask.shape[-1] > keys:
         mask = mask[..., :keys]
 
-    call = Call(query, key, value, mask, dropout, causal, scaling, heads != kv_heads)
+    call = Call(query, key, value, mask, dropout, causal, scaling, bool(heads != kv_heads))
     is_sdpa = softcap is None and sinks is None and window is None
     if observers.under_context_parallel():
         if not is_sdpa or mask is not None:

@@ -6,7 +6,6 @@ decides causality. With eager's, a mask is added to the scores, and no mask hide
 
 from __future__ import annotations
 
-import dis
 import functools
 import gc
 import inspect
@@ -23,12 +22,6 @@ from vortex_kernels.ops import tracing
 def follows_sdpa(config_class: type) -> bool:
     """Whether all its models say that they work with "sdpa", and none tests for that name."""
     return _traits(config_class)["follows_sdpa"]
-
-
-@tracing.constant_when_compiled
-def is_always_causal(config_class: type) -> bool:
-    """Whether no attention layer's flag can contradict a causal mask that was left out."""
-    return _traits(config_class)["is_always_causal"]
 
 
 @tracing.constant_when_compiled
@@ -59,7 +52,6 @@ def _traits(config_class: type) -> dict[str, bool]:
     uses_interface = any(hasattr(module, "ALL_ATTENTION_FUNCTIONS") for module in modules)
     return {
         "follows_sdpa": promised and not any(map(_names_sdpa, codes)),
-        "is_always_causal": not any(map(_may_clear_the_flag, codes)),
         "has_its_own_attention": not uses_interface and any(map(_is_attention_layer, beside)),
     }
 
@@ -127,16 +119,6 @@ def _names_sdpa(code: types.CodeType) -> bool:
         if any(isinstance(word, str) and word == "sdpa" for word in group):
             return True
     return False
-
-
-def _may_clear_the_flag(code: types.CodeType) -> bool:
-    """Whether it sets `is_causal` in any way but `self.is_causal = True`."""
-    steps = list(dis.get_instructions(code)) if "is_causal" in code.co_names else []
-    return any(
-        (step.opname, step.argval) == ("STORE_ATTR", "is_causal")
-        and (steps[at - 2].argval is not True or steps[at - 1].is_jump_target)
-        for at, step in enumerate(steps)
-    )
 
 
 def _is_attention_layer(each: Any) -> bool:

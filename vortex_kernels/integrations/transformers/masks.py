@@ -74,11 +74,9 @@ def make_mask(sdpa_mask: Callable[..., Any], **keywords: Any) -> torch.Tensor | 
     visible = sdpa_mask(**keywords | {"allow_is_causal_skip": may_be_causal})
     if visible is None and not may_be_causal:  # Eager too has no mask where all keys are seen.
         return None
+    # Causality is never left to a layer's flag: in several models that is wrong, or not heeded.
     needs_no_flag = visible is not None or queries == 1
-    if all(
-        conventions.follows_sdpa(part) and (needs_no_flag or conventions.is_always_causal(part))
-        for part in _config_classes(config)
-    ):
+    if needs_no_flag and all(map(conventions.follows_sdpa, _config_classes(config))):
         return visible
     dtype = keywords.get("dtype", torch.float32)
     if visible is not None and tracing.is_exporting():
