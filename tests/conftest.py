@@ -1,3 +1,4 @@
+import contextlib
 import math
 import os
 import zlib
@@ -6,6 +7,8 @@ import pytest
 import torch
 
 from tests.support import DEVICES, Guarded
+from vortex_kernels.jit import target
+from vortex_kernels.jit.binding import launcher
 from vortex_kernels.jit.tuning import records
 
 
@@ -40,9 +43,15 @@ def seed(request):
     torch.manual_seed(zlib.crc32(request.node.nodeid.encode()))
 
 
+@pytest.fixture(scope="session")
+def loaded_launcher(session_cache):
+    launcher.load(target.current_arch())
+
+
 @pytest.fixture
-def cache(tmp_path, monkeypatch):
-    """An empty kernel cache."""
+def cache(tmp_path, monkeypatch, loaded_launcher):
+    """An empty kernel cache. To save time, this process puts no launcher in it."""
+    monkeypatch.setattr(launcher, "built_meanwhile", lambda arch: contextlib.nullcontext())
     monkeypatch.setenv("VORTEX_CACHE_DIR", str(tmp_path / "cache"))
     return tmp_path / "cache"
 

@@ -2,13 +2,14 @@
 
 from vortex_kernels import probes
 from vortex_kernels._version import __version__
-from vortex_kernels.bench.compare import compare
+from vortex_kernels.checking.comparison import compare
 from vortex_kernels.errors import CompileError, UnsupportedInput
 from vortex_kernels.integrations import notebook as _notebook
 from vortex_kernels.integrations.distributed import sequence_parallel_attention
 from vortex_kernels.integrations.model_new import ModelNew
 from vortex_kernels.integrations.sdpa import override_sdpa, sdpa
 from vortex_kernels.jit import Template
+from vortex_kernels.jit.background import wait_for_builds
 from vortex_kernels.jit.tuning import autotune
 from vortex_kernels.ops.attention import (
     attention,
@@ -38,6 +39,7 @@ __all__ = [
     "sdpa",
     "sequence_parallel_attention",
     "tune_attention",
+    "wait_for_builds",
 ]
 
 load_ipython_extension = _notebook.register  # What `%load_ext vortex_kernels` calls.

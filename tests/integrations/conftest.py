@@ -2,12 +2,13 @@ import pytest
 
 from tests.support import DEVICES
 from vortex_kernels.integrations.sdpa import call
-from vortex_kernels.ops.attention import dispatch, versus_torch
+from vortex_kernels.ops.attention import planner
+from vortex_kernels.ops.attention.selection import versus_torch
 
 
 @pytest.fixture(autouse=True)
 def fresh_routes(monkeypatch, tuning_folder):
-    monkeypatch.setattr(dispatch, "_plans", {})
+    monkeypatch.setattr(planner, "memo", {})
 
 
 @pytest.fixture(params=DEVICES)

@@ -6,8 +6,7 @@ import torch.nn.functional as F
 
 import vortex_kernels as vk
 from tests.ops.attention.oracle import assert_matches, random_qkv
-from vortex_kernels.integrations import model_new
-from vortex_kernels.ops.attention import versus_torch
+from vortex_kernels.ops.attention.selection import versus_torch
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -19,15 +18,6 @@ def test_means_what_sdpa_means(device, causal):
     torch.testing.assert_close(out, theirs, atol=1e-2, rtol=1e-2)
 
 
-def test_bakes_in_the_first_four_lengths_only(monkeypatch):
-    static = []
-    monkeypatch.setattr(model_new, "attend", lambda call, precision, bake: static.append(bake))
-    model = vk.ModelNew()
-    for length in (1, 2, 2, 3, 4, 5, 6, 1):
-        model(*random_qkv("cpu", queries=length))
-    assert static == [True] * 5 + [False, False, True]
-
-
 @pytest.mark.gpu
 def test_a_sweep_of_lengths_makes_a_handful_of_compiles(cache, monkeypatch):
     monkeypatch.setattr(versus_torch, "is_timed", lambda device: True)
@@ -36,7 +26,7 @@ def test_a_sweep_of_lengths_makes_a_handful_of_compiles(cache, monkeypatch):
     for length in range(1, 301):
         qkv = [x[:, :, :length] for x in (q, k, v)]
         assert_matches(model(*qkv), None, *qkv, causal="top_left")
-    assert 5 <= len(list(cache.rglob("module.so"))) <= 7
+    assert 1 <= len(list(cache.glob("*/*/attention*/*/module.so"))) <= 3
 
 
 def test_is_an_ordinary_module():

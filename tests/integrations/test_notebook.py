@@ -8,8 +8,7 @@ import threading
 
 import pytest
 
-from tests.jit.support import ECHO
-from tests.jit.test_limits import ENDLESS, compilers, eventually
+from tests.jit.support import ECHO, ENDLESS, compilers, eventually
 from tests.support import ROOT, environment
 
 jupyter_client = pytest.importorskip(

@@ -1,8 +1,12 @@
 """Templates that show which code runs, even on a machine with no GPU."""
 
+import contextlib
+import os
 import re
 import subprocess
 import sys
+import time
+from pathlib import Path
 
 import pytest
 
@@ -40,3 +44,24 @@ def start_build(script=None, **variables):
         text=True,
         start_new_session=True,
     )
+
+
+# The preprocessor doubles this 40 times, in next to no memory.
+ENDLESS = '#if __INCLUDE_LEVEL__ < 40\n#include "endless.h"\n#include "endless.h"\n#endif\n'
+
+
+def compilers(folder):
+    """The names of the processes that work in a build under `folder`."""
+    names = []
+    for process in Path("/proc").glob("[0-9]*"):
+        with contextlib.suppress(OSError):
+            if os.readlink(process / "cwd").startswith(f"{folder}/vortex-build-"):
+                names.append((process / "comm").read_text().strip())
+    return names
+
+
+def eventually(condition):
+    deadline = time.monotonic() + 60
+    while not condition():
+        assert time.monotonic() < deadline
+        time.sleep(0.02)

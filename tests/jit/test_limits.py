@@ -1,21 +1,14 @@
 """Sources that are too large, compiles that take too long, and too many variants."""
 
-import contextlib
-import os
 import signal
-import time
 import warnings
-from pathlib import Path
 
 import pytest
 
 import vortex_kernels as vk
-from tests.jit.support import ECHO, build, build_script, start_build
+from tests.jit.support import ECHO, ENDLESS, build, build_script, compilers, eventually, start_build
 from vortex_kernels.jit import template
 from vortex_kernels.jit.build import source
-
-# The preprocessor doubles this 40 times, in next to no memory.
-ENDLESS = '#if __INCLUDE_LEVEL__ < 40\n#include "endless.h"\n#include "endless.h"\n#endif\n'
 
 
 @pytest.fixture
@@ -26,23 +19,6 @@ def endless(tmp_path, monkeypatch):
     monkeypatch.setenv("TMPDIR", str(tmp_path))
     monkeypatch.setattr("tempfile.tempdir", None)
     return '#include "endless.h"\n' + ECHO
-
-
-def compilers(folder):
-    """The names of the processes that work in a build under `folder`."""
-    names = []
-    for process in Path("/proc").glob("[0-9]*"):
-        with contextlib.suppress(OSError):
-            if os.readlink(process / "cwd").startswith(f"{folder}/vortex-build-"):
-                names.append((process / "comm").read_text().strip())
-    return names
-
-
-def eventually(condition):
-    deadline = time.monotonic() + 60
-    while not condition():
-        assert time.monotonic() < deadline
-        time.sleep(0.02)
 
 
 def test_a_long_compile_is_stopped(endless, cache, tmp_path, monkeypatch):

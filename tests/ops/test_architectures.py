@@ -7,26 +7,26 @@ import pytest
 import torch
 
 import vortex_kernels as vk
-from tests.ops.attention.test_specialisation import (
+from tests.ops.attention.problems import (
     FEATURES,
     SHARED_KIB,
     assert_compiles_cleanly,
+    assert_kernel_compiles_cleanly,
     choose,
     sizes_of,
 )
 from vortex_kernels.bench.shapes import concat_tensors
 from vortex_kernels.jit import KERNELS_DIR
 from vortex_kernels.jit.build import toolchain
-from vortex_kernels.ops.attention.merge import MERGE_SOURCE, merge_constants
-from vortex_kernels.ops.attention.passes import HALVES_SOURCE, MASK_SUMMARY_SOURCE
-from vortex_kernels.ops.attention.tiling import Kernel
+from vortex_kernels.ops.attention.kernels import KERNELS, HopperWide
+from vortex_kernels.ops.attention.steps import fp32_parts, mask_summary, split_keys
 from vortex_kernels.ops.mla.concat import CONCAT_SOURCE, concat_constants
 
 ARCHES = pytest.mark.parametrize("arch", SHARED_KIB)
 PASSES = {
-    HALVES_SOURCE: {"GROUP": 32},
-    MASK_SUMMARY_SOURCE: {"MASK_T": torch.bfloat16},
-    MERGE_SOURCE: merge_constants(torch.bfloat16, torch.float32, True, True),
+    fp32_parts.SOURCE: {"GROUP": 32},
+    mask_summary.SOURCE: {"MASK_T": torch.bfloat16},
+    split_keys.SOURCE: split_keys.merge_constants(torch.bfloat16, torch.float32, True, True),
     CONCAT_SOURCE: concat_constants(*concat_tensors(2, "cpu")),
 }
 PROBLEMS = {
@@ -44,16 +44,18 @@ PROBLEMS = {
 def test_the_portable_kernels_fit_and_do_not_spill(arch, problem):
     name, options = PROBLEMS[problem]
     chosen = choose(sizes_of(name), arch=arch, portable=True, **options)
-    assert chosen.tiling.kernel.is_portable
-    assert chosen.tiling.fp8_values == (problem == "int8" and arch in ("sm_89", "sm_120"))
-    assert_compiles_cleanly(chosen.source, chosen.constants, arch=arch)
+    assert "portable" in chosen.kernel.features
+    assert chosen.configs[0].tiling.fp8_values == (
+        problem == "int8" and arch in ("sm_89", "sm_120")
+    )
+    assert_kernel_compiles_cleanly(chosen, arch=arch)
 
 
 @pytest.mark.parametrize("name", ["4k", "d1024"])
 def test_fp32_on_hopper_does_not_spill(name):
     chosen = choose(sizes_of(name), dtype=torch.float32)
-    assert chosen.tiling.kernel is Kernel.HOPPER_WIDE
-    assert_compiles_cleanly(chosen.source, chosen.constants)
+    assert type(chosen.kernel) is HopperWide
+    assert_kernel_compiles_cleanly(chosen)
 
 
 @ARCHES
@@ -65,13 +67,15 @@ def test_the_other_kernels_do_not_spill(arch, source):
 def test_tiles_past_a_gpus_shared_memory_do_not_compile():
     chosen = choose(sizes_of("d256"), arch="sm_80")
     with pytest.raises(vk.CompileError, match="do not fit in shared memory"):
-        assert_compiles_cleanly(chosen.source, chosen.constants, arch="sm_86")
+        assert_kernel_compiles_cleanly(chosen, arch="sm_86")
 
 
 def test_no_source_is_left_out():
-    shipped = {str(path.relative_to(KERNELS_DIR)) for path in KERNELS_DIR.glob("*/*.cu")}
-    probes = {path for path in shipped if path.startswith("probes/")}  # They have their own tests.
-    assert shipped - probes == {*PASSES, *(kernel.value for kernel in Kernel)}
+    shipped = {str(path.relative_to(KERNELS_DIR)) for path in KERNELS_DIR.rglob("*.cu")}
+    probes = {
+        path for path in shipped if path.startswith(("probes/", "launcher/"))
+    }  # Tested apart.
+    assert shipped - probes == {*PASSES, *(kernel.source for kernel in KERNELS)}
 
 
 @pytest.fixture(params=os.environ.get("VORTEX_TEST_TOOLKITS", "").split(os.pathsep))
@@ -90,7 +94,7 @@ def test_the_attention_kernels_compile_with_cuda_12(other_toolkit, problem, port
     name, options = PROBLEMS[problem]
     arch = "sm_89" if portable else "sm_90a"
     chosen = choose(sizes_of(name), arch=arch, **options)
-    assert_compiles_cleanly(chosen.source, chosen.constants, most_spilled=math.inf, arch=arch)
+    assert_kernel_compiles_cleanly(chosen, most_spilled=math.inf, arch=arch)
 
 
 @pytest.mark.parametrize("source", PASSES)

@@ -7,7 +7,7 @@ import functools
 import torch
 
 from vortex_kernels import timing
-from vortex_kernels.bench import baselines, mla, startup
+from vortex_kernels.bench import baselines, host, mla, models, startup
 from vortex_kernels.bench.results import Ceilings, Result
 from vortex_kernels.bench.rows import Case, check_close, timed, with_bytes, with_flops
 from vortex_kernels.bench.shapes import (
@@ -18,35 +18,29 @@ from vortex_kernels.bench.shapes import (
     AttentionShape,
 )
 from vortex_kernels.ops.attention import attention
+from vortex_kernels.ops.attention.options import KernelName, Precision
 
 
-def _against_sdpa(shape: AttentionShape, precision: str, name: str, ceilings: Ceilings) -> Result:
-    q, k, v = shape.tensors()
-    ours = functools.partial(attention, q, k, v, causal=shape.causal, precision=precision)
-    theirs = functools.partial(baselines.sdpa, q, k, v, shape.causal)
-    check_close(name, ours(), theirs(), precision)
-    result = timed(name, "SDPA", timing.compare(ours, theirs))
+def _against_sdpa(
+    shape: AttentionShape,
+    precision: Precision,
+    name: str,
+    ceilings: Ceilings,
+    dtype: torch.dtype = torch.bfloat16,
+    kernel: KernelName = None,
+) -> Result:
+    """The portable kernel is set against the back end that uses the same instructions."""
+    q, k, v = shape.tensors(dtype=dtype)
+    ours = functools.partial(
+        attention, q, k, v, causal=shape.causal, precision=precision, kernel=kernel
+    )
+    baseline = baselines.flash_attention_2 if kernel else baselines.sdpa
+    theirs = functools.partial(baseline, q, k, v, shape.causal)
+    check_close(name, ours(), theirs(), "fp32" if dtype == torch.float32 else precision)
+    label = "SDPA's FlashAttention 2" if kernel else "SDPA"
+    result = timed(name, label, timing.compare(ours, theirs))
     if name in DECODE:
         return with_bytes(result, k.nbytes + v.nbytes, ceilings.copy_gbps)
-    return with_flops(result, shape.flops, ceilings)
-
-
-def _fp32(shape: AttentionShape, name: str, ceilings: Ceilings) -> Result:
-    q, k, v = shape.tensors(dtype=torch.float32)
-    ours = functools.partial(attention, q, k, v, causal=shape.causal)
-    theirs = functools.partial(baselines.sdpa, q, k, v, shape.causal)
-    check_close(name, ours(), theirs(), "fp32")
-    return with_flops(timed(name, "SDPA", timing.compare(ours, theirs)), shape.flops, ceilings)
-
-
-def _portable(shape: AttentionShape, precision: str, name: str, ceilings: Ceilings) -> Result:
-    q, k, v = shape.tensors()
-    ours = functools.partial(
-        attention, q, k, v, causal=shape.causal, precision=precision, kernel="portable"
-    )
-    theirs = functools.partial(baselines.flash_attention_2, q, k, v, shape.causal)
-    check_close(name, ours(), theirs(), precision)
-    result = timed(name, "SDPA's FlashAttention 2", timing.compare(ours, theirs))
     return with_flops(result, shape.flops, ceilings)
 
 
@@ -87,13 +81,7 @@ def _static(shape: AttentionShape, name: str, ceilings: Ceilings) -> Result:
     return with_flops(result, shape.flops, ceilings)
 
 
-def _host_attention(name: str, ceilings: Ceilings) -> Result:
-    q, k, v = AttentionShape(name, 1, 8, 8, 256, 128).tensors()
-    sdpa = torch.nn.functional.scaled_dot_product_attention
-    times = timing.compare_host(lambda: attention(q, k, v), lambda: sdpa(q, k, v))
-    return timed(name, "SDPA", times)
-
-
+_PRECISIONS: tuple[Precision, ...] = ("exact", "int8")
 _INT8: dict[str, Case] = {
     f"int8-{name}": functools.partial(_against_sdpa, s, "int8") for name, s in ATTENTION.items()
 }
@@ -109,7 +97,7 @@ DEFAULT: dict[str, Case] = {
     "4k-bias": functools.partial(_masked, True),
     "llama-window": _window,
     **{name: mla.CASES[name] for name in ("mla-4k", "concat-8k", "concat-32k")},
-    "host-attention": _host_attention,
+    "host-attention": host.CASES["host-attention"],
     "host-concat": mla.host_concat,
 }
 # These compile a good deal, so they run only when named.
@@ -117,23 +105,29 @@ GROUPS: dict[str, dict[str, Case]] = {
     "int8": _INT8,
     "mla-all": mla.CASES,
     "portable": {
-        f"{prefix}-{name}": functools.partial(_portable, ATTENTION[name], precision)
-        for prefix, precision in (("portable", "exact"), ("portable-int8", "int8"))
+        f"{prefix}-{name}": functools.partial(
+            _against_sdpa, ATTENTION[name], precision, kernel="portable"
+        )
+        for prefix, precision in zip(("portable", "portable-int8"), _PRECISIONS, strict=True)
         for name in ("4k", "llama", "cogvideo")
     },
     "wide": {
         **{name: functools.partial(_against_sdpa, s, "exact") for name, s in WIDE.items()},
         **{
-            f"fp32-{name}": functools.partial(_fp32, (ATTENTION | WIDE)[name])
+            f"fp32-{name}": functools.partial(
+                _against_sdpa, (ATTENTION | WIDE)[name], "exact", dtype=torch.float32
+            )
             for name in ("4k", "gpt2", "d32", *WIDE)
         },
     },
     "lengths": {
         f"{precision}-len-{length}": functools.partial(_against_sdpa, shape, precision)
         for length, shape in LENGTHS.items()
-        for precision in ("exact", "int8")
+        for precision in _PRECISIONS
     },
     "static": {f"static-{name}": functools.partial(_static, s) for name, s in ATTENTION.items()},
+    "host": host.CASES | {"host-concat": mla.host_concat},
+    "models": models.CASES,
     "startup": {
         "cold-concat": startup.cold_concat,
         "warm-concat": functools.partial(startup.warm_load, "concat"),

@@ -10,14 +10,14 @@ from vortex_kernels import timing
 from vortex_kernels.bench import baselines
 from vortex_kernels.bench.results import Ceilings, Result
 from vortex_kernels.bench.rows import Case, check_close, timed, with_bytes, with_flops
-from vortex_kernels.bench.shapes import AttentionShape, concat_tensors
+from vortex_kernels.bench.shapes import AttentionShape, concat_tensors, random_bf16
 from vortex_kernels.errors import WrongResult
 from vortex_kernels.ops.attention import mla_attention
 from vortex_kernels.ops.mla import concat_mla_absorb_q, concat_mla_k
 
 
 def _prefill(tokens: int, precision: str, name: str, ceilings: Ceilings) -> Result:
-    q, kv, k_rope = (_random(tokens, *shape) for shape in ((128, 192), (128, 256), (1, 64)))
+    q, kv, k_rope = (random_bf16(tokens, *shape) for shape in ((128, 192), (128, 256), (1, 64)))
     k, (k_nope, v) = torch.empty_like(q), kv.split(128, -1)
     batched = [x.transpose(0, 1)[None] for x in (q, k, v)]
 
@@ -57,7 +57,7 @@ def _concat_fp8(name: str, ceilings: Ceilings) -> Result:
 
 
 def _absorb(name: str, ceilings: Ceilings) -> Result:
-    parts = _random(8192, 128, 512), _random(8192, 128, 192)[..., 128:]
+    parts = random_bf16(8192, 128, 512), random_bf16(8192, 128, 192)[..., 128:]
     ours = functools.partial(concat_mla_absorb_q, *parts)
     theirs = functools.partial(torch.cat, parts, -1)
     _check_equal(name, ours(), theirs())
@@ -85,10 +85,6 @@ def host_concat(name: str, ceilings: Ceilings) -> Result:
     x = torch.randn(1024, device="cuda")
     times = timing.compare_host(lambda: concat_mla_k(k, k_nope, k_rope), lambda: x.add_(1))
     return timed(name, "x.add_(1)", times)
-
-
-def _random(*shape: int) -> torch.Tensor:
-    return torch.randn(shape, dtype=torch.bfloat16, device="cuda")
 
 
 def _check_equal(name: str, ours: torch.Tensor, theirs: torch.Tensor) -> None:

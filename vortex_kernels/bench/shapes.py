@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+import functools
 from dataclasses import dataclass
 
 import torch
@@ -85,10 +86,12 @@ LENGTHS = {
 }
 
 
+def random_bf16(*shape: int, device: str = "cuda") -> torch.Tensor:
+    return torch.randn(shape, dtype=torch.bfloat16, device=device)
+
+
 def concat_tensors(tokens: int, device: str = "cuda") -> list[torch.Tensor]:
     """k, k_nope and k_rope as DeepSeek-V3 has them: k_nope is half of a 256-wide projection."""
 
-    def random(*shape: int) -> torch.Tensor:
-        return torch.randn(tokens, *shape, dtype=torch.bfloat16, device=device)
-
+    random = functools.partial(random_bf16, tokens, device=device)
     return [random(128, 192), random(128, 256)[..., :128], random(1, 64)]

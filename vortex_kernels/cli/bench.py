@@ -11,12 +11,9 @@ import torch
 
 from vortex_kernels._version import __version__
 from vortex_kernels.bench import baselines, cases, plot, results
-from vortex_kernels.cli import bench_models
 from vortex_kernels.cli.info import driver_version
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.jit import target
-
-_GROUPS = cases.GROUPS | {"models": bench_models.CASES}
 
 
 def add_arguments(parser: argparse.ArgumentParser) -> None:
@@ -25,7 +22,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
         nargs="*",
         metavar="CASE",
         help=f"any of: {', '.join(cases.DEFAULT)} (default: all of those); "
-        f"or a group: {', '.join(_GROUPS)}",
+        f"or a group: {', '.join(cases.GROUPS)}",
     )
     parser.add_argument("--json", action="store_true", help="print JSON, and the table on stderr")
     parser.add_argument(
@@ -73,12 +70,12 @@ def run(options: argparse.Namespace) -> int:
 
 
 def _select(names: list[str]) -> dict[str, cases.Case]:
-    single = cases.DEFAULT | {n: c for group in _GROUPS.values() for n, c in group.items()}
-    known = {name: {name: case} for name, case in single.items()} | _GROUPS
+    single = cases.DEFAULT | {n: c for group in cases.GROUPS.values() for n, c in group.items()}
+    known = {name: {name: case} for name, case in single.items()} | cases.GROUPS
     chosen: dict[str, cases.Case] = {}
     for name in names or cases.DEFAULT:
         if name not in known:
-            accepted = ", ".join([*cases.DEFAULT, *_GROUPS])
+            accepted = ", ".join([*cases.DEFAULT, *cases.GROUPS])
             raise UnsupportedInput(f"no case is named {name!r}; accepted: {accepted}")
         chosen |= known[name]
     return chosen

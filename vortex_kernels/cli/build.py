@@ -11,17 +11,16 @@ import torch
 from vortex_kernels.bench.shapes import AttentionShape, concat_tensors
 from vortex_kernels.cli import shapes
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.jit import Template, target
-from vortex_kernels.jit.build import batch
+from vortex_kernels.jit import Template, batch, target
 from vortex_kernels.jit.constants import Constant, from_text
 from vortex_kernels.jit.tuning import records
-from vortex_kernels.ops.attention import gpus, layout, tuned
-from vortex_kernels.ops.attention.inputs import Inputs, check
-from vortex_kernels.ops.attention.options import Options
-from vortex_kernels.ops.attention.plan import check_supported
-from vortex_kernels.ops.attention.specialisation import builds, plan_launches
+from vortex_kernels.ops import shipped
+from vortex_kernels.ops.attention import gpus, layout, limits
+from vortex_kernels.ops.attention.options import parse
+from vortex_kernels.ops.attention.problem import describe
+from vortex_kernels.ops.attention.selection.choice import choose
+from vortex_kernels.ops.attention.tensors import Tensors, check
 from vortex_kernels.ops.mla.concat import CONCAT_SOURCE, concat_constants
-from vortex_kernels.ops.plans import shipped_template
 
 _ACCEPTED = f"a .cu file, concat, {shapes.ACCEPTED}"
 
@@ -42,7 +41,7 @@ def add_arguments(parser: argparse.ArgumentParser) -> None:
     group = parser.add_argument_group("for attention shapes")
     shapes.add_arguments(group)
     add = group.add_argument
-    add("--static", action="store_true", help="bake the lengths in, as ModelNew does")
+    add("--static", action="store_true", help="also build for static=True")
     add(
         "--sms",
         type=int,
@@ -78,7 +77,7 @@ def _requests(name: str, arch: str, options: argparse.Namespace) -> Iterator[bat
             yield batch.Request(template, arch, dict(zip(space, values, strict=True)))
     elif name == "concat":
         constants = concat_constants(*concat_tensors(2, "cpu"))
-        yield batch.Request(shipped_template(CONCAT_SOURCE), arch, constants)
+        yield batch.Request(shipped.shipped_template(CONCAT_SOURCE), arch, constants)
     elif (shape := shapes.parse(name, options)) is None:
         raise UnsupportedInput(f"no target is named {name!r}; accepted: {_ACCEPTED}")
     else:
@@ -90,15 +89,18 @@ def _attention(
 ) -> Iterator[batch.Request]:
     """With the table's tiles, and with those that the cache holds as tuned for any GPU."""
     element = torch.empty((), dtype=getattr(torch, options.dtype))
-    inputs = Inputs(*(element.expand(size) for size in shape.sizes))
-    sizes = check(inputs, None)
-    check_supported(inputs, sizes, options.precision, gpu)
-    right = 0 if shape.causal else None
-    chosen = Options(1.0, right=right, static=options.static, precision=options.precision)
-    copies = layout.readable(inputs, options.precision)
-    problem = copies, layout.widened(sizes, copies), chosen, gpu
-    for choice in {None, *(tuned.recall(model, *problem) for model in records.known_gpus())}:
-        yield from builds(plan_launches(*problem, choice), gpu.arch)
+    tensors = Tensors(*(element.expand(size) for size in shape.sizes))
+    sizes = check(tensors, None)
+    limits.check_supported(tensors, sizes, options.precision, gpu)
+    copies = layout.readable(tensors, options.precision)
+    for static in {False, options.static}:
+        given = parse(
+            sizes.head_dim, causal=shape.causal, precision=options.precision, static=static
+        )
+        for model in None, *records.known_gpus():
+            exact = static or model is not None
+            problem = describe(copies, layout.widened(sizes, copies), given, gpu, exact)
+            yield from shipped.requests(choose(problem, model).steps(), gpu.arch)
 
 
 def _parse_constants(definitions: list[str]) -> dict[str, list[Constant]]:

@@ -17,11 +17,13 @@ from vortex_kernels.jit import report, target
 from vortex_kernels.jit.cache import entries, lookup
 from vortex_kernels.jit.constants import Constant
 from vortex_kernels.ops.attention import attention, gpus
-from vortex_kernels.ops.attention.inputs import Inputs, check
-from vortex_kernels.ops.attention.options import Options
-from vortex_kernels.ops.attention.specialisation import specialise
+from vortex_kernels.ops.attention.options import parse
+from vortex_kernels.ops.attention.problem import Problem
+from vortex_kernels.ops.attention.selection import cost_model
+from vortex_kernels.ops.attention.selection.choice import choose
+from vortex_kernels.ops.attention.tensors import Sizes
 from vortex_kernels.ops.mla.concat import CONCAT_SOURCE, concat_constants, concat_mla_k
-from vortex_kernels.ops.plans import shipped_template
+from vortex_kernels.ops.shipped import shipped_template
 
 _SHAPE = ATTENTION["4k"]
 _TOKENS = 8192
@@ -79,12 +81,11 @@ def _concat_without_gpu() -> None:
 
 def _attention_without_gpu() -> None:
     print(f"\n{_ATTENTION_TITLE}")
-    shape = _SHAPE.batch, _SHAPE.heads, _SHAPE.length, _SHAPE.head_dim
-    inputs = Inputs(*[torch.empty(1, dtype=torch.bfloat16).expand(shape)] * 3)
-    options = Options(scale=_SHAPE.head_dim**-0.5, static=True)
-    chosen = specialise(inputs, check(inputs, None), options, gpus.H100)
-    shared_bytes = chosen.tiling.shared_bytes(_SHAPE.head_dim, _SHAPE.head_dim)
-    _show_build(chosen.source, chosen.constants, "hopper_attention", shared_bytes)
+    sizes = Sizes(_SHAPE.batch, *[_SHAPE.heads] * 2, *[_SHAPE.length] * 2, *[_SHAPE.head_dim] * 2)
+    choice = choose(Problem(gpus.H100, torch.bfloat16, sizes, parse(sizes.head_dim, static=True)))
+    (step,), needs = choice.steps(), cost_model.needs_of(choice.problem)
+    shared_bytes = choice.kernel.shared_bytes(choice.configs[0].tiling, needs)
+    _show_build(step.source, step.constants, "hopper_attention", shared_bytes)
     q, k, v = AttentionShape("small", 1, 2, 2, 256, _SHAPE.head_dim).tensors("cpu")
     _check_attention("CPU reference, 256 tokens", attention(q, k, v), q, k, v)
 
@@ -94,7 +95,7 @@ def _show_build(
 ) -> None:
     build = functools.partial(shipped_template(source).build, "sm_90a", **constants)
     _show_first_and_second("build", build)
-    used = next(each for each in report.resources(build()) if kernel in each.symbol)
+    used = next(each for each in report.resources(build()) if kernel in each.name)
     shared = (used.static_shared_bytes + dynamic_shared_bytes) / 1024
     _show(
         "resources",

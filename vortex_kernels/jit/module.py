@@ -8,10 +8,11 @@ import functools
 from collections.abc import Mapping
 from pathlib import Path
 from types import MappingProxyType
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 from vortex_kernels.errors import CompileError
 from vortex_kernels.jit import listing, report
+from vortex_kernels.jit.binding import launcher
 from vortex_kernels.jit.binding.function import Function
 from vortex_kernels.jit.build.bindings import Exports
 from vortex_kernels.jit.build.job import Job
@@ -19,15 +20,12 @@ from vortex_kernels.jit.cache import entries, lookup
 from vortex_kernels.jit.constants import Constant, label
 from vortex_kernels.tables import Displayed, Table
 
-if TYPE_CHECKING:
-    from vortex_kernels.jit.template import Template
-
 
 @dataclasses.dataclass(frozen=True)
 class Origin:
     """What a module was made from, and for which GPU (None where there is none)."""
 
-    template: Template
+    template: Any  # a Template, whose file imports this one
     job: Job
     device: int | None
 
@@ -40,6 +38,7 @@ class Module(Displayed):
 
     def __init__(self, path: Path, origin: Origin) -> None:
         try:
+            launcher.load(origin.job.arch)
             library = ctypes.CDLL(str(path))
             ptxas = report.read_report(path)  # Now, because a prune may remove it.
             exports: Exports = entries.read_manifest(path)
@@ -60,7 +59,7 @@ class Module(Displayed):
         self._resources = tuple(report.parse(ptxas))
 
     @functools.cached_property
-    def template(self) -> Template:
+    def template(self) -> Any:
         return self._origin.template
 
     @functools.cached_property
@@ -77,13 +76,12 @@ class Module(Displayed):
         job = self._origin.job
         virtual = job.arch.replace("sm", "compute")
         flags = (*job.user_flags, f"-gencode=arch={virtual},code={virtual}")
-        library = lookup.library_for(
-            dataclasses.replace(job, user_flags=flags), f"the PTX of {self._title()}"
-        )
+        title = f"the PTX of {job.name}({label(job.constants)})"
+        library = lookup.library_for(dataclasses.replace(job, user_flags=flags, title=title))
         return listing.dump(library, "--dump-ptx")
 
     def sass(self) -> listing.Listing:
-        return listing.dump(lookup.library_for(self._origin.job, self._title()), "--dump-sass")
+        return listing.dump(lookup.library_for(self._origin.job), "--dump-sass")
 
     def __getattr__(self, name: str) -> Function:
         names = ", ".join(vars(self).get("_functions", ())) or "none"
@@ -99,8 +97,7 @@ class Module(Displayed):
         return self
 
     def _title(self) -> str:
-        job = self._origin.job
-        return f"{job.name}({label(job.constants)}) for {job.arch}"
+        return str(self._origin.job)
 
     def _parts(self) -> list[str | Table]:
         rows = [

@@ -31,6 +31,19 @@ def multiprocessors(index: int) -> int:
     return torch.cuda.get_device_properties(index).multi_processor_count
 
 
+def raw_stream(device: int) -> int:
+    """The current stream's handle. `torch.cuda.current_stream` costs as much as a launch."""
+    return torch._C._cuda_getCurrentRawStream(device)
+
+
+def is_capturing(device: torch.device) -> bool:
+    """Whether a CUDA graph is being captured on the device's current stream."""
+    if torch._C._cuda_getDevice() == device.index:  # Switching takes microseconds.
+        return torch.cuda.is_current_stream_capturing()
+    with torch.cuda.device(device.index):
+        return torch.cuda.is_current_stream_capturing()
+
+
 @functools.cache
 def has_gpu() -> bool:
     return torch.cuda.is_available()

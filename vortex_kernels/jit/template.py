@@ -14,6 +14,7 @@ import torch
 
 from vortex_kernels.errors import CompileError, UnsupportedInput
 from vortex_kernels.jit import target
+from vortex_kernels.jit.binding import launcher
 from vortex_kernels.jit.build import toolchain
 from vortex_kernels.jit.build.job import Job
 from vortex_kernels.jit.build.source import Snapshot, check_size, clean_text
@@ -110,9 +111,7 @@ class Template:
         `arch` defaults to the current GPU's; with no GPU, to VORTEX_ARCH or else sm_90a.
         """
         arch = target.current_arch() if arch is None else target.checked_arch(arch)
-        return lookup.library_for(
-            Job(self.name, self._current_snapshot(), constants, arch, self._flags)
-        )
+        return library_for(self._job(arch, constants))
 
     def __repr__(self) -> str:
         return f"<vortex_kernels.Template {self.name}>"
@@ -142,6 +141,9 @@ class Template:
             self._snapshot = Snapshot(self._origin, self.name, self._folder, self._include_dirs)
         return self._snapshot
 
+    def _job(self, arch: str, constants: Mapping[str, Constant], title: str | None = None) -> Job:
+        return Job(self.name, self._current_snapshot(), dict(constants), arch, self._flags, title)
+
     def _fingerprint(self) -> list[object]:
         """What decides the code, apart from the constants and the target."""
         return [self._current_snapshot().digest, self._flags]
@@ -156,14 +158,14 @@ class Template:
             return module
         if toolchain.torch_cuda_major() is None:
             raise CompileError(toolchain.CPU_ONLY_TORCH)
-        job = Job(self.name, snapshot, dict(constants), arch, self._flags)
+        job = self._job(arch, constants)
         index = target.device_index(device) if target.has_gpu() else None
         origin = Origin(self, job, index)
-        library = lookup.library_for(job)
+        library = library_for(job)
         try:
             module = Module(library, origin)
         except CompileError:  # A prune may have come between finding it and loading it.
-            module = Module(lookup.library_for(job), origin)
+            module = Module(library_for(job), origin)
         if warn and library in lookup.built:
             self._warn_of_many_values(constants)
         if warn and not self._allow_spills:
@@ -184,6 +186,13 @@ class Template:
                     stacklevel=4,
                 )
                 return
+
+
+def library_for(job: Job) -> Path:
+    """A cache that is shipped must hold the launcher too."""
+    job.unit()  # Whatever is wrong with the constants is refused before anything is built.
+    with launcher.built_meanwhile(job.arch):
+        return lookup.library_for(job)
 
 
 def _warn_of_spills(module: Module) -> None:

@@ -7,8 +7,8 @@ from collections.abc import Mapping
 import torch
 from torch.autograd import forward_ad
 
+from vortex_kernels import tracing
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.ops import tracing
 
 
 def is_plain(value: object) -> bool:
@@ -33,6 +33,10 @@ def check_tensors(tensors: Mapping[str, object]) -> None:
             )
         if tensor.device.type not in ("cpu", "cuda"):
             raise UnsupportedInput(f"{name} is on {tensor.device}; accepted: CUDA or the CPU")
+        if tensor.is_cuda and (tensor.is_neg() or tensor.is_conj()):
+            raise UnsupportedInput(
+                f"{name} is a lazily negated or conjugated view; accepted: a plain strided tensor"
+            )
         first = first or (name, tensor.device)
         if tensor.device != first[1]:
             raise UnsupportedInput(f"{name} is on {tensor.device}, but {first[0]} is on {first[1]}")

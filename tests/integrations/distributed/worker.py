@@ -14,9 +14,10 @@ from torch.nn.attention import SDPBackend, sdpa_kernel
 
 import vortex_kernels as vk
 from tests.ops.attention.oracle import error, exact, random_qkv
+from vortex_kernels.integrations.sdpa.scopes import Settings
 from vortex_kernels.integrations.transformers.attend import attend
 
-DEVICE = sys.argv[1]
+DEVICE, EXACT = sys.argv[1], Settings("exact", wait=True)
 
 
 def lengths(ranks):
@@ -97,7 +98,7 @@ def check_context_parallel(ranks):
         return F.scaled_dot_product_attention(*qkv)
 
     def through_transformers(*qkv):
-        return attend("exact", None, *qkv, None, is_causal=False)[0].transpose(1, 2)
+        return attend(EXACT, None, *qkv, None, is_causal=False)[0].transpose(1, 2)
 
     expected, alone = attempt(through_torch, "torch")
     assert error(alone, expected.double()) > 0.1
@@ -105,7 +106,7 @@ def check_context_parallel(ranks):
         for order in (["torch"], ["torch", "ours"], ["ours", "torch"]):
             assert torch.equal(attempt(function, *order)[0], expected)
     with pytest.raises(vk.UnsupportedInput, match="context_parallel is on"):
-        attempt(lambda *qkv: attend("exact", None, *qkv, None, softcap=5.0), "torch")
+        attempt(lambda *qkv: attend(EXACT, None, *qkv, None, softcap=5.0), "torch")
 
 
 def main():

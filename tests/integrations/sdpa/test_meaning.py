@@ -10,21 +10,8 @@ import torch.nn.functional as F
 from torch.nn.attention.bias import causal_lower_right, causal_upper_left
 
 import vortex_kernels as vk
+from tests.integrations.sdpa.support import in_float64, routed
 from tests.ops.attention.oracle import error, random_qkv
-
-
-def routed(*arguments, precision="exact", **keywords):
-    """The result, and the one `(kernel, reason)` that it took."""
-    with vk.override_sdpa(precision) as report:
-        out = F.scaled_dot_product_attention(*arguments, **keywords)
-    (route,) = report.calls
-    return out, route
-
-
-def in_float64(q, k, v, mask=None, **keywords):
-    mask = mask if mask is None or mask.dtype == torch.bool else mask.double()
-    with torch.nn.attention.sdpa_kernel(torch.nn.attention.SDPBackend.MATH):
-        return F.scaled_dot_product_attention(q.double(), k.double(), v.double(), mask, **keywords)
 
 
 def assert_means_the_same(ours, q, k, v, mask=None, **keywords):

@@ -127,3 +127,64 @@ with torch.no_grad():
     torch.testing.assert_close(run(x), module(x, x, x)[0])
 """
     run_python("-c", script)
+
+
+def test_all_threads(device, ours):
+    qkv = random_qkv(device)
+
+    def in_a_block_of_its_own():
+        with vk.override_sdpa() as own:
+            return through_torch(*qkv), own.kernels
+
+    with concurrent.futures.ThreadPoolExecutor(4) as pool:
+        with vk.override_sdpa("int8", all_threads=True) as report:
+            outs = list(pool.map(lambda _: through_torch(*qkv), range(20)))
+            exact, counted = pool.submit(in_a_block_of_its_own).result()
+        after = pool.submit(through_torch, *qkv).result()
+    assert all(same_bits(out, vk.attention(*qkv, precision="int8")) for out in outs)
+    assert same_bits(exact, vk.attention(*qkv)) and counted == {ours: 1}
+    assert same_bits(after, through_torch(*qkv))
+    assert report.calls.total() == 21
+
+
+@pytest.mark.parametrize("switch", ["wait", "all_threads"])
+def test_a_bad_switch(switch):
+    with (
+        pytest.raises(vk.UnsupportedInput, match=f"{switch} is 0"),
+        vk.override_sdpa(**{switch: 0}),
+    ):
+        pass
+
+
+@pytest.mark.gpu
+def test_torch_serves_until_the_kernels_are_built(cache):
+    script = """
+import torch, transformers, vortex_kernels as vk
+import torch.nn.functional as F
+from tests.ops.attention.oracle import error, exact, random_qkv
+from vortex_kernels.integrations.transformers import register
+from vortex_kernels.jit.cache import lookup
+from vortex_kernels.ops.attention.selection import versus_torch
+versus_torch.recall = lambda *problem: False
+register(wait=False)
+attend, qkv = transformers.AttentionInterface()["vortex"], random_qkv("cuda")
+compiled = torch.compile(lambda *x: F.scaled_dot_product_attention(*x), backend="aot_eager")
+
+def run():
+    with vk.override_sdpa(wait=False) as report:
+        q = qkv[0].clone().requires_grad_()
+        out = F.scaled_dot_product_attention(q, *qkv[1:], is_causal=True)
+        out.sum().backward()
+        assert error(out, exact(*qkv, causal=True)[0]) < 0.005 and q.grad.any()
+        assert error(compiled(*qkv), exact(*qkv)[0]) < 0.005
+        out = attend(None, *qkv, None, softcap=2.0)[0].transpose(1, 2)
+        assert error(out, exact(*qkv, causal=True, softcap=2.0)[0]) < 0.005
+    return report
+
+assert run().calls == {("torch", "its kernel is being built"): 3}
+vk.wait_for_builds()
+assert run().kernels == {"exact": 3}
+assert not lookup.built
+"""
+    pytest.importorskip("transformers")
+    assert run_python("-c", script).stderr.count("in the background") == 3

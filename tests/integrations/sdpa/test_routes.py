@@ -4,13 +4,14 @@ import pytest
 import torch
 
 import vortex_kernels as vk
-from tests.integrations.sdpa.test_meaning import in_float64, routed
+from tests.integrations.sdpa.support import in_float64, routed
 from tests.ops.attention.oracle import error, random_qkv
+from tests.ops.attention.problems import problem_of
 from vortex_kernels import timing
 from vortex_kernels.jit.tuning import records
-from vortex_kernels.ops.attention import dispatch, gpus, plan, versus_torch
-from vortex_kernels.ops.attention.inputs import Inputs, check
-from vortex_kernels.ops.attention.options import Options
+from vortex_kernels.ops import shipped
+from vortex_kernels.ops.attention import gpus, planner
+from vortex_kernels.ops.attention.selection import versus_torch
 
 KEY = "sdpa exact bfloat16 rows<=8 queries<=256 keys<=256 group=1 dims=64,64"
 
@@ -21,8 +22,7 @@ def untimed(monkeypatch):
 
 
 def test_the_stored_key():
-    inputs = Inputs(*random_qkv("cpu"))
-    assert versus_torch._key(inputs, check(inputs, None), Options(1)) == KEY
+    assert versus_torch._key(problem_of(*random_qkv("cpu"), gpu=gpus.H100, exact=False)) == KEY
 
 
 @pytest.mark.parametrize(
@@ -68,7 +68,7 @@ def test_an_untimed_gpu_measures_once_for_similar_sizes(untimed, monkeypatch, ti
         out, route = routed(*qkv)
         assert route == (kernel, "measured as faster")
         assert error(out, in_float64(*qkv)) < 0.005
-        dispatch.forget_plans()
+        planner.forget_plans()
     assert len(races) == 1
     routed(*random_qkv("cuda", queries=257))
     assert len(races) == 2
@@ -106,7 +106,7 @@ def test_a_compile_error_is_not_swallowed(monkeypatch, timed):
         raise vk.CompileError("no compiler")
 
     monkeypatch.setattr(versus_torch, "is_timed", lambda device: timed)
-    monkeypatch.setattr(plan, "shipped_module", fail)
+    monkeypatch.setattr(shipped, "bind", fail)
     for attend in (vk.sdpa, vk.ModelNew()):
         with pytest.raises(vk.CompileError, match="no compiler"):
             attend(*random_qkv("cuda"))

@@ -6,7 +6,7 @@ import torch
 import vortex_kernels as vk
 from tests.ops.attention.oracle import error
 from vortex_kernels.integrations.transformers import register
-from vortex_kernels.ops.attention import plan
+from vortex_kernels.ops import shipped
 
 transformers = pytest.importorskip("transformers")
 
@@ -173,16 +173,16 @@ def test_a_compiled_model_is_one_graph(device):
 def test_200_padded_tokens_stay_on_a_handful_of_our_kernels(monkeypatch):
     if not torch.cuda.get_device_name().count("H100"):
         pytest.skip("other GPUs are measured first, and may prefer torch")
-    kernels, real = set(), plan.shipped_module
+    kernels, real = set(), shipped.shipped_module
     monkeypatch.setattr(
-        plan, "shipped_module", lambda *a, **c: (kernels.add(str(c)), real(*a, **c))[1]
+        shipped, "shipped_module", lambda *a, **c: (kernels.add(str(c)), real(*a, **c))[1]
     )
     model = decoder("llama", "cuda", torch.bfloat16)
     inputs = {name: x.repeat(1, 6) for name, x in prompts("cuda", True).items()}
     with vk.override_sdpa() as report:
         model.generate(**inputs, max_new_tokens=200, do_sample=False)
     assert report.kernels == {"exact": 2 * 200}
-    assert len(kernels) <= 4
+    assert len(kernels) == 3  # For the prompt, for decoding, and the summary of a mask.
 
 
 @pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])

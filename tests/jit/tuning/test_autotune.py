@@ -10,7 +10,7 @@ import vortex_kernels as vk
 from tests.jit.support import echoed
 from tests.support import run_python
 from vortex_kernels import timing
-from vortex_kernels.jit.build import batch
+from vortex_kernels.jit import batch
 
 pytestmark = pytest.mark.usefixtures("tuning_folder")
 

@@ -2,9 +2,11 @@ import pytest
 import torch
 
 from tests.support import DEVICES
-from vortex_kernels.ops.attention import dispatch, gpus, plan, tile_tables
+from vortex_kernels.ops import shipped
+from vortex_kernels.ops.attention import gpus, planner
+from vortex_kernels.ops.attention.selection import cost_model
 
-TABLE, DESCRIBE = tile_tables.table, gpus.describe
+TILINGS, DESCRIBE = cost_model.tilings, gpus.describe
 
 
 def on_gpu(*names):
@@ -26,7 +28,7 @@ def pretend(monkeypatch):
                 pytest.skip(f"this GPU cannot run the kernels of {other.arch}")
         changes.update(fields)
         monkeypatch.setattr(gpus, "describe", lambda device: DESCRIBE(device)._replace(**changes))
-        monkeypatch.setattr(dispatch, "_plans", {})
+        monkeypatch.setattr(planner, "memo", {})
 
     return change
 
@@ -37,7 +39,9 @@ def force_tiles(monkeypatch, pretend):
     and so few SMs that each works through many tiles."""
 
     def force(height, multiprocessors):
-        monkeypatch.setattr(tile_tables, "table", lambda needs: TABLE(needs)[: height + 1][-1:])
+        monkeypatch.setattr(
+            cost_model, "tilings", lambda *given: TILINGS(*given)[: height + 1][-1:]
+        )
         pretend(multiprocessors=multiprocessors)
 
     return force
@@ -76,12 +80,12 @@ def every_path(request, take_path):
 @pytest.fixture
 def launched(monkeypatch):
     """The source and the constants of each attention kernel that a new plan has taken."""
-    taken, real = [], plan.shipped_module
+    taken, real = [], shipped.bind
 
-    def record(path, device, **constants):
-        taken.append((path, constants))
-        return real(path, device, **constants)
+    def record(steps, *rest):
+        taken.extend((s.source, s.constants) for s in steps if s.entry_point == "attend")
+        return real(steps, *rest)
 
-    monkeypatch.setattr(plan, "shipped_module", record)
-    monkeypatch.setattr(dispatch, "_plans", {})
+    monkeypatch.setattr(shipped, "bind", record)
+    monkeypatch.setattr(planner, "memo", {})
     return taken

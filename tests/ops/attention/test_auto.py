@@ -6,24 +6,24 @@ import torch
 
 import vortex_kernels as vk
 from tests.ops.attention.oracle import random_qkv
-from tests.ops.attention.test_specialisation import choose, meta
+from tests.ops.attention.problems import BIAS, PADDING, choose
 from tests.support import same_bits
-from vortex_kernels.ops.attention.inputs import Sizes
+from vortex_kernels.ops.attention.tensors import Sizes
 
 # The exact kernel's time over the 8-bit kernel's, as measured on an H100.
 MEASURED = Path(__file__).with_name("int8_speedups.csv")
 OPTIONS = {
     "": {},
-    "pad": {"tensors": {"mask": meta(4, 1, 1, 4096, dtype=torch.bool)}},
-    "bool": {"tensors": {"mask": meta(4096, 4096, dtype=torch.bool)}},
-    "bias": {"tensors": {"mask": meta(4096, 4096)}},
+    "pad": {"mask": PADDING},
+    "bool": {"mask": BIAS._replace(dtype=torch.bool)},
+    "bias": {"mask": BIAS},
     "softcap": {"softcap": 30.0},
     **{f"w{keys}": {"left": keys - 1} for keys in (1024, 2048, 4096)},
 }
 
 
 def takes_int8(sizes, **options):
-    return choose(sizes, precision="auto", **options).tiling.kernel.is_int8
+    return choose(sizes, precision="auto", **options).problem.options.precision == "int8"
 
 
 def test_it_takes_int8_only_where_that_measured_faster():
@@ -38,11 +38,8 @@ def test_it_takes_int8_only_where_that_measured_faster():
 
 @pytest.mark.parametrize(("sequences", "expected"), [(2, True), (200, False)])
 def test_packed_sequences_count_by_their_mean_length(sequences, expected):
-    starts, q = meta(sequences + 1, dtype=torch.int32), meta(32_768)
-    tensors = {"q": q, "query_starts": starts, "key_starts": starts}
-    assert (
-        takes_int8(Sizes(sequences, 16, 16, 32_768, 32_768, 128, 128), tensors=tensors) == expected
-    )
+    sizes = Sizes(sequences, 16, 16, 32_768, 32_768, 128, 128)
+    assert takes_int8(sizes, packed_tokens=32_768) == expected
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(0, 5), (5, 0)])

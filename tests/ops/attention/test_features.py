@@ -189,9 +189,9 @@ def test_all_options_together(device, queries, keys, dim):
 @pytest.mark.parametrize(
     ("dim", "dtype", "precision", "source"),
     [
-        (64, torch.bfloat16, "exact", "portable.cu"),
-        (64, torch.bfloat16, "int8", "portable_int8.cu"),
-        (64, torch.float32, "exact", "portable_wide.cu"),
+        (64, torch.bfloat16, "exact", "portable/exact.cu"),
+        (64, torch.bfloat16, "int8", "int8/portable.cu"),
+        (64, torch.float32, "exact", "wide/portable.cu"),
     ],
 )
 def test_the_portable_kernel_can_be_asked_for(launched, dim, dtype, precision, source):

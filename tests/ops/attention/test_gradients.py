@@ -8,14 +8,16 @@ import torch.nn.functional as F
 from torch.autograd import forward_ad
 
 import vortex_kernels as vk
-from tests.ops.attention import test_layouts, test_mla, test_varlen
+from tests.ops.attention import layouts, packing, two_part_keys
 from tests.ops.attention.oracle import error, exact, offsets, random_qkv
 from tests.support import DEVICES
-from vortex_kernels.ops.attention import backward, dispatch, fused_backward, operators
-from vortex_kernels.ops.attention.inputs import Inputs
+from vortex_kernels.ops.attention import operators
+from vortex_kernels.ops.attention.gradients import backward, fused
 from vortex_kernels.ops.attention.options import Options
+from vortex_kernels.ops.attention.reference import backward as by_formula
+from vortex_kernels.ops.attention.tensors import Tensors
 
-GIVEN = False, None, None, None, "exact", False, False, None
+GIVEN = {"causal": False, "precision": "exact"}
 BOUNDS = {torch.bfloat16: 0.008, torch.float16: 0.001, torch.float32: 3e-6}
 
 
@@ -110,16 +112,16 @@ def test_widths_with_sinks(device, dim, value_dim):
     )
 
 
-@pytest.mark.parametrize("layout", test_layouts.LAYOUTS)
+@pytest.mark.parametrize("layout", layouts.LAYOUTS)
 def test_any_layout(device, layout):
     if layout == "expanded tokens":  # With equal keys, dq is zero.
         check(*(x.transpose(1, 2).contiguous().transpose(1, 2) for x in random_qkv(device)))
     else:
-        check(*test_layouts.LAYOUTS[layout](*random_qkv(device)), causal=True)
+        check(*layouts.LAYOUTS[layout](*random_qkv(device)), causal=True)
 
 
 def test_a_mask_sinks_and_the_lse_have_gradients(device, monkeypatch):
-    monkeypatch.setattr(backward, "_SCORES_AT_ONCE", 2**16)
+    monkeypatch.setattr(by_formula, "_SCORES_AT_ONCE", 2**16)
     tensors = random_qkv(device, kv_heads=2, dtype=torch.float32)
     tensors += [torch.randn(4, 1, 200, device=device), 4 + torch.randn(4, device=device)]
     seeds = [seed_for(tensors[0], tensors[2]), torch.randn(2, 4, 200, device=device)]
@@ -135,27 +137,30 @@ def test_a_mask_sinks_and_the_lse_have_gradients(device, monkeypatch):
 
 def test_packed_sequences(device):
     queries, keys = [5, 200, 0, 130, 40], [900, 3, 77, 0, 256]
-    qkv = test_varlen.packed_qkv(device, sum(queries) + 3, sum(keys) + 9)
-    packing = offsets(queries, device), offsets(keys, device), 1, 1
+    qkv = packing.packed_qkv(device, sum(queries) + 3, sum(keys) + 9)
+    sequences = offsets(queries, device), offsets(keys, device), 1, 1
     seeds = [seed_for(*qkv[::2])]
 
     def truth(q, k, v):
         parts = zip(q.split([*queries, 3]), k.split([*keys, 9]), v.split([*keys, 9]), strict=True)
         outs = [
-            exact(*test_mla.batched(*part), causal=True)[0][0].transpose(0, 1) for part in parts
+            exact(*two_part_keys.batched(*part), causal=True)[0][0].transpose(0, 1)
+            for part in parts
         ]
         return torch.cat([*outs[:-1], 0 * outs[-1]])
 
-    found = gradients(lambda *x: vk.attention_varlen(*x, *packing, causal=True), qkv, seeds)
+    found = gradients(lambda *x: vk.attention_varlen(*x, *sequences, causal=True), qkv, seeds)
     assert_close(found, in_float64(truth, qkv, seeds), qkv)
 
 
 def test_keys_in_two_parts(device):
-    tensors = test_mla.deepseek(device)
+    tensors = two_part_keys.deepseek(device)
     seeds = [seed_for(tensors[0], tensors[3])]
 
     def truth(*x):
-        return exact(*test_mla.batched(*test_mla.whole(*x)), causal=True)[0][0].transpose(0, 1)
+        return exact(*two_part_keys.batched(*two_part_keys.whole(*x)), causal=True)[0][0].transpose(
+            0, 1
+        )
 
     expected = in_float64(truth, tensors, seeds)
     assert_close(gradients(vk.mla_attention, tensors, seeds), expected, tensors)
@@ -167,9 +172,9 @@ def test_keys_in_two_parts(device):
     [({}, "_cudnn"), ({"window": (9, 0)}, "_flash"), ({"mask": torch.ones(200) > 0}, "_efficient")],
 )
 def test_each_fused_kernel_is_reached(monkeypatch, options, kernel):
-    dispatch.forget_plans()
-    calls, real = [], getattr(fused_backward, kernel)
-    monkeypatch.setattr(fused_backward, kernel, lambda *x: (calls.append(1), real(*x))[1])
+    backward.memo.clear()
+    calls, real = [], getattr(fused, kernel)
+    monkeypatch.setattr(fused, kernel, lambda *x: (calls.append(1), real(*x))[1])
     check(*random_qkv("cuda"), **{n: x.cuda() if n == "mask" else x for n, x in options.items()})
     assert calls
 
@@ -181,7 +186,7 @@ def test_the_calls_fit_this_versions_operators(kernel):
     """On meta tensors, so that it holds for a torch that has met no GPU."""
     q, k, v = random_qkv("meta", kv_heads=2)
     lse, mask = q[..., 0].float(), torch.ones(200, dtype=torch.bool, device="meta")
-    found = getattr(fused_backward, kernel)([q, q, k, v, q], lse, mask, Options(0.1, right=0))
+    found = getattr(fused, kernel)([q, q, k, v, q], lse, mask, Options(0.1, right=0))
     assert [x.shape for x in found] == [q.shape, k.shape, v.shape]
 
 
@@ -200,7 +205,7 @@ def test_other_gradients_are_never_silently_zero(device):
     with forward_ad.dual_level(), pytest.raises(vk.UnsupportedInput, match="v has a tangent"):
         vk.attention(q, k, forward_ad.make_dual(v, k))
     q.requires_grad_()
-    for attend in (vk.attention, lambda *x: operators.attend(Inputs(*x), GIVEN, None)[0]):
+    for attend in (vk.attention, lambda *x: operators.attend(Tensors(*x), None, GIVEN)[0]):
         (first,) = torch.autograd.grad(attend(q, k, v).sum(), q, create_graph=True)
         with pytest.raises(RuntimeError, match=r"second derivative|no autograd formula"):
             (first + q).sum().backward()

@@ -7,17 +7,15 @@ import pytest
 import torch
 
 import vortex_kernels as vk
-from tests.ops.attention import test_layouts, test_property, test_varlen
+from tests.ops.attention import draws, layouts, packing
 from tests.ops.attention.oracle import error, exact, offsets, random_qkv
+from tests.ops.attention.problems import problem_of
+from tests.ops.attention.rounding import RANDOM_NORMAL_ERROR, has_fp8_values
 from tests.support import needs_gpu_memory, same_bits
-from vortex_kernels.ops.attention import gpus, reference, tiles
-from vortex_kernels.ops.attention.inputs import Inputs, Sizes
-from vortex_kernels.ops.attention.inputs import check as sizes_of
-from vortex_kernels.ops.attention.options import Options, parse
-from vortex_kernels.ops.attention.specialisation import plan_launches, traits_of
-from vortex_kernels.ops.attention.tiling import padded_width
-
-RANDOM_NORMAL_ERROR = 0.043
+from vortex_kernels.ops.attention.options import parse
+from vortex_kernels.ops.attention.reference import forward
+from vortex_kernels.ops.attention.selection.choice import choose
+from vortex_kernels.ops.attention.tensors import Tensors
 
 
 @pytest.fixture
@@ -29,22 +27,10 @@ def int8(q, k, v, **options):
     return vk.attention(q, k, v, precision="int8", **options)
 
 
-def has_fp8_values(q, v):
-    """Otherwise the kernel keeps P and V in 16 bits."""
-    if not q.is_cuda:
-        return True
-    sizes = Sizes(1, 1, 1, 1, 1, padded_width(q.shape[-1]), padded_width(v.shape[-1]))
-    traits = traits_of(
-        Inputs(q, q, v), sizes, Options(1, precision="int8"), gpus.describe(q.device)
-    )
-    return tiles.choose(sizes, traits).tiling.fp8_values
-
-
-def model(inputs, longest=None, causal=False, scale=None, window=None, softcap=None):
+def model(inputs, longest=None, **options):
     """The PyTorch model, on whichever device the inputs are."""
-    sizes = sizes_of(inputs, longest)
-    options = parse(sizes.head_dim, causal, scale, window, softcap, "int8", True, False, None)
-    return reference.attend(inputs, sizes, options, has_fp8_values(inputs.q, inputs.v))
+    options = parse(inputs.q.shape[-1], precision="int8", return_lse=True, **options)
+    return forward.attend(inputs, longest, options, has_fp8_values(inputs.q, inputs.v))
 
 
 def assert_follows_model(result, modelled):
@@ -63,7 +49,7 @@ def check(q, k, v, bound=0.05, lse_bound=0.2, mask=None, sinks=None, static=Fals
     assert error(out, expected) <= bound
     torch.testing.assert_close(lse.double(), expected_lse, atol=lse_bound, rtol=1e-5)
     if q.is_cuda:
-        assert_follows_model((out, lse), model(Inputs(q, k, v, mask, sinks), **options))
+        assert_follows_model((out, lse), model(Tensors(q, k, v, mask, sinks), **options))
         assert same_bits(int8(q, k, v, static=static, **tensors, **options), out)
         assert all(map(same_bits, (q, k, v), before))
     return out, lse
@@ -258,9 +244,9 @@ def test_garbage_in_hidden_keys_spoils_no_scale(device, by):
     assert same_bits(int8(q, k, v, **options), expected)
 
 
-@pytest.mark.parametrize("layout", test_layouts.LAYOUTS)
+@pytest.mark.parametrize("layout", layouts.LAYOUTS)
 def test_any_layout(device, layout):
-    check(*test_layouts.LAYOUTS[layout](*random_qkv(device)), causal=True)
+    check(*layouts.LAYOUTS[layout](*random_qkv(device)), causal=True)
 
 
 @pytest.mark.hopper
@@ -271,8 +257,7 @@ def test_a_last_wave_with_a_launch_of_its_own(force_tiles, poisoned_outputs, lay
     q, k, v = random_qkv("cuda", 2, 2, 1, queries=6 * 192 + 70, keys=5000, dim=128)
     if layout == "tokens outermost":
         q = q.transpose(1, 2).contiguous().transpose(1, 2)
-    inputs, given = Inputs(q, k, v), parse(128, False, None, None, None, "int8", True, False, None)
-    assert len(plan_launches(inputs, sizes_of(inputs, None), given, gpus.describe(q.device))) == 2
+    assert len(choose(problem_of(q, k, v, exact=False, precision="int8")).configs) == 2
     check(q, k + 2, v, sinks=torch.tensor([7.0, -1], device="cuda"), **options)
 
 
@@ -287,21 +272,21 @@ def check_packed(q, k, v, queries, keys, mask=None, sinks=None, **options):
         *arguments, precision="int8", return_lse=True, **tensors, **options
     )
     assert error(result[0], vk.attention_varlen(*arguments, **tensors, **options).double()) < 0.05
-    assert_follows_model(result, model(Inputs(q, k, v, mask, sinks, *starts), longest, **options))
+    assert_follows_model(result, model(Tensors(q, k, v, mask, sinks, *starts), longest, **options))
 
 
-@pytest.mark.parametrize("lengths", test_varlen.LENGTHS)
+@pytest.mark.parametrize("lengths", packing.LENGTHS)
 def test_packed_sequences(device, lengths):
-    queries, keys = test_varlen.LENGTHS[lengths]
-    q, k, v = test_varlen.packed_qkv(device, sum(queries) + 3, sum(keys) + 200)
+    queries, keys = packing.LENGTHS[lengths]
+    q, k, v = packing.packed_qkv(device, sum(queries) + 3, sum(keys) + 200)
     k[sum(keys) :], v[sum(keys) :] = math.nan, math.nan
     check_packed(q, k, v, queries, keys, causal=True)
 
 
 def test_packed_sequences_with_a_mask(device):
-    queries, keys = test_varlen.LENGTHS["queries and keys differ"]
+    queries, keys = packing.LENGTHS["queries and keys differ"]
     mask = torch.rand(len(keys), 1, 1, max(keys), device=device) > 0.3
-    qkv = test_varlen.packed_qkv(device, sum(queries), sum(keys), dim=128)
+    qkv = packing.packed_qkv(device, sum(queries), sum(keys), dim=128)
     check_packed(*qkv, queries, keys, mask=mask, window=(400, None))
 
 
@@ -310,20 +295,18 @@ def test_packed_sequences_with_a_mask(device):
 def test_random_combinations(force_tiles, poisoned_outputs, case):
     rng = random.Random(2000 + case)
     force_tiles(case % 3, multiprocessors=rng.choice([3, 132]))
-    kv_heads, queries = rng.randint(1, 3), test_property.random_length(rng)
+    kv_heads, queries = rng.randint(1, 3), draws.random_length(rng)
     heads, keys = (
         kv_heads * rng.choice([1, 2, 5]),
-        test_property.random_length(rng) * rng.choice([1, 6]),
+        draws.random_length(rng) * rng.choice([1, 6]),
     )
     dtype = rng.choice([torch.bfloat16, torch.float16])
-    qkv = random_qkv(
-        "cuda", 3, heads, kv_heads, queries, keys, *test_property.random_widths(rng), dtype
-    )
+    qkv = random_qkv("cuda", 3, heads, kv_heads, queries, keys, *draws.random_widths(rng), dtype)
     check(
-        *(test_property.scattered(tensor, rng) for tensor in qkv),
+        *(draws.scattered(tensor, rng) for tensor in qkv),
         bound=0.06,
-        mask=test_property.random_mask(rng, (3, heads, queries, keys), dtype, "cuda"),
-        **test_property.random_options(rng, heads, "cuda"),
+        mask=draws.random_mask(rng, (3, heads, queries, keys), dtype, "cuda"),
+        **draws.random_options(rng, heads, "cuda"),
     )
 
 
@@ -338,7 +321,7 @@ def test_batch_or_heads_of_65536(batch, heads):
 @pytest.mark.usefixtures("each_kernel")
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_strides_of_2_to_the_30(axis):
-    q, k, v, mask = test_layouts.far_apart(axis)
+    q, k, v, mask = layouts.far_apart(axis)
     check(q, k, v, mask=mask)
 
 
@@ -363,7 +346,7 @@ def test_side_stream_and_graph_replay():
 @pytest.mark.parametrize("tokens", [16_384, 163_840])
 def test_scratch_is_about_half_of_k_and_v(tokens):
     q, k, v = random_qkv("cuda", 1, 4, queries=tokens, dim=128)
-    assert test_layouts.extra_bytes(lambda: int8(q, k, v)) <= 0.55 * (k.nbytes + v.nbytes)
+    assert layouts.extra_bytes(lambda: int8(q, k, v)) <= 0.55 * (k.nbytes + v.nbytes)
 
 
 def test_fp32_is_rounded_only_because_8_bits_were_asked_for(device):

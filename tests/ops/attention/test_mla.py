@@ -4,39 +4,16 @@ import pytest
 import torch
 
 import vortex_kernels as vk
-from tests.ops.attention import test_layouts, test_varlen
+from tests.ops.attention import layouts, packing
 from tests.ops.attention.oracle import assert_matches, error, exact, offsets
-from tests.ops.attention.test_int8 import RANDOM_NORMAL_ERROR, has_fp8_values
+from tests.ops.attention.rounding import RANDOM_NORMAL_ERROR, has_fp8_values
+from tests.ops.attention.two_part_keys import batched, check, deepseek, whole
 from tests.support import needs_gpu_memory, same_bits
 
 
 @pytest.fixture
 def device(every_path, poisoned_outputs):
     return every_path
-
-
-def deepseek(device, queries=300, keys=None, heads=5, nope=128, rope=64, dtype=torch.bfloat16):
-    """k_nope and v are the halves of one projection, and k_rope is the end of the latent's."""
-    keys = queries if keys is None else keys
-    shapes = (queries, heads, nope + rope), (keys, heads, nope + 128), (keys, 1, 512 + rope)
-    q, kv, latent = (torch.randn(shape, device=device, dtype=dtype) for shape in shapes)
-    return q, kv[..., :nope], latent[..., 512:], kv[..., nope:]
-
-
-def whole(q, k_nope, k_rope, v):
-    return q, torch.cat([k_nope, k_rope.expand(-1, k_nope.shape[1], -1)], -1), v
-
-
-def batched(*tensors):
-    return [x.transpose(0, 1)[None] for x in tensors]
-
-
-def check(*tensors, causal=True, static=False, **options):
-    before = [x.clone() for x in tensors]
-    out, lse = vk.mla_attention(*tensors, causal=causal, static=static, return_lse=True, **options)
-    assert all(map(same_bits, tensors, before))
-    assert_matches(*batched(out, lse, *whole(*tensors)), causal=causal, **options)
-    return out
 
 
 @pytest.mark.parametrize("heads", [1, 5, 128])
@@ -76,8 +53,8 @@ def test_the_options_of_attention(device):
 
 
 LAYOUTS = {
-    "one element in": test_layouts.shifted,
-    "columns strided": test_layouts.transposed,
+    "one element in": layouts.shifted,
+    "columns strided": layouts.transposed,
     "heads outermost": lambda x: x.transpose(0, 1).contiguous().transpose(0, 1),
     "expanded": lambda x: x[:1].expand_as(x),
     "odd stride on size 1": lambda x: x.as_strided(
@@ -104,9 +81,9 @@ def test_chunked_prefill_merges(device):
     assert_matches(*batched(*merged, *whole(q, *kv)), causal=True)
 
 
-@pytest.mark.parametrize("lengths", test_varlen.LENGTHS)
+@pytest.mark.parametrize("lengths", packing.LENGTHS)
 def test_packed_sequences(device, lengths):
-    queries, keys = test_varlen.LENGTHS[lengths]
+    queries, keys = packing.LENGTHS[lengths]
     q, *kv = deepseek(device, sum(queries), sum(keys) + 70)
     for part in kv:
         part[sum(keys) :] = math.nan
@@ -144,7 +121,7 @@ def test_8_bits_equal_those_of_a_whole_k(device, packed):
 def test_no_k_is_allocated_and_the_error_is_within_twice_sdpas(tokens):
     needs_gpu_memory(8)
     tensors = deepseek("cuda", tokens, heads=128)
-    assert test_layouts.extra_bytes(lambda: vk.mla_attention(*tensors)) == 0
+    assert layouts.extra_bytes(lambda: vk.mla_attention(*tensors)) == 0
     q, k, v = batched(*whole(*(x[:, -2:] for x in tensors)))
     ours = batched(vk.mla_attention(*tensors)[:, -2:])[0]
     sdpa = torch.nn.functional.scaled_dot_product_attention(q, k, v, is_causal=True)

@@ -6,17 +6,15 @@ import torch
 
 import vortex_kernels as vk
 from tests.ops.attention.oracle import assert_matches, check, exact, random_qkv
+from tests.ops.attention.problems import choose, problem_of
 from vortex_kernels.cli import main
 from vortex_kernels.jit.tuning import records
 from vortex_kernels.jit.tuning.results import Trial, Tuning
-from vortex_kernels.ops.attention import dispatch, tiles, tuned
+from vortex_kernels.ops.attention import planner
 from vortex_kernels.ops.attention.gpus import H100
-from vortex_kernels.ops.attention.inputs import Inputs, Sizes
-from vortex_kernels.ops.attention.inputs import check as sizes_of
-from vortex_kernels.ops.attention.options import Options
-from vortex_kernels.ops.attention.plan import KernelPlan
-from vortex_kernels.ops.attention.specialisation import traits_of
-from vortex_kernels.ops.attention.tiling import Kernel
+from vortex_kernels.ops.attention.kernels import KERNELS, kernel_for
+from vortex_kernels.ops.attention.selection import choice, cost_model, saved
+from vortex_kernels.ops.attention.tensors import Sizes, Tensors
 from vortex_kernels.timing import Time
 
 pytestmark = pytest.mark.usefixtures("tuning_folder")
@@ -30,7 +28,7 @@ KEY = (
 
 @pytest.fixture(autouse=True)
 def fresh_plans(monkeypatch):
-    monkeypatch.setattr(dispatch, "_plans", {})
+    monkeypatch.setattr(planner, "memo", {})
 
 
 def store(gpu, constants):
@@ -39,18 +37,25 @@ def store(gpu, constants):
 
 
 def recall(gpu="GPU", mask=None, queries=200, **options):
-    inputs = Inputs(*random_qkv("cpu", queries=queries), mask)
-    options = Options(0.1, **{"right": 0} | options)
-    choice = tuned.recall(gpu, inputs, sizes_of(inputs, None), options, H100)
-    return choice and tuned.constants(choice)
+    problem = problem_of(
+        *random_qkv("cpu", queries=queries), mask, H100, **{"causal": True} | options
+    )
+    config = saved.recall(gpu, kernel_for(problem), problem)
+    return config and saved.constants(config)
 
 
 def test_a_result_serves_its_own_problem_only():
     store("GPU", UNUSUAL)
-    assert recall() == recall(static=True, top_left=True, return_lse=True) == UNUSUAL
+    assert recall() == recall(static=True, causal="top_left", return_lse=True) == UNUSUAL
     mask = torch.ones(200, dtype=torch.bool)
     for other in (
-        *({"gpu": "other"}, {"queries": 201}, {"right": None}, {"left": 5}, {"mask": mask}),
+        *(
+            {"gpu": "other"},
+            {"queries": 201},
+            {"causal": False},
+            {"window": (5, 0)},
+            {"mask": mask},
+        ),
         *({"softcap": 1.0}, {"precision": "int8"}),
     ):
         assert recall(**other) is None, other
@@ -61,13 +66,13 @@ def test_version_1_of_the_file_opens_whole_and_is_used(tuning_folder):
     text = Path(__file__).with_name("tuning_v1.json").read_text()
     tuning_folder.mkdir()
     (tuning_folder / "NVIDIA-H100-80GB-HBM3.json").write_text(text)
-    gpu, options = "NVIDIA H100 80GB HBM3", Options(0.1)
-    inputs = Inputs(*torch.empty((), dtype=torch.bfloat16).expand(3, 4, 16, 4096, 128))
-    sizes = sizes_of(inputs, None)
-    found = records.recall(gpu, tuned.key(inputs, sizes, options, H100))
+    gpu, qkv = "NVIDIA H100 80GB HBM3", torch.empty(()).bfloat16().expand(3, 4, 16, 4096, 128)
+    problem = problem_of(*qkv, gpu=H100)
+    found = records.recall(gpu, saved.key(problem))
+    assert saved.lengths(gpu) == {(4096, 4096)}
     assert len(found.trials) == 15 and all(trial.time for trial in found.trials)
     assert (found.constants["TILE_ROWS"], found.constants["TILE_KEYS"]) == (192, 64)
-    assert tuned.constants(tuned.recall(gpu, inputs, sizes, options, H100)) == found.constants
+    assert saved.constants(saved.recall(gpu, kernel_for(problem), problem)) == found.constants
 
 
 @pytest.mark.parametrize("edit", [{"TILE_ROWS": 100}, {"SPLITS": 10**6}, {"MASK": True}])
@@ -79,14 +84,14 @@ def test_a_file_cannot_ask_for_tiles_that_were_never_offered(edit):
 def test_alternatives_are_distinct_fit_and_start_with_the_tables_choice():
     dims, switch = range(8, 257, 24), (False, True)
     for dim, value_dim, queries, extra, kernel in itertools.product(
-        dims, dims, (1, 4096), switch, Kernel
+        dims, dims, (1, 4096), switch, KERNELS
     ):
         sizes = Sizes(1, 8, 2, queries, 4096, dim, value_dim)
-        traits = tiles.Traits(kernel, H100, 4096, extra_registers=extra)
-        choices = tiles.alternatives(sizes, traits)
-        assert choices[0] == tiles.choose(sizes, traits)
-        assert len({str(tuned.constants(choice)) for choice in choices}) == len(choices) > 1
-        assert all(c.tiling.shared_bytes(dim, value_dim) <= 227 * 1024 for c in choices)
+        problem = choose(sizes, softcap=1.0 if extra else None).problem
+        configs, needs = cost_model.alternatives(kernel, problem), cost_model.needs_of(problem)
+        assert len(own := cost_model.choose(kernel, problem)) == 2 or own == (configs[0],)
+        assert len({str(saved.constants(config)) for config in configs}) == len(configs) > 1
+        assert all(kernel.shared_bytes(each.tiling, needs) <= 227 * 1024 for each in configs)
 
 
 def test_build_adds_the_tuned_kernel(capsys):
@@ -107,6 +112,8 @@ def test_refusals(capsys):
 def test_attention_and_model_new_use_a_stored_result(launched):
     store(torch.cuda.get_device_name(), UNUSUAL)
     qkv = random_qkv("cuda")
+    vk.attention(*(x[:, :, 1:] for x in qkv), causal=True)  # Of the same class, but not tuned.
+    assert launched.pop()[1]["TILE_KEYS"] != 96
     check(*qkv, causal=True)
     assert_matches(vk.ModelNew(causal=True)(*qkv), None, *qkv, causal=True)
     assert {(c["TILE_ROWS"], c["TILE_KEYS"], c["TAKE_TURNS"]) for _, c in launched} == {
@@ -137,13 +144,12 @@ def test_every_alternative_is_right_and_the_winner_is_used(name, launched):
     shared = ("TILE_ROWS", "TILE_KEYS", "OVERLAP", "TAKE_TURNS")
     assert [launched[0][1][n] for n in shared] == [found.constants[n] for n in shared]
 
-    inputs = Inputs(*qkv, given.get("mask"))
-    sizes, maths = sizes_of(inputs, None), {n: v for n, v in given.items() if n != "precision"}
-    right, precision = 0 if "causal" in given else None, given.get("precision", "exact")
-    options = Options(sizes.head_dim**-0.5, right=right, precision=precision)
-    for choice in tiles.alternatives(sizes, traits_of(inputs, sizes, options, H100)):
-        out, _ = KernelPlan(inputs, sizes, options, choice)(inputs)
-        if precision == "exact":
+    maths = {name: value for name, value in given.items() if name != "precision"}
+    usual = choice.choose(problem_of(*qkv, **given))
+    for config in cost_model.alternatives(usual.kernel, usual.problem):
+        run = planner.bind(usual.with_config(config), qkv[0].device)
+        out, _ = run(Tensors(*qkv, given.get("mask")))
+        if usual.problem.options.precision == "exact":
             assert_matches(out, None, *qkv, **maths)
         else:
             expected = exact(*qkv, **maths)[0]
@@ -154,9 +160,8 @@ def test_every_alternative_is_right_and_the_winner_is_used(name, launched):
 def test_the_command(capsys):
     assert main(["tune", "2,4,5000,128", "--kv-heads=1", "--query-len=1"]) == 0
     assert "winner" in capsys.readouterr().out
-    inputs = Inputs(*random_qkv("cuda", **PROBLEMS["decode"][0]))
-    gpu = torch.cuda.get_device_name()
-    assert tuned.recall(gpu, inputs, sizes_of(inputs, None), Options(1), H100)
+    problem = problem_of(*random_qkv("cuda", **PROBLEMS["decode"][0]))
+    assert saved.recall(torch.cuda.get_device_name(), kernel_for(problem), problem)
 
 
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32], ids=str)

@@ -7,7 +7,12 @@ import pytest
 import torch
 
 import vortex_kernels as vk
-from tests.ops.attention import test_layouts, test_mla, test_property, test_varlen
+from tests.ops.attention import (
+    draws,
+    layouts,
+    packing,
+    two_part_keys,
+)
 from tests.ops.attention.oracle import FP32_ERROR, check, check_packed, exact, random_qkv
 from tests.support import same_bits
 
@@ -107,14 +112,14 @@ def test_fp32_keeps_its_range(device):
     assert torch.allclose(vk.attention(q, k[:, :, :1], v[:, :, :1]), v[:, :, :1], rtol=1e-4)
 
 
-@pytest.mark.parametrize("layout", test_layouts.LAYOUTS)
+@pytest.mark.parametrize("layout", layouts.LAYOUTS)
 def test_any_layout(device, kind, layout):
-    check(*test_layouts.LAYOUTS[layout](*random_qkv(device, **kind)), causal=True)
+    check(*layouts.LAYOUTS[layout](*random_qkv(device, **kind)), causal=True)
 
 
-@pytest.mark.parametrize("lengths", test_varlen.LENGTHS)
+@pytest.mark.parametrize("lengths", packing.LENGTHS)
 def test_packed_sequences(device, kind, lengths):
-    queries, keys = test_varlen.LENGTHS[lengths]
+    queries, keys = packing.LENGTHS[lengths]
     qkv = random_qkv(device, 1, 4, 2, sum(queries) + 3, sum(keys) + 300, **kind)
     q, k, v = (x[0].transpose(0, 1) for x in qkv)
     k[sum(keys) :], v[sum(keys) :] = math.nan, math.nan
@@ -124,28 +129,28 @@ def test_packed_sequences(device, kind, lengths):
 
 @pytest.mark.parametrize(("nope", "dtype"), [(128, torch.float32), (512, torch.bfloat16)], ids=str)
 def test_keys_in_two_parts(device, nope, dtype):
-    test_mla.check(*test_mla.deepseek(device, nope=nope, dtype=dtype))
+    two_part_keys.check(*two_part_keys.deepseek(device, nope=nope, dtype=dtype))
 
 
 @pytest.mark.parametrize("case", range(8))
 def test_random_combinations(each_kernel, force_tiles, poisoned_outputs, case):
     rng = random.Random(3000 + case)
     force_tiles(case % 2, multiprocessors=rng.choice([3, 132]))
-    kv_heads, queries = rng.randint(1, 3), test_property.random_length(rng)
-    heads, keys = kv_heads * rng.choice([1, 2, 5]), 5 * test_property.random_length(rng)
+    kv_heads, queries = rng.randint(1, 3), draws.random_length(rng)
+    heads, keys = kv_heads * rng.choice([1, 2, 5]), 5 * draws.random_length(rng)
     dtype = rng.choice([torch.float16, torch.float32])
     dims = rng.randint(1 if dtype == torch.float32 else 257, 400), rng.randint(1, 400)
     qkv = random_qkv(each_kernel, 3, heads, kv_heads, queries, keys, *dims, dtype)
     check(
-        *(test_property.scattered(tensor, rng) for tensor in qkv),
-        mask=test_property.random_mask(rng, (3, heads, queries, keys), dtype, each_kernel),
-        **test_property.random_options(rng, heads, each_kernel),
+        *(draws.scattered(tensor, rng) for tensor in qkv),
+        mask=draws.random_mask(rng, (3, heads, queries, keys), dtype, each_kernel),
+        **draws.random_options(rng, heads, each_kernel),
     )
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
 def test_strides_of_2_to_the_30(each_kernel, kind, axis):
-    check(*test_layouts.far_apart(axis, **kind)[:3])
+    check(*layouts.far_apart(axis, **kind)[:3])
 
 
 def test_graph_replay(each_kernel, kind):
@@ -162,6 +167,6 @@ def test_graph_replay(each_kernel, kind):
 def test_memory_does_not_grow_with_the_square_of_the_length(each_kernel):
     def extra(tokens):
         q, k, v = random_qkv(each_kernel, 1, 1, queries=tokens, dim=512)
-        return test_layouts.extra_bytes(lambda: vk.attention(q, k, v))
+        return layouts.extra_bytes(lambda: vk.attention(q, k, v))
 
     assert extra(2**17) == extra(2**15) < 2**26

@@ -2,7 +2,7 @@ import pytest
 import torch
 
 import vortex_kernels as vk
-from tests.ops.mla.test_concat_k import random_bits, shifted
+from tests.ops.mla.support import random_bits, shifted
 from tests.support import needs_gpu_memory, same_bits
 
 

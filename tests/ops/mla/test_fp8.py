@@ -4,11 +4,11 @@ import pytest
 import torch
 
 import vortex_kernels as vk
-from tests.ops.mla.test_concat_k import LAYOUTS, random_bits
+from tests.ops.mla.support import LAYOUTS, random_bits
 from tests.support import Guarded, needs_gpu_memory, same_bits
 from vortex_kernels.jit import report
 from vortex_kernels.ops.mla.concat import CONCAT_SOURCE, concat_constants
-from vortex_kernels.ops.plans import shipped_template
+from vortex_kernels.ops.shipped import shipped_template
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 

@@ -3,37 +3,77 @@
 from __future__ import annotations
 
 import zlib
-from typing import Any
+from typing import Any, Literal, TypedDict, overload
 
 import torch
 import torch.distributed as dist
+from typing_extensions import Unpack
 
+from vortex_kernels import tracing
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.integrations.distributed import methods
 from vortex_kernels.integrations.distributed.transport import Transport
-from vortex_kernels.ops import tracing
 from vortex_kernels.ops.attention import gpus
-from vortex_kernels.ops.attention.inputs import Inputs, check
-from vortex_kernels.ops.attention.options import parse
-from vortex_kernels.ops.attention.plan import check_supported
+from vortex_kernels.ops.attention.api import Pair
+from vortex_kernels.ops.attention.limits import check_supported
+from vortex_kernels.ops.attention.options import Causal, Precision, parse
+from vortex_kernels.ops.attention.tensors import Tensors, check
 
 _METHODS = {"all_to_all": methods.all_to_all, "ring": methods.ring}
+Method = Literal["auto", "all_to_all", "ring"]
 
 
+class Keywords(TypedDict, total=False):
+    group: dist.ProcessGroup | None
+    causal: Causal
+    scale: float | None
+    softcap: float | None
+    sinks: torch.Tensor | None
+    precision: Precision
+    method: Method
+
+
+@overload
+def sequence_parallel_attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *,
+    return_lse: Literal[False] = False,
+    **options: Unpack[Keywords],
+) -> torch.Tensor: ...
+@overload
+def sequence_parallel_attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[Keywords],
+) -> Pair: ...
+@overload
+def sequence_parallel_attention(
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    *,
+    return_lse: bool,
+    **options: Unpack[Keywords],
+) -> torch.Tensor | Pair: ...
 def sequence_parallel_attention(
     q: torch.Tensor,
     k: torch.Tensor,
     v: torch.Tensor,
     *,
     group: dist.ProcessGroup | None = None,
-    causal: bool | str = False,
+    causal: Causal = False,
     scale: float | None = None,
     softcap: float | None = None,
     sinks: torch.Tensor | None = None,
-    precision: str = "exact",
+    precision: Precision = "exact",
     return_lse: bool = False,
-    method: str = "auto",
-) -> Any:
+    method: Method = "auto",
+) -> torch.Tensor | Pair:
     """This rank's rows of `attention` on the whole sequence. All ranks of the group must call it.
 
     Args:
@@ -51,8 +91,13 @@ def sequence_parallel_attention(
         raise UnsupportedInput(
             "this process is in no such group; call torch.distributed.init_process_group first"
         )
-    inputs = Inputs(q, k, v, sinks=sinks)
-    options = {"causal": causal, "scale": scale, "softcap": softcap, "precision": precision}
+    inputs = Tensors(q, k, v, sinks=sinks)
+    options: dict[str, Any] = {
+        "causal": causal,
+        "scale": scale,
+        "softcap": softcap,
+        "precision": precision,
+    }
     options["return_lse"] = return_lse
     transport = Transport(group, q.device if isinstance(q, torch.Tensor) else torch.device("cpu"))
 
@@ -78,9 +123,9 @@ def sequence_parallel_attention(
     return result if return_lse else result[0]
 
 
-def _checked_method(inputs: Inputs, options: dict[str, Any], method: str, ranks: int) -> str:
+def _checked_method(inputs: Tensors, options: dict[str, Any], method: Method, ranks: int) -> Method:
     sizes = check(inputs, None)
-    parse(sizes.head_dim, window=None, static=False, kernel=None, **options)
+    parse(sizes.head_dim, **options)
     if inputs.q.is_cuda:
         check_supported(inputs, sizes, options["precision"], gpus.describe(inputs.q.device))
     if method not in ("auto", *_METHODS):

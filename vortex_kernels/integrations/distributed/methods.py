@@ -8,9 +8,8 @@ import torch
 
 from vortex_kernels.integrations.distributed.transport import Transport
 from vortex_kernels.ops.attention import attention, merge_attention
-from vortex_kernels.ops.attention.inputs import Inputs
-
-Result = tuple[torch.Tensor, torch.Tensor | None]
+from vortex_kernels.ops.attention.reference.forward import wide_dtype
+from vortex_kernels.ops.attention.tensors import Result, Tensors
 
 
 class Shards(NamedTuple):
@@ -21,7 +20,7 @@ class Shards(NamedTuple):
 
 
 def all_to_all(
-    inputs: Inputs, shards: Shards, transport: Transport, options: dict[str, Any]
+    inputs: Tensors, shards: Shards, transport: Transport, options: dict[str, Any]
 ) -> Result:
     """Each rank trades its tokens of all heads for all tokens of its heads, and back."""
     rank, ranks = transport.rank, transport.ranks
@@ -37,13 +36,14 @@ def all_to_all(
 
     q, k, v = map(by_heads, inputs[:3], (shards.queries, shards.keys, shards.keys))
     sinks = None if inputs.sinks is None else inputs.sinks.chunk(ranks)[rank]
+    result: Any = attention(q, k, v, sinks=sinks, **options)
     if not options["return_lse"]:
-        return by_tokens(attention(q, k, v, sinks=sinks, **options)), None
-    out, lse = attention(q, k, v, sinks=sinks, **options)
+        return by_tokens(result), None
+    out, lse = result
     return by_tokens(out), by_tokens(lse[..., None])[..., 0].contiguous()
 
 
-def ring(inputs: Inputs, shards: Shards, transport: Transport, options: dict[str, Any]) -> Result:
+def ring(inputs: Tensors, shards: Shards, transport: Transport, options: dict[str, Any]) -> Result:
     """K and V go round the ranks. Each shard is attended to while the next one travels."""
     q, k, v = inputs[:3]
     rank, ranks, causal = transport.rank, transport.ranks, options["causal"]
@@ -66,7 +66,7 @@ def ring(inputs: Inputs, shards: Shards, transport: Transport, options: dict[str
             own: dict[str, Any] = options | {"causal": False, "window": window, "return_lse": True}
             out, lse = attention(q, keys, values, sinks=None if step else inputs.sinks, **own)
             # In 16 bits, the sum would be rounded once for each rank.
-            out = out.to(torch.promote_types(q.dtype, torch.float32))
+            out = out.to(wide_dtype(q))
             total = (
                 (out, lse) if total is None else merge_attention([total[0], out], [total[1], lse])
             )

@@ -5,10 +5,11 @@ from __future__ import annotations
 import torch
 import torch.nn.functional as F
 
+from vortex_kernels import tracing
 from vortex_kernels.integrations.sdpa import observers, routes, scopes, traced
 from vortex_kernels.integrations.sdpa.call import Call
-from vortex_kernels.ops import checks, tracing
-from vortex_kernels.ops.attention.tiling import WIDEST_ON_CHIP
+from vortex_kernels.ops import checks
+from vortex_kernels.ops.attention.layout import WIDEST_ON_CHIP
 
 
 def sdpa(
@@ -25,17 +26,16 @@ def sdpa(
     """`torch.nn.functional.scaled_dot_product_attention`, with the same arguments and meaning.
 
     The call goes to torch where we have no kernel for it, or where torch is known to be faster.
-    Inside `override_sdpa` it takes that block's precision, and is counted in its report.
+    Inside `override_sdpa` it takes that block's settings, and is counted in its report.
     """
     call = Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     if observers.backends_are_narrowed() and not observers.under_context_parallel():
         return scopes.call_torch(call, "sdpa_kernel has narrowed the choice of back ends")
-    return attend(call, scopes.precision() or "exact")
+    scope = scopes.innermost()
+    return attend(call, scope.precision, scope.wait) if scope else attend(call, "exact")
 
 
-def attend(
-    call: Call, precision: str, static: bool = False, host_bound: bool = False
-) -> torch.Tensor:
+def attend(call: Call, precision: str, wait: bool = True, host_bound: bool = False) -> torch.Tensor:
     """`host_bound` is for an eager decoding loop, where launches cost more than the GPU's time."""
     if reason := observers.reason_for_torch(call):
         return scopes.call_torch(call, reason)
@@ -47,8 +47,8 @@ def attend(
     if precision == "int8" and _is_wide(call):
         precision = "exact"
     if tracing.is_traced():
-        return traced.run(call, routes.Request(precision, static))
-    return routes.run(call, routes.Request(precision, static, False, host_bound))
+        return traced.run(call, precision, wait)
+    return routes.run(call, precision=precision, wait=wait, host_bound=host_bound)
 
 
 def _is_wide(call: Call) -> bool:

@@ -7,9 +7,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vortex_kernels.ops import checks, tracing
-from vortex_kernels.ops.attention.inputs import Inputs
-from vortex_kernels.ops.attention.versus_torch import torch_sdpa
+from vortex_kernels import tracing
+from vortex_kernels.ops import checks
+from vortex_kernels.ops.attention.selection.versus_torch import torch_sdpa
+from vortex_kernels.ops.attention.tensors import Tensors
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
 
@@ -84,12 +85,12 @@ class Call(NamedTuple):
                 return "torch's backward is faster in fp32, and for a mask's gradient"
         return None
 
-    def inputs(self) -> Inputs:
+    def on_four_axes(self) -> Tensors:
         """With one batch axis, and as many heads in K as in V."""
         q, k, v, mask = self.tensors
         if q.dim() == k.dim() == v.dim() == 4 and k.shape[:2] == v.shape[:2]:  # noqa: SIM102
             if q.shape[0] == k.shape[0] and q.shape[1] >= k.shape[1]:
-                return Inputs(q, k, v, mask)
+                return Tensors(q, k, v, mask)
         *batch, heads = self._outer_shape()
         kv_heads = max(_heads(k), _heads(v))
         if min(_heads(k), _heads(v)) != 1 and _heads(k) != _heads(v):
@@ -103,10 +104,10 @@ class Call(NamedTuple):
 
         if mask is not None and len(batch) > 1 and mask.dim() > 3:
             mask = flat(mask, _heads(mask))
-        return Inputs(flat(q, heads), flat(k, kv_heads), flat(v, kv_heads), mask)
+        return Tensors(flat(q, heads), flat(k, kv_heads), flat(v, kv_heads), mask)
 
     def shaped(self, out: torch.Tensor) -> torch.Tensor:
-        """The result of `inputs`, with SDPA's axes."""
+        """The result for `on_four_axes`, with SDPA's axes."""
         axes = self._axes()
         if axes > 4:
             return out.unflatten(0, self._outer_shape()[:-1])

@@ -8,9 +8,10 @@ import torch
 import torch.nn.functional as F
 from torch.utils import _python_dispatch
 
+from vortex_kernels import tracing
 from vortex_kernels.integrations.sdpa.call import Call
-from vortex_kernels.ops import checks, tracing
-from vortex_kernels.ops.attention.versus_torch import torch_sdpa
+from vortex_kernels.ops import checks
+from vortex_kernels.ops.attention.selection.versus_torch import torch_sdpa
 
 
 def reason_for_torch(call: Call) -> str | None:

@@ -16,21 +16,30 @@ import torch.nn.functional as F
 from torch.jit._builtins import _register_builtin
 from torch.nn.modules import activation
 
+from vortex_kernels import tracing
 from vortex_kernels.integrations.sdpa import api, scopes
-from vortex_kernels.ops import tracing
-from vortex_kernels.ops.attention.options import check_precision
-from vortex_kernels.ops.attention.versus_torch import torch_sdpa
+from vortex_kernels.ops.attention.options import Precision, check_precision, check_switches
+from vortex_kernels.ops.attention.selection.versus_torch import torch_sdpa
 
 
 @contextlib.contextmanager
-def override_sdpa(precision: str = "exact") -> Iterator[scopes.Report]:
+def override_sdpa(
+    precision: Precision = "exact", *, wait: bool = True, all_threads: bool = False
+) -> Iterator[scopes.Report]:
     """Sends this thread's calls of `F.scaled_dot_product_attention` to `sdpa`.
 
-    Blocks nest, and the innermost sets the precision: "exact", "int8" or "auto". Each yields a
-    report of how many calls took which kernel, and why.
+    Blocks nest, and the innermost one's settings hold. Each yields a report of how many calls took
+    which kernel, and why.
+
+    Args:
+        precision: As for `attention`.
+        wait: With False, torch serves a call whose kernel is not built yet, while it is built in
+            the background. See `wait_for_builds`.
+        all_threads: Also send the calls of threads that have no block of their own.
     """
     check_precision(precision)
-    with _patch.applied(), scopes.entered(precision) as report:
+    check_switches(wait=wait, all_threads=all_threads)
+    with _patch.applied(), scopes.entered(scopes.Settings(precision, wait), all_threads) as report:
         yield report
 
 
@@ -39,7 +48,7 @@ def _in_place_of(replaced: Callable[..., torch.Tensor]) -> Callable[..., torch.T
 
     def scaled_dot_product_attention(*arguments: Any, **keywords: Any) -> torch.Tensor:
         # Within a function that dynamo took whole, our kernel would stay in the graph, unguarded.
-        if scopes.precision() is None or tracing.is_run_by_dynamo():
+        if scopes.innermost() is None or tracing.is_run_by_dynamo():
             return replaced(*arguments, **keywords)
         if replaced is not torch_sdpa:
             return scopes.call_wrapper(replaced, *arguments, **keywords)

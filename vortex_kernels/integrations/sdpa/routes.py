@@ -1,9 +1,9 @@
-"""Decides whether an SDPA call takes our kernel or torch's, once for each signature."""
+"""Decides whether an SDPA call takes our kernel or torch's, once for each key."""
 
 from __future__ import annotations
 
 import functools
-from collections.abc import Callable, Hashable
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
@@ -11,148 +11,95 @@ import torch
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.integrations.sdpa import scopes
 from vortex_kernels.integrations.sdpa.call import Call
-from vortex_kernels.ops import tracing
-from vortex_kernels.ops.attention import (
-    decoding,
-    dispatch,
-    eager_gradient,
-    gpus,
-    plan,
-    versus_torch,
-)
-from vortex_kernels.ops.attention.inputs import Inputs, MaxLengths, Sizes, check
-from vortex_kernels.ops.attention.options import Options, parse
-from vortex_kernels.ops.attention.specialisation import traits_of
-from vortex_kernels.ops.plans import NO_SIGNATURE, signature, typed
+from vortex_kernels.jit import target
+from vortex_kernels.ops import plans
+from vortex_kernels.ops.attention import gpus, limits, planner
+from vortex_kernels.ops.attention.options import parse
+from vortex_kernels.ops.attention.problem import describe
+from vortex_kernels.ops.attention.selection import versus_torch
+from vortex_kernels.ops.attention.tensors import Tensors, check
 
-
-class Request(NamedTuple):
-    """What the caller adds to SDPA's arguments."""
-
-    precision: str
-    static: bool = False
-    in_operator: bool = False
-    host_bound: bool = False
-
-    def given(self, call: Call) -> tuple[Any, ...]:
-        """In the order that `parse` takes."""
-        return call.causal, call.scale, None, None, self.precision, False, self.static, None
+BEING_BUILT = "its kernel is being built"
 
 
 class _Route(NamedTuple):
-    run: Callable[[Call], torch.Tensor]
+    run: Callable[[Call, Tensors], torch.Tensor]
     kernel: str
     reason: str
     lasting: bool = True
 
 
-def run(call: Call, request: Request) -> torch.Tensor:
-    key: Hashable
-    q, k, v, mask = call[:4]
-    try:
-        of_mask = None if mask is None else signature(mask)
-        key = request, typed(call[4:]), signature(q), signature(k), signature(v), of_mask
-        route = dispatch.recall(key)
-    except NO_SIGNATURE:
-        key = route = None
+def run(call: Call, **request: Any) -> torch.Tensor:
+    """`request` holds what the caller adds to SDPA's arguments, as keywords of `options.parse`."""
+    tensors = Tensors(call.query, call.key, call.value, call.attn_mask)
+    given = {
+        "dropout_p": call.dropout_p,
+        "is_causal": call.is_causal,
+        "scale": call.scale,
+        "enable_gqa": call.enable_gqa,
+        **request,
+    }
+    # A causal bias's signature would not tell its kind.
+    keyed = call.attn_mask is None or not call.has_causal_bias
+    route = planner.look_up(tensors, None, given)[1] if keyed else None
     if route is None:
-        # A causal bias's signature would not tell its kind.
-        route = _new_route(call, request, None if call.has_causal_bias else key)
-    out = route.run(call)
+        route = _choose(call, {"causal": call.causal, "scale": call.scale, **request})
+        if keyed and route.lasting:
+            plans.remember(planner.memo, planner.look_up(tensors, None, given)[0], route)
+    out = route.run(call, tensors)
     scopes.count(route.kernel, route.reason)
     return out
 
 
-def _new_route(call: Call, request: Request, key: Hashable) -> _Route:
-    """While decoding, it is that of a call with nearly as many keys."""
-    family = key and decoding.family(Inputs(*call[:4]))
-    family = family and (request, typed(call[4:]), family)
-    if (relative := dispatch.recall(family)) is None:
-        route = _choose(call, request)
-    elif relative.kernel == "torch":
-        route = relative
-    else:
-        route = relative._replace(run=_ours(call, call.inputs(), request))
-    if route.lasting:
-        dispatch.remember(key, route)
-        dispatch.remember(family, route)
-    return route
-
-
-def _choose(call: Call, request: Request) -> _Route:
-    if reason := call.obstacle(request.precision):
+def _choose(call: Call, given: dict[str, Any]) -> _Route:
+    if reason := call.obstacle(given["precision"]):
         return _in_torch(reason)
-    inputs, given = call.inputs(), request.given(call)
+    tensors = call.on_four_axes()
+    device = tensors.q.device
     try:
-        sizes = check(inputs, None)
-        options = parse(sizes.head_dim, *given)
-        if not inputs.q.is_cuda:
-            return _Route(_ours(call, inputs, request), "reference", "not on a CUDA GPU")
-        gpu = gpus.describe(inputs.q.device)
-        plan.check_supported(inputs, sizes, request.precision, gpu)
+        sizes = check(tensors, None)
+        options = parse(sizes.head_dim, **given)
+        if not tensors.q.is_cuda:
+            return _ours(call, tensors, given, "not on a CUDA GPU")
+        limits.check_supported(tensors, sizes, options.precision, gpus.describe(device))
     except UnsupportedInput as error:
         return _in_torch(str(error))
     if 0 in sizes:
         return _in_torch("an input is empty")
 
-    torch_wins, reason = _verdict(
-        inputs, sizes, options, lambda: _ours(call, inputs, request), call
-    )
-    if torch_wins is not False:
-        return _in_torch(reason)._replace(lasting=torch_wins is not None)
-    return _Route(_ours(call, inputs, request), _kernel_name(inputs, sizes, options), reason)
-
-
-def count_attention(inputs: Inputs, max_lengths: MaxLengths, **keywords: Any) -> None:
-    """Enters a call of `attention` or `attention_varlen`, with these keywords, in the reports."""
-    if torch.compiler.is_compiling() or not scopes.reports():
-        return
-    if not inputs.q.is_cuda:
-        return scopes.count("reference", "not on a CUDA GPU")
-    sizes = check(inputs, max_lengths)
-    options = parse(sizes.head_dim, return_lse=False, static=False, kernel=None, **keywords)
-    scopes.count(_kernel_name(inputs, sizes, options), "SDPA has no such option")
-
-
-def _kernel_name(inputs: Inputs, sizes: Sizes, options: Options) -> str:
-    rounds = traits_of(inputs, sizes, options, gpus.describe(inputs.q.device)).kernel.is_int8
-    return "int8" if rounds and not tracing.needs_gradient(inputs) else "exact"
-
-
-def _verdict(
-    inputs: Inputs,
-    sizes: Sizes,
-    options: Options,
-    prepare_ours: Callable[[], Callable[[Call], torch.Tensor]],
-    call: Call,
-) -> tuple[bool | None, str]:
-    """Whether torch is faster, or None if that cannot be found out just now; and the reason."""
-    torch_wins = versus_torch.recall(inputs, sizes, options)
-    if torch_wins is None and versus_torch.is_timed(inputs.q.device):
-        reason = versus_torch.table_prefers_torch(inputs, sizes, options)
-        return reason is not None, reason or "the table prefers it"
-    if torch_wins is None:
-        if plan.is_capturing(inputs.q.device):
-            return None, "not yet measured, and a graph is being captured"
-        try:
-            ours = functools.partial(prepare_ours(), call)
-            torch_wins = versus_torch.measure(inputs, sizes, options, ours)
-        except torch.OutOfMemoryError:
-            return True, "too little memory to measure"
-    return torch_wins, "measured as faster"
+    problem = describe(tensors, sizes, options, gpus.describe(device))
+    measured = "measured as faster"
+    if (torch_wins := versus_torch.recall(problem, device)) is not None:
+        return _in_torch(measured) if torch_wins else _ours(call, tensors, given, measured)
+    if versus_torch.is_timed(device):
+        reason = versus_torch.table_prefers_torch(problem)
+        return _in_torch(reason) if reason else _ours(call, tensors, given, "the table prefers it")
+    if target.is_capturing(device):
+        return _in_torch("not yet measured, and a graph is being captured")._replace(lasting=False)
+    try:
+        ours = _ours(call, tensors, given, measured)
+        work = functools.partial(ours.run, call, tensors)
+        if ours.lasting and versus_torch.measure(problem, tensors, work):
+            return _in_torch(measured)
+    except torch.OutOfMemoryError:
+        return _in_torch("too little memory to measure")
+    return ours
 
 
 def _in_torch(reason: str) -> _Route:
-    return _Route(scopes.call_torch, "torch", reason)
+    return _Route(lambda call, _: scopes.call_torch(call), "torch", reason)
 
 
-def _ours(call: Call, inputs: Inputs, request: Request) -> Callable[[Call], torch.Tensor]:
-    """Compiles what it needs, unless there is a gradient."""
-    given = request.given(call)
-    if tracing.needs_gradient(inputs):
-        return lambda call: call.shaped(eager_gradient.attend(call.inputs(), given, None)[0])
-    given = (*given, request.in_operator, request.host_bound)
-    if any(ours is not theirs for ours, theirs in zip(inputs[:4], call[:4], strict=True)):
-        return lambda call: call.shaped(dispatch.run(call.inputs(), given, None)[0])
-    launch = dispatch.make_plan(inputs, given, None)
-    return lambda call: launch(Inputs(*call[:4]))[0]
+def _ours(call: Call, tensors: Tensors, given: dict[str, Any], reason: str) -> _Route:
+    run, kernel = planner.plan_for(tensors, None, given)
+    if kernel == "torch":
+        return _in_torch(BEING_BUILT)._replace(lasting=False)
+    if all(ours is theirs for ours, theirs in zip(tensors, call[:4], strict=False)):
+        return _Route(lambda _, as_given: run(as_given)[0], kernel, reason)
+
+    def reshaped(call: Call, _: Tensors) -> torch.Tensor:
+        """Whether reshaping copies depends on exact strides, so the result is looked up anew."""
+        tensors = call.on_four_axes()
+        return call.shaped(planner.plan_for(tensors, None, given).run(tensors)[0])
+
+    return _Route(reshaped, kernel, reason)

@@ -6,13 +6,13 @@ import collections
 import contextlib
 import threading
 from collections.abc import Callable, Iterator
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
 
 from vortex_kernels.integrations.sdpa.call import Call
-from vortex_kernels.ops.attention.versus_torch import torch_sdpa
+from vortex_kernels.ops.attention.selection.versus_torch import torch_sdpa
 from vortex_kernels.tables import Displayed, Table
 
 
@@ -35,46 +35,63 @@ class Report(Displayed):
         return [Table(("calls", "kernel", "reason"), "><<", rows) if rows else "No calls."]
 
 
-class _Scope(threading.local):
+class Settings(NamedTuple):
+    precision: str
+    wait: bool
+
+
+class _Block(NamedTuple):
+    settings: Settings
+    reports: tuple[Report, ...]  # its own last, after those of the blocks around it
+
+
+class _Thread(threading.local):
     def __init__(self) -> None:
         # Not class attributes: dynamo in torch 2.11 would read those in place of the thread's own.
-        self.precision: str | None = None
+        self.settings: Settings | None = None
         self.reports: tuple[Report, ...] = ()
 
 
 lock = threading.RLock()  # For all that threads share, here and in torch.
-_own = _Scope()
-_open: list[tuple[str, tuple[Report, ...]]] = []  # of all threads
+_counting = threading.Lock()
+_own = _Thread()
+_open: list[_Block] = []  # of all threads
+_shared: list[_Block] = []  # those with all_threads
 
 
 @contextlib.contextmanager
-def entered(precision: str) -> Iterator[Report]:
-    outer = _own.precision, _own.reports
-    _own.precision, _own.reports = scope = precision, (*_own.reports, Report())
-    _open.append(scope)
+def entered(settings: Settings, all_threads: bool) -> Iterator[Report]:
+    outer = _own.settings, _own.reports
+    _own.settings, _own.reports = block = _Block(settings, (*_own.reports, Report()))
+    registers = [_open, _shared] if all_threads else [_open]
+    for register in registers:
+        register.append(block)
     try:
-        yield scope[1][-1]
+        yield block.reports[-1]
     finally:
-        _open.remove(scope)
-        _own.precision, _own.reports = outer
+        for register in registers:
+            register.remove(block)
+        _own.settings, _own.reports = outer
 
 
-def precision() -> str | None:
-    """Of the innermost block, if there is one."""
-    if _own.precision is not None or torch.compiler.is_compiling():
-        return _own.precision
-    return _inherited()[0]
+def innermost() -> Settings | None:
+    """Of this thread's innermost block, or else of the latest that covers it."""
+    if _own.settings is not None:
+        return _own.settings
+    covering = _shared[-1:] if torch.compiler.is_compiling() else _covering()
+    return covering[-1].settings if covering else None
 
 
 def count(kernel: str, reason: str) -> None:
-    if not torch.compiler.is_dynamo_compiling():
+    if not torch.compiler.is_dynamo_compiling() and _open:
         for report in reports():
-            report.calls[kernel, reason] += 1
+            with _counting:
+                report.calls[kernel, reason] += 1
 
 
-def reports() -> tuple[Report, ...]:
-    """Those that count this thread's calls, outermost first."""
-    return (_own.reports or _inherited()[1]) if _open else ()
+def reports() -> set[Report]:
+    """Those that count this thread's calls."""
+    return {*_own.reports, *(report for block in _covering() for report in block.reports)}
 
 
 def call_torch(call: Call, reason: str | None = None) -> torch.Tensor:
@@ -100,14 +117,16 @@ def call_wrapper(wrapper: Callable[..., Any], *arguments: Any, **keywords: Any) 
     """Calls what someone else has put in `F`, and counts that unless it has called us."""
     if torch.compiler.is_dynamo_compiling():
         return wrapper(*arguments, **keywords)
-    before = [report.calls.total() for report in reports()]
+    before = {report: report.calls.total() for report in reports()}
     out = wrapper(*arguments, **keywords)
-    if before == [report.calls.total() for report in reports()]:
+    if before == {report: report.calls.total() for report in reports()}:
         count("torch", "another wrapper of SDPA, such as context_parallel's, is in place")
     return out
 
 
-def _inherited() -> tuple[str | None, tuple[Report, ...]]:
-    """A checkpointed layer runs again on autograd's own thread, and must take the same kernels."""
-    latest = _open[-1:]
-    return latest[0] if latest and torch._C._current_graph_task_id() != -1 else (None, ())
+def _covering() -> list[_Block]:
+    """Blocks that may be other threads', and that hold in this one too."""
+    # A checkpointed layer runs again on autograd's own thread, and must take the same kernels.
+    if _open and _own.settings is None and torch._C._current_graph_task_id() != -1:
+        return _shared + _open[-1:]
+    return _shared[:]

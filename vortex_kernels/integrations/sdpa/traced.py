@@ -6,29 +6,26 @@ from typing import Any
 
 import torch
 
+from vortex_kernels import tracing
 from vortex_kernels.integrations.sdpa import routes, scopes
 from vortex_kernels.integrations.sdpa.call import Call
-from vortex_kernels.ops import tracing
-from vortex_kernels.ops.attention import layout, operators, versus_torch
-from vortex_kernels.ops.attention.plan import MAX_DIM
+from vortex_kernels.ops.attention import layout, operators
+from vortex_kernels.ops.attention.limits import MAX_DIM
+from vortex_kernels.ops.attention.selection import versus_torch
 
 
-def run(call: Call, request: routes.Request) -> torch.Tensor:
-    if call.has_causal_bias or call.obstacle(request.precision):
+def run(call: Call, precision: str, wait: bool) -> torch.Tensor:
+    if call.has_causal_bias or call.obstacle(precision):
         return scopes.call_torch(call)
-    inputs = call.inputs()
-    if not tracing.needs_gradient(inputs):
-        options = call.is_causal, call.scale, request.precision, request.static
-        return call.shaped(_sdpa(*inputs[:4], *options))
+    tensors = call.on_four_axes()
+    q, k, v, mask, *_ = tensors
+    if not tracing.needs_gradient(tensors):
+        return call.shaped(_sdpa(q, k, v, mask, call.is_causal, call.scale, precision, False, wait))
     # The backward pass is fixed now, when nothing can be measured.
-    if max(inputs.q.shape[3], inputs.v.shape[3]) > MAX_DIM or not _is_timed(inputs.q.device):
+    if max(q.shape[3], v.shape[3]) > MAX_DIM or not versus_torch.is_timed(q.device):
         return scopes.call_torch(call)
-    return call.shaped(operators.attend(inputs, request.given(call), None)[0])
-
-
-@tracing.constant_when_compiled
-def _is_timed(device: torch.device) -> bool:
-    return versus_torch.is_timed(device)
+    given = {"causal": call.causal, "scale": call.scale, "precision": precision, "wait": wait}
+    return call.shaped(operators.attend(tensors, None, given)[0])
 
 
 def _forward(
@@ -40,9 +37,10 @@ def _forward(
     scale: float | None,
     precision: str,
     static: bool,
+    wait: bool = True,
 ) -> torch.Tensor:
     call = Call(q, k, v, mask, 0.0, is_causal, scale, q.shape[1] != k.shape[1])
-    out = routes.run(call, routes.Request(precision, static, in_operator=True))
+    out = routes.run(call, precision=precision, static=static, wait=wait, in_operator=True)
     promised = _fake(q, k, v)
     return out if out.stride() == promised.stride() else promised.copy_(out)
 
@@ -54,7 +52,7 @@ def _fake(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any) -> torch.T
 _sdpa = tracing.operator(
     "sdpa",
     "(Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal, float? scale, str precision, "
-    "bool static) -> Tensor",
+    "bool static, bool wait=True) -> Tensor",
     _forward,
     _fake,
 )

@@ -8,22 +8,23 @@ from typing import Any
 
 import torch
 
+from vortex_kernels import tracing
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.integrations import sdpa
-from vortex_kernels.integrations.sdpa import Call, observers, routes
+from vortex_kernels.integrations.sdpa import Call, observers, routes, scopes
 from vortex_kernels.integrations.transformers import conventions
 from vortex_kernels.integrations.transformers.documents import Documents
 from vortex_kernels.integrations.transformers.masks import EagerMask
-from vortex_kernels.ops import tracing
-from vortex_kernels.ops.attention import attention, attention_varlen
-from vortex_kernels.ops.attention.inputs import Inputs
+from vortex_kernels.ops.attention import operators, planner
+from vortex_kernels.ops.attention.tensors import Longest, Result, Tensors
 
 # Models pass these where they expect the implementation to weigh heads, pick blocks or page keys.
 _REFUSED = ("head_mask", "block_indices", "cache")
+_REASONS = {"reference": "not on a CUDA GPU", "torch": routes.BEING_BUILT}
 
 
 def attend(
-    precision: str,
+    settings: scopes.Settings,
     module: torch.nn.Module,
     query: torch.Tensor,
     key: torch.Tensor,
@@ -59,7 +60,7 @@ def attend(
         plain = mask is None and position_bias is None and sinks is None and not dropout
         if plain and query.shape[0] == 1 and not tracing.needs_gradient((query, key, value)):
             call = Call(query, key, value, None, 0.0, causal, scaling)
-            return _packed(call, documents, precision, window=window, softcap=softcap), None
+            return _packed(call, documents, settings, window=window, softcap=softcap), None
         mask = _joined(documents.mask(query, key, causal, window), mask, query.dtype)
         causal, window = False, None
     if queries == 1:
@@ -77,12 +78,12 @@ def attend(
         if not is_sdpa or mask is not None:
             _refuse_context_parallel()
     elif not is_sdpa or not (query.is_cuda or dropout or observers.reason_for_torch(call)):
-        out = _batched(call, precision, sinks, window=window, softcap=softcap)
+        out = _batched(call, settings, sinks, window=window, softcap=softcap)
         return out.transpose(1, 2).contiguous(), None
     if causal and mask is not None:  # Some of torch's kernels refuse the two together.
         seen = torch.ones(queries, keys, dtype=torch.bool, device=mask.device).tril()
         call = call._replace(attn_mask=_joined(seen, mask, query.dtype), is_causal=False)
-    return sdpa.attend(call, precision, host_bound=True).transpose(1, 2).contiguous(), None
+    return sdpa.attend(call, *settings, host_bound=True).transpose(1, 2).contiguous(), None
 
 
 def _goes_by_flags(module: torch.nn.Module, documents: Documents | None) -> bool:
@@ -92,38 +93,47 @@ def _goes_by_flags(module: torch.nn.Module, documents: Documents | None) -> bool
 
 
 def _batched(
-    call: Call, precision: str, sinks: torch.Tensor | None, **options: Any
+    call: Call, settings: scopes.Settings, sinks: torch.Tensor | None, **given: Any
 ) -> torch.Tensor:
     """What SDPA cannot express, and CPU tensors."""
     if call.dropout_p:
         raise UnsupportedInput(
             f"dropout is {call.dropout_p}; accepted with a softcap, sinks or a bare window: 0"
         )
-    inputs = call.after_autocast().inputs()
-    per_query = sinks is not None and sinks.dim() == 4
-    options |= {"causal": call.causal, "scale": call.scale}
-    options["precision"] = "exact" if tracing.needs_gradient((*inputs, sinks)) else precision
-    inputs = inputs._replace(sinks=None if per_query else sinks)
-    out, lse = attention(
-        *inputs[:3], mask=inputs.mask, sinks=inputs.sinks, return_lse=True, **options
-    )
-    routes.count_attention(inputs, None, **options)
-    if sinks is not None and per_query:
-        return (out * torch.sigmoid(lse[..., None] - sinks)).to(out.dtype)
-    return out
+    tensors = call.after_autocast().on_four_axes()
+    given |= {"causal": call.causal, "scale": call.scale}
+    if tracing.needs_gradient((*tensors, sinks)):
+        settings = settings._replace(precision="exact")
+    if sinks is None or sinks.dim() != 4:
+        return _counted(tensors._replace(sinks=sinks), None, settings, given)[0]
+    out, lse = _counted(tensors, None, settings, given | {"return_lse": True})  # Each query's own.
+    return (out * torch.sigmoid(lse[..., None] - sinks)).to(out.dtype)
 
 
-def _packed(call: Call, documents: Documents, precision: str, **options: Any) -> torch.Tensor:
+def _packed(
+    call: Call, documents: Documents, settings: scopes.Settings, **given: Any
+) -> torch.Tensor:
     """One row of documents, with no mask to build."""
     if observers.under_context_parallel():
         _refuse_context_parallel()
-    q, k, v = (x[0].transpose(0, 1) for x in call.after_autocast()[:3])
+    q, k, v = (x[0].transpose(0, 1) for x in call.after_autocast().tensors[:3])
     starts = documents.query_starts.to(q.device), documents.key_starts.to(q.device)
-    longest = int(documents.most_queries or len(q)), int(documents.most_keys or len(k))
-    options |= {"causal": call.is_causal, "scale": call.scale, "precision": precision}
-    out = attention_varlen(q, k, v, *starts, *longest, **options)
-    routes.count_attention(Inputs(q, k, v, None, None, *starts), longest, **options)
-    return out[None].contiguous()
+    longest = Longest(int(documents.most_queries or len(q)), int(documents.most_keys or len(k)))
+    tensors = Tensors(q, k, v, query_starts=starts[0], key_starts=starts[1])
+    given |= {"causal": call.is_causal, "scale": call.scale}
+    return _counted(tensors, longest, settings, given)[0][None].contiguous()
+
+
+def _counted(
+    tensors: Tensors, longest: Longest | None, settings: scopes.Settings, given: dict[str, Any]
+) -> Result:
+    """A call of `attention` or `attention_varlen` that the open reports count."""
+    given = given | {"precision": settings.precision, "wait": settings.wait}
+    if tracing.is_traced():
+        return operators.attend(tensors, longest, given)
+    run, kernel = planner.plan_for(tensors, longest, given | {"host_bound": True})
+    scopes.count(kernel, _REASONS.get(kernel, "SDPA has no such option"))
+    return run(tensors)
 
 
 def _check_others(module: torch.nn.Module, others: dict[str, Any]) -> None:

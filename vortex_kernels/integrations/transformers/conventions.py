@@ -15,7 +15,7 @@ from typing import Any
 
 import torch
 
-from vortex_kernels.ops import tracing
+from vortex_kernels import tracing
 
 
 @tracing.constant_when_compiled

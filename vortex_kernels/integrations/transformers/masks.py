@@ -8,9 +8,9 @@ from typing import Any
 
 import torch
 
+from vortex_kernels import tracing
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.integrations.transformers import conventions
-from vortex_kernels.ops import tracing
 
 _ATTRIBUTES = "shape", "ndim", "dtype", "device", "requires_grad", "is_cuda", "is_nested"
 _METHODS = "size", "dim", "numel", "is_floating_point", "get_device"

@@ -9,18 +9,20 @@ from collections.abc import Callable
 from typing import Any, NoReturn
 
 from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.integrations.sdpa.scopes import Settings
 from vortex_kernels.integrations.transformers import conventions
 from vortex_kernels.integrations.transformers.attend import attend
 from vortex_kernels.integrations.transformers.masks import make_mask
-from vortex_kernels.ops.attention.options import check_precision
+from vortex_kernels.ops.attention.options import Precision, check_precision, check_switches
 
 _names: set[str] = set()
 
 
-def register(name: str = "vortex", precision: str = "exact") -> None:
+def register(name: str = "vortex", precision: Precision = "exact", *, wait: bool = True) -> None:
     """Lets a model be made or loaded with `attn_implementation=name`.
 
-    Register each precision that you want under a name of its own.
+    Register each precision that you want under a name of its own. With `wait=False`, PyTorch serves
+    a call whose kernel is not built yet, as in `override_sdpa`.
     """
     try:
         from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
@@ -30,6 +32,7 @@ def register(name: str = "vortex", precision: str = "exact") -> None:
             "this needs transformers 5 or later: pip install 'vortex-kernels[transformers]'"
         ) from error
     check_precision(precision)
+    check_switches(wait=wait)
     if not isinstance(name, str) or not re.fullmatch(
         r"(?!.*(flash|sdpa|flex|eager|paged))\w+", name
     ):
@@ -37,7 +40,7 @@ def register(name: str = "vortex", precision: str = "exact") -> None:
             f"name is {name!r}; accepted: letters, digits and '_', without the words flash, sdpa, "
             "flex, eager or paged, to which transformers gives a meaning"
         )
-    AttentionInterface.register(name, functools.partial(attend, precision))
+    AttentionInterface.register(name, functools.partial(attend, Settings(precision, wait)))
     # Without one, padding is silently dropped.
     AttentionMaskInterface.register(name, functools.partial(make_mask, sdpa_mask))
     if not _names:

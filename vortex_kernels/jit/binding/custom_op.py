@@ -2,35 +2,35 @@
 
 from __future__ import annotations
 
-import functools
 import hashlib
 import re
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from vortex_kernels import tracing
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.jit.binding.function import Dims, Function
 
 
 class CustomOp:
     """Called as the entry point is. `op` is the operator, which takes `grid` and `block` as lists
     after the other arguments, and then `shared_bytes`."""
 
-    def __init__(self, function: Function, op: Any) -> None:
-        self.op = op
+    def __init__(self, function: Any) -> None:
+        self.op = _register(function)
         self._function = function
         self._is_kernel = function._is_kernel
 
     def __call__(
         self,
         *arguments: Any,
-        grid: Dims | None = None,
-        block: Dims | None = None,
+        grid: int | Sequence[int] | None = None,
+        block: int | Sequence[int] | None = None,
         shared_bytes: int = 0,
     ) -> None:
         # The dispatcher costs more than the launch, so it is used only where something traces.
-        if not (torch.compiler.is_compiling() or torch._C._len_torch_dispatch_stack()):
+        if not tracing.is_traced():
             self._function(*arguments, grid=grid, block=block, shared_bytes=shared_bytes)
         elif self._is_kernel:
             self.op(*arguments, _as_list(grid), _as_list(block), shared_bytes)
@@ -47,14 +47,14 @@ class CustomOp:
         return self
 
 
-@functools.cache
-def register(function: Function) -> CustomOp:
+def _register(function: Any) -> Any:
     parameters = function._parameters
     # A C++ name may be a Python keyword, and torch writes these names into Python code.
     declared = [f"{p.schema_type(f'a{i}')} arg{i}" for i, p in enumerate(parameters)]
     if function._is_kernel:
         declared += ["SymInt[] grid", "SymInt[] block", "SymInt shared_bytes"]
-    if not function._written:
+    written = [f"arg{i}" for i, parameter in enumerate(parameters) if parameter.writable]
+    if not written:
         raise UnsupportedInput(
             f"{function!r} writes no tensor, so torch.compile would remove it; "
             "accepted: an entry point with a tensor parameter that is not const"
@@ -62,21 +62,22 @@ def register(function: Function) -> CustomOp:
 
     def run(*arguments: Any) -> None:
         count = len(parameters)
-        function._run(arguments[:count], *arguments[count:] or (None, None, 0))
+        geometry = zip(("grid", "block", "shared_bytes"), arguments[count:], strict=False)
+        function(*arguments[:count], **dict(geometry))
 
     name = _name(function)
     if not hasattr(torch.ops.vortex_kernels, name):  # Another template may have the same code.
         torch.library.custom_op(
             f"vortex_kernels::{name}",
             run,
-            mutates_args=[f"arg{i}" for i in function._written],
+            mutates_args=written,
             schema=f"({', '.join(declared)}) -> ()",
             tags=[torch.Tag.needs_exact_strides],
         ).register_fake(lambda *arguments: None)
-    return CustomOp(function, getattr(torch.ops.vortex_kernels, name).default)
+    return getattr(torch.ops.vortex_kernels, name).default
 
 
-def _name(function: Function) -> str:
+def _name(function: Any) -> str:
     """The same for the same code in any process and release, so that saved programs find it."""
     job = function._job
     identity = f"{job.name}-{job.code_key()[:24]}/{function._index}"

@@ -3,43 +3,45 @@
 from __future__ import annotations
 
 import ctypes
-import itertools
-import numbers
+import math
 import struct
-from collections.abc import Callable, Mapping, Sequence
-from typing import TYPE_CHECKING, Any
+from collections.abc import Sequence
+from typing import Any
 
 import torch
 
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.jit import target
-from vortex_kernels.jit.binding import parameters
+from vortex_kernels.jit.binding import custom_op, launcher, parameters
+from vortex_kernels.jit.binding.parameters import NativeParameter, Refusal
 from vortex_kernels.jit.build.bindings import EntryPoint
 from vortex_kernels.jit.build.job import Job
 
-if TYPE_CHECKING:
-    from vortex_kernels.jit.binding.custom_op import CustomOp
-
 Dims = int | Sequence[int]
 
-_MAX_GRID = (2**31 - 1, 65535, 65535)
-_MAX_BLOCK = (1024, 1024, 64)
-_MAX_THREADS = 1024
+HEAD_WORDS = 8  # the device, the grid, the block and the shared bytes
 _WARP = 32
 _THREW = -(2**31)  # As in vortex/bind.cuh.
-# The device, the grid, the block and the shared bytes.
-_HEAD = struct.Struct("8q")
-
-
-def raw_stream(device: int) -> int:
-    """The current stream's handle. `torch.cuda.current_stream` costs as much as a launch."""
-    return torch._C._cuda_getCurrentRawStream(device)
 
 
 class _Fit(ctypes.Structure):
     """As in vortex/bind.cuh."""
 
     _fields_ = [(n, ctypes.c_int) for n in ("max_threads", "max_shared_bytes", "resident_blocks")]
+
+
+class _NativeFunction(ctypes.Structure):
+    """As in kernels_cu/launcher/checked_call.cuh."""
+
+    _fields_ = (
+        ("call", ctypes.c_void_p),
+        ("is_kernel", ctypes.c_int64),
+        ("count", ctypes.c_int64),
+        ("parameters", ctypes.POINTER(NativeParameter)),
+        ("fixed_words", ctypes.c_int64),
+        ("devices", ctypes.c_uint64),
+        ("latest", ctypes.c_int64 * HEAD_WORDS),
+    )
 
 
 class Launch:
@@ -49,30 +51,19 @@ class Launch:
     nothing: the tensors must have the device, dtypes, shapes and strides that it was prepared for.
     """
 
-    __slots__ = ("_call", "_device", "_fixed", "_function", "_pack")
-
-    def __init__(self, function: Function, device: int, fixed: bytes) -> None:
-        self._function = function
-        self._call = function._call
-        self._pack = function._pack_addresses
-        self._device = device
-        self._fixed = fixed
+    def __init__(self, function: Function, fixed: bytes) -> None:
+        self._function, self._fixed = function, fixed
+        self._head = struct.unpack_from(f"{HEAD_WORDS}q", fixed)
+        tensors = sum(parameter.takes_tensor for parameter in function._parameters)
+        self._pack = struct.Struct(f"{1 + tensors}Q").pack
 
     def __call__(self, *addresses: int) -> None:
-        stream = raw_stream(self._device) if self._device >= 0 else 0
-        if status := self._call(self._fixed, self._pack(stream, *addresses)):
-            raise self._function._failure(status, self._fixed)
+        stream = target.raw_stream(self._head[0]) if self._head[0] >= 0 else 0
+        if status := self._function._call(self._fixed, self._pack(stream, *addresses)):
+            raise self._function._failure(status, self._head)
 
     def __reduce__(self) -> tuple[Any, ...]:
-        return self._function._unpickle_launch, (self._device, self._fixed)
-
-    def _with_views(self, views: Mapping[int, torch.Tensor]) -> Launch:
-        """For other shapes and strides of the tensors at these positions, on the same device."""
-        fixed = bytearray(self._fixed)
-        for index, tensor in views.items():
-            start, end = self._function._offsets[index : index + 2]
-            fixed[start:end] = self._function._encoders[index](tensor)
-        return Launch(self._function, self._device, bytes(fixed))
+        return self._function._unpickle_launch, (self._fixed,)
 
 
 class Function:
@@ -87,18 +78,21 @@ class Function:
         self._index = index = entry["index"]
         self._is_kernel = entry["is_kernel"]
         self._job = job
-        self._arch = job.arch
-        self._call: Callable[[bytes, bytes], int] = library[f"vortex_call_{index}"]
-        self._parameters = parameters.describe(
+        self._call = library[f"vortex_call_{index}"]
+        self._parameters = found = parameters.describe(
             library[f"vortex_describe_{index}"], entry["parameter_names"]
         )
-        self._encoders = [parameter.encode for parameter in self._parameters]
-        self._tensors = [i for i, p in enumerate(self._parameters) if p.takes_tensor]
-        self._written = [i for i in self._tensors if self._parameters[i].writable]
-        self._pack_addresses = struct.Struct(f"{1 + len(self._tensors)}Q").pack
-        self._latest_call: bytes | None = None
-        sizes = (parameter.size for parameter in self._parameters)
-        self._offsets = list(itertools.accumulate(sizes, initial=_HEAD.size))
+        gpus = range(torch.cuda.device_count() if target.has_gpu() else 0)
+        self._native = _NativeFunction(
+            call=ctypes.cast(self._call, ctypes.c_void_p),
+            is_kernel=self._is_kernel,
+            count=len(found),
+            parameters=(NativeParameter * len(found))(*(each.native() for each in found)),
+            fixed_words=HEAD_WORDS + sum(each.fixed_words for each in found),
+            devices=sum(1 << gpu for gpu in gpus if target.device_arch(gpu) == job.arch),
+        )
+        self._address = ctypes.addressof(self._native)
+        self._operator: custom_op.CustomOp | None = None
 
     def __call__(
         self,
@@ -108,9 +102,11 @@ class Function:
         shared_bytes: int = 0,
     ) -> None:
         """Runs on the tensors' GPU and its current stream, without waiting for the result."""
-        if torch.compiler.is_compiling():  # It cannot trace ctypes.
-            return torch.compiler.disable(self._run)(arguments, grid, block, shared_bytes)
-        return self._run(arguments, grid, block, shared_bytes)
+        if torch.compiler.is_dynamo_compiling():  # It cannot trace the launcher.
+            again = torch.compiler.disable(self.__call__)
+            return again(*arguments, grid=grid, block=block, shared_bytes=shared_bytes)
+        if refusal := launcher.call(self._address, arguments, grid, block, shared_bytes, False):
+            raise self._error(*refusal, arguments, grid, block, shared_bytes)
 
     def prepare(
         self,
@@ -120,8 +116,10 @@ class Function:
         shared_bytes: int = 0,
     ) -> Launch:
         """Checks a call once, for code that repeats it on tensors of the same layout."""
-        device, fixed, _ = self._encode(arguments, grid, block, shared_bytes)
-        return Launch(self, device, fixed)
+        result = launcher.call(self._address, arguments, grid, block, shared_bytes, True)
+        if isinstance(result, bytes):
+            return Launch(self, result)
+        raise self._error(*result, arguments, grid, block, shared_bytes)
 
     def occupancy(
         self, block: Dims, shared_bytes: int = 0, device: torch.device | str | int | None = None
@@ -129,20 +127,24 @@ class Function:
         """The share of an SM's warps that this launch can keep resident, from 0 to 1."""
         if not self._is_kernel:
             raise UnsupportedInput(f"{self.name} is a host function; only a kernel has occupancy")
-        *_, x, y, z, _ = self._geometry(1, block, shared_bytes)
+        # The launcher checks the geometry first. Whatever it says of the stand-ins is ignored.
+        stand_ins = (None,) * len(self._parameters)
+        result = launcher.call(self._address, stand_ins, 1, block, shared_bytes, True)
+        if isinstance(result, tuple) and result[0] <= Refusal.THREADS:
+            raise self._error(result[0], 0, stand_ins, 1, block, shared_bytes)
         if not target.has_gpu():
             raise UnsupportedInput("occupancy needs a CUDA GPU, and there is none")
         index = target.device_index(device)
         self._check_arch(index)
-        blocks = self._checked_fit(index, x * y * z, shared_bytes).resident_blocks
-        threads = torch.cuda.get_device_properties(index).max_threads_per_multi_processor
-        return blocks * -(-x * y * z // _WARP) * _WARP / threads
+        threads = math.prod(block) if isinstance(block, Sequence) else block
+        blocks = self._checked_fit(index, threads, shared_bytes).resident_blocks
+        most = torch.cuda.get_device_properties(index).max_threads_per_multi_processor
+        return blocks * -(-threads // _WARP) * _WARP / most
 
-    def custom_op(self) -> CustomOp:
+    def custom_op(self) -> custom_op.CustomOp:
         """The same call as a torch operator, which `torch.compile` keeps in its graph."""
-        from vortex_kernels.jit.binding.custom_op import register  # It imports this file.
-
-        return register(self)
+        self._operator = self._operator or custom_op.CustomOp(self)
+        return self._operator
 
     def __repr__(self) -> str:
         return f"{self.name}({', '.join(parameter.name for parameter in self._parameters)})"
@@ -153,110 +155,81 @@ class Function:
     def __deepcopy__(self, memo: object) -> Function:
         return self
 
-    def _unpickle_launch(self, device: int, fixed: bytes) -> Launch:
+    def _unpickle_launch(self, fixed: bytes) -> Launch:
         """Saved launches name this method."""
-        if device >= 0:
-            self._check_arch(target.device_index(device))
-        return Launch(self, device, fixed)
+        launch = Launch(self, fixed)
+        if launch._head[0] >= 0:
+            self._check_arch(target.device_index(launch._head[0]))
+        return launch
 
-    def _run(
-        self, arguments: Sequence[Any], grid: Dims | None, block: Dims | None, shared_bytes: int
-    ) -> None:
-        device, fixed, addresses = self._encode(arguments, grid, block, shared_bytes)
-        stream = raw_stream(device) if device >= 0 else 0
-        if status := self._call(fixed, self._pack_addresses(stream, *addresses)):
-            raise self._failure(status, fixed)
-        self._latest_call = fixed
-        for index in self._written:  # Autograd must learn that a saved tensor has changed.
-            if arguments[index] is not None:
-                torch._C._increment_version((arguments[index],))
-
-    def _encode(
-        self, arguments: Sequence[Any], grid: Dims | None, block: Dims | None, shared_bytes: int
-    ) -> tuple[int, bytes, list[int]]:
-        """The device (-1 where there is no GPU), the fixed words, and the tensors' addresses."""
-        if len(arguments) != len(self._encoders):
-            raise UnsupportedInput(
-                f"{self!r} takes {len(self._encoders)} arguments, but {len(arguments)} came"
-            )
-        geometry = self._geometry(grid, block, shared_bytes)
-        words = b""
-        for encode, value in zip(self._encoders, arguments):  # noqa: B905 (a keyword is slow)
-            words += encode(value)
-        device, addresses = -1, []
-        for index in self._tensors:
-            if (tensor := arguments[index]) is None:
-                addresses.append(0)
-                continue
-            if device < 0:
-                device = tensor.get_device()
-            if not tensor.is_cuda or tensor.get_device() != device:
-                raise self._wrong_device(index, arguments)
-            addresses.append(tensor.data_ptr())
-        if device < 0 and target.has_gpu():
-            device = torch.cuda.current_device()
-        if device >= 0:
-            self._check_arch(device)
-        return device, _HEAD.pack(device, *geometry) + words, addresses
-
-    def _geometry(self, grid: Dims | None, block: Dims | None, shared_bytes: int) -> Sequence[int]:
-        if not self._is_kernel:
-            if grid is not None or block is not None or shared_bytes:
-                raise UnsupportedInput(
-                    f"{self.name} is a host function; it takes no grid, block or shared_bytes"
+    def _error(self, refusal: int, detail: int, *call: Any) -> Exception:
+        """Puts into words what the launcher has returned for a call."""
+        arguments, grid, block, shared_bytes = call
+        dims = "accepted: one to three integers from"
+        match refusal := Refusal(refusal):
+            case Refusal.COUNT:
+                text = (
+                    f"{self!r} takes {len(self._parameters)} arguments, but {len(arguments)} came"
                 )
-            return [0] * 7
-        if not _is_between(shared_bytes, 0, 2**31 - 1):
-            raise UnsupportedInput(f"shared_bytes is {shared_bytes!r}; accepted: a size in bytes")
-        blocks = _dims("grid", grid, 0, _MAX_GRID)
-        x, y, z = _dims("block", block, 1, _MAX_BLOCK)
-        if x * y * z > _MAX_THREADS:
-            raise UnsupportedInput(f"block is {block!r}; accepted: at most 1024 threads in all")
-        return (*blocks, x, y, z, shared_bytes)
+            case Refusal.GEOMETRY:
+                text = f"{self.name} is a host function; it takes no grid, block or shared_bytes"
+            case Refusal.SHARED_BYTES:
+                text = f"shared_bytes is {shared_bytes!r}; accepted: a size in bytes"
+            case Refusal.GRID:
+                text = f"grid is {grid!r}; {dims} 0 to {(2**31 - 1, 65535, 65535)}"
+            case Refusal.BLOCK:
+                text = f"block is {block!r}; {dims} 1 to {(1024, 1024, 64)}"
+            case Refusal.THREADS:
+                text = f"block is {block!r}; accepted: at most 1024 threads in all"
+            case Refusal.DEVICE:
+                text = self._wrong_device(detail, arguments)
+            case Refusal.ARCH:
+                text = self._wrong_arch(detail)
+            case Refusal.FAILED:
+                return self._failure(detail, self._native.latest)
+            case _:
+                return self._parameters[detail].error(refusal, arguments[detail])
+        return UnsupportedInput(text)
 
-    def _wrong_device(self, index: int, arguments: Sequence[Any]) -> UnsupportedInput:
+    def _wrong_device(self, index: int, arguments: Sequence[Any]) -> str:
         said = f"{self._parameters[index].name} is on {arguments[index].device}"
         if not arguments[index].is_cuda:
-            return UnsupportedInput(f"{said}; accepted: CUDA")
-        first = next(i for i in self._tensors if arguments[i] is not None)
-        return UnsupportedInput(
-            f"{said}, but {self._parameters[first].name} is on {arguments[first].device}"
+            return f"{said}; accepted: CUDA"
+        first = next(i for i, each in enumerate(arguments) if isinstance(each, torch.Tensor))
+        return f"{said}, but {self._parameters[first].name} is on {arguments[first].device}"
+
+    def _wrong_arch(self, device: int) -> str:
+        return (
+            f"{self.name} was compiled for {self._job.arch}, but cuda:{device} is "
+            f"{target.device_arch(device)}; pass device= to specialize()"
         )
 
     def _check_arch(self, device: int) -> None:
-        if target.device_arch(device) != self._arch:
-            raise UnsupportedInput(
-                f"{self.name} was compiled for {self._arch}, but cuda:{device} is "
-                f"{target.device_arch(device)}; pass device= to specialize()"
-            )
+        if target.device_arch(device) != self._job.arch:
+            raise UnsupportedInput(self._wrong_arch(device))
 
-    def _failure(self, status: int, fixed: bytes) -> Exception:
+    def _failure(self, status: int, head: Sequence[int] = ()) -> Exception:
         """CUDA refuses a launch that is past a limit, but does not say which."""
-        if status == _THREW:
-            return RuntimeError(f"{self.name} threw {self._error_text(status)}")
-        device, *_, x, y, z, shared_bytes = _HEAD.unpack_from(fixed)
-        if self._is_kernel and device >= 0:
+        if self._is_kernel and head[0] >= 0:
+            device, *_, x, y, z, shared_bytes = head
             try:
                 self._checked_fit(device, x * y * z, shared_bytes)
             except UnsupportedInput as error:
                 return error
             except RuntimeError:
                 pass
-        return self._cuda_error(status)
+        return self._status_error(status)
 
-    def _cuda_error(self, status: int) -> RuntimeError:
-        text = self._error_text(status)
-        return RuntimeError(f"{self.name} failed with CUDA error {status}: {text}")
-
-    def _error_text(self, status: int) -> str:
+    def _status_error(self, status: int) -> RuntimeError:
         ask = self._library["vortex_error_text"]
         ask.restype = ctypes.c_char_p
-        return ask(status).decode(errors="replace")
+        what = "threw" if status == _THREW else f"failed with CUDA error {status}:"
+        return RuntimeError(f"{self.name} {what} {ask(status).decode(errors='replace')}")
 
     def _fit(self, device: int, threads: int, shared_bytes: int) -> _Fit:
         fit, ask = _Fit(), self._library[f"vortex_fit_{self._index}"]
         if status := ask(device, int(threads), int(shared_bytes), ctypes.byref(fit)):
-            raise self._cuda_error(status)
+            raise self._status_error(status)
         return fit
 
     def _checked_fit(self, device: int, threads: int, shared_bytes: int) -> _Fit:
@@ -275,26 +248,12 @@ class Function:
 
     def _describe_occupancy(self, device: int) -> str:
         """At the latest call's block and shared memory, or else at a typical block."""
-        if self._latest_call:
-            device, *_, x, y, z, shared_bytes = _HEAD.unpack_from(self._latest_call)
-            threads = x * y * z
+        latest_device, *_, x, y, z, shared_bytes = self._native.latest
+        most = self._fit(device, 1, 0)
+        threads = x * y * z
+        if 0 < threads <= most.max_threads and shared_bytes <= most.max_shared_bytes:
+            device = latest_device
         else:
-            threads, shared_bytes = min(256, self._fit(device, 1, 0).max_threads), 0
+            threads, shared_bytes = min(256, most.max_threads), 0
         shared = f" and {shared_bytes:,} shared bytes" if shared_bytes else ""
         return f"{self.occupancy(threads, shared_bytes, device):.0%} at {threads} threads{shared}"
-
-
-def _is_between(value: Any, lowest: int, highest: int) -> bool:
-    is_integer = type(value) is int or isinstance(value, numbers.Integral)  # The second is slow.
-    return is_integer and lowest <= value <= highest
-
-
-def _dims(name: str, value: Any, lowest: int, limits: tuple[int, int, int]) -> Sequence[int]:
-    if type(value) is int and lowest <= value <= limits[0]:
-        return value, 1, 1
-    given = value if isinstance(value, (tuple, list)) else [value]
-    if not 1 <= len(given) <= 3 or not all(map(_is_between, given, [lowest] * 3, limits)):
-        raise UnsupportedInput(
-            f"{name} is {value!r}; accepted: one to three integers from {lowest} to {limits}"
-        )
-    return (*given, 1, 1)[:3]

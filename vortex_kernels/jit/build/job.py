@@ -41,6 +41,7 @@ class Job:
     constants: Mapping[str, Constant]
     arch: str
     user_flags: tuple[str, ...]
+    title: str | None = None  # for messages, in place of the name and the constants
 
     def __post_init__(self) -> None:
         prelude(self.constants)  # Refuses a bad name or value.
@@ -49,9 +50,7 @@ class Job:
                 raise UnsupportedInput(f"constant {name} was given, but the template never uses it")
 
     def __str__(self) -> str:
-        # Switches that are off would bury the rest in a kernel that has many.
-        shown = {name: value for name, value in self.constants.items() if value is not False}
-        return f"{self.name}({label(shown)}) for {self.arch}"
+        return f"{self.title or f'{self.name}({label(self.constants)})'} for {self.arch}"
 
     @property
     def flags(self) -> list[str]:

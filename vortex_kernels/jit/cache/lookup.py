@@ -8,7 +8,6 @@ import errno
 import functools
 import hashlib
 import os
-import sys
 import tempfile
 import threading
 import time
@@ -21,6 +20,7 @@ from vortex_kernels.jit.build import compiler, diagnostics, toolchain
 from vortex_kernels.jit.build.job import Job
 from vortex_kernels.jit.build.source import KERNELS_DIR
 from vortex_kernels.jit.cache import entries
+from vortex_kernels.log import logger
 
 _BUILD_PREFIX = "vortex-build-"
 _ABANDONED_AFTER_S = 24 * 3600
@@ -35,28 +35,34 @@ _stand_ins_lock = threading.Lock()
 _quiet = contextvars.ContextVar("quiet", default=False)
 
 
-def library_for(job: Job, description: str | None = None) -> Path:
-    """The path of a checked binary for `job`. `description` names it in messages."""
-    description = description or str(job)
+def find(job: Job) -> Path | None:
+    """The path of a checked binary for `job`, if there is one without a compile."""
+    root, key = entries.cache_root(), job.key()
+    roots = [root, Path(_stand_ins[root].name)] if root in _stand_ins else [root]
+    slots = (entries.Slot(each, job.arch, job.name, key) for each in roots)
+    return next(filter(None, map(_look_up, slots)), None)
+
+
+def library_for(job: Job) -> Path:
+    """The same, built if need be."""
+    if library := find(job):
+        return library
     root = entries.cache_root()
     slot_under = functools.partial(entries.Slot, arch=job.arch, name=job.name, key=job.key())
-    slot = slot_under(root)
-    if library := _look_up(slot):
-        return library
     if never_compile():
         raise CompileError(
-            f"{description} is not in the cache at {root}, and VORTEX_NO_COMPILE is set. "
+            f"{job} is not in the cache at {root}, and VORTEX_NO_COMPILE is set. "
             "Build it beforehand, or unset the variable."
         )
     toolkit = toolchain.find_toolkit()
 
     def build() -> Path:
-        own = slot
+        own = slot_under(root)
         if not _can_write(own):
             own = slot_under(_stand_in_for(root))
             own.create()
-        with _locked(own, description):
-            return own.find(compiler=toolkit.version) or _build(job, toolkit, own, description)
+        with _locked(own, job):
+            return own.find(compiler=toolkit.version) or _build(job, toolkit, own)
 
     try:
         for _ in range(_TRIES - 1):
@@ -67,14 +73,21 @@ def library_for(job: Job, description: str | None = None) -> Path:
         full = error.errno in (errno.ENOSPC, errno.EDQUOT)
         remedy = "Free some space" if full else "Try again"
         raise CompileError(
-            f"could not store {description} in {root}: {error}. "
+            f"could not store {job} in {root}: {error}. "
             f"{remedy}, or set VORTEX_CACHE_DIR to another folder."
         ) from error
 
 
+def writable_root() -> Path:
+    """The cache, or its private stand-in if it is read-only."""
+    root = entries.cache_root()
+    nearest = next(folder for folder in (root, *root.parents) if folder.exists())
+    return root if os.access(nearest, os.W_OK) else _stand_in_for(root)
+
+
 @contextlib.contextmanager
 def quietly() -> Iterator[None]:
-    """Keeps this thread's compiles off stderr, for a caller that shows progress itself."""
+    """Logs this thread's compiles at DEBUG, for a caller that shows progress itself."""
     token = _quiet.set(True)
     try:
         yield
@@ -129,12 +142,12 @@ def _stand_in_for(root: Path) -> Path:
 
 
 @contextlib.contextmanager
-def _locked(slot: entries.Slot, description: str) -> Iterator[None]:
+def _locked(slot: entries.Slot, job: Job) -> Iterator[None]:
     lock = entries.lock(slot.folder / entries.LOCK)
     try:
         lock.acquire(timeout=0)
     except TimeoutError:
-        _say(f"waiting for another build of {description} (lock: {lock.lock_file})")
+        _say(f"waiting for another build of {job} (lock: {lock.lock_file})")
         lock.acquire()
     try:
         yield
@@ -142,11 +155,10 @@ def _locked(slot: entries.Slot, description: str) -> Iterator[None]:
         lock.release()
 
 
-def _build(job: Job, toolkit: toolchain.Toolkit, slot: entries.Slot, description: str) -> Path:
+def _build(job: Job, toolkit: toolchain.Toolkit, slot: entries.Slot) -> Path:
     prefix = f"{_BUILD_PREFIX}{hashlib.sha256(bytes(slot.folder)).hexdigest()[:12]}-"
     entries.remove_all(_abandoned_builds(prefix))
-    if not _quiet.get():
-        _say(f"compiling {description}")
+    _say(f"compiling {job}")
     started = time.perf_counter()
     log = slot.folder / entries.FAILURE_LOG
     with tempfile.TemporaryDirectory(
@@ -155,7 +167,7 @@ def _build(job: Job, toolkit: toolchain.Toolkit, slot: entries.Slot, description
         try:
             build = compiler.run(job, toolkit, Path(folder))
         except compiler.BuildFailed as failure:
-            message = f"could not compile {description}: {failure.summary}"
+            message = f"could not compile {job}: {failure.summary}"
             try:
                 log.write_text(failure.output, encoding="utf-8", errors="replace")
             except OSError:
@@ -170,8 +182,7 @@ def _build(job: Job, toolkit: toolchain.Toolkit, slot: entries.Slot, description
         library = slot.publish(build.library, toolkit.version, fingerprint, notes, build.exports)
     log.unlink(missing_ok=True)
     built.append(library)
-    if not _quiet.get():
-        _say(f"compiled {job.name} in {time.perf_counter() - started:.1f} s")
+    logger.debug("compiled %s in %.1f s: %s", job, time.perf_counter() - started, library)
     is_shipped = Path(job.snapshot.template.name).is_relative_to(KERNELS_DIR)
     if not is_shipped and (lines := diagnostics.warnings(build.report)):
         warnings.warn("\n".join([f"in {job.name}:", *lines]), RuntimeWarning, stacklevel=1)
@@ -197,4 +208,4 @@ def _abandoned_builds(locked_prefix: str) -> Iterator[Path]:
 
 
 def _say(message: str) -> None:
-    print(f"vortex_kernels: {message}\n", end="", file=sys.stderr, flush=True)
+    (logger.debug if _quiet.get() else logger.info)("%s", message)

@@ -14,8 +14,7 @@ from typing import Any
 from vortex_kernels.checking import Referee, Workspace
 from vortex_kernels.checking.workspace import Inputs
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.jit import target
-from vortex_kernels.jit.build import batch
+from vortex_kernels.jit import batch, target
 from vortex_kernels.jit.constants import Constant, prelude
 from vortex_kernels.jit.template import Template
 from vortex_kernels.jit.tuning import records

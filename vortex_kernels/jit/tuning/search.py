@@ -16,9 +16,8 @@ from vortex_kernels import timing
 from vortex_kernels.checking import Referee, Workspace
 from vortex_kernels.checking.workspace import Copy
 from vortex_kernels.errors import CompileError, UnsupportedInput, WrongResult
-from vortex_kernels.jit import report
-from vortex_kernels.jit.build import batch
-from vortex_kernels.jit.constants import Constant, label, prelude
+from vortex_kernels.jit import batch, report
+from vortex_kernels.jit.constants import Constant, label
 from vortex_kernels.jit.tuning.results import Trial
 
 _ROUNDS = 5
@@ -38,12 +37,12 @@ def search(
     candidates: Sequence[Candidate], workspace: Workspace, referee: Referee | None
 ) -> tuple[Trial, ...]:
     """The trials, fastest first. At least one has a time. Use it inside `workspace.entered()`."""
-    requests = {_identity(r): r for candidate in candidates for r in candidate.builds}
+    requests = {r.identity: r for candidate in candidates for r in candidate.builds}
     built = dict(zip(requests, batch.try_all(requests.values()), strict=True))
     trials, works, written = [], {}, set[Copy]()
     errors: list[Exception] = []
     for index, candidate in enumerate(candidates):
-        outcomes = [built[_identity(request)] for request in candidate.builds]
+        outcomes = [built[request.identity] for request in candidate.builds]
         trial = Trial(candidate.constants, spilled_bytes=_spilled(outcomes))
         try:
             for outcome in outcomes:
@@ -97,10 +96,6 @@ def try_out(
     if verdict.problems:
         raise WrongResult("; ".join(verdict.problems))
     return verdict.written
-
-
-def _identity(request: batch.Request) -> object:
-    return request.template, prelude(request.constants)
 
 
 def _spilled(outcomes: Sequence[Path | CompileError]) -> int:

@@ -2,33 +2,74 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
-from typing import Any
+from typing import Any, Literal, TypedDict, overload
 
-import torch
+from torch import Tensor
+from typing_extensions import Unpack
 
+from vortex_kernels import tracing
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.ops import tracing
-from vortex_kernels.ops.attention import dispatch, eager_gradient, operators
-from vortex_kernels.ops.attention.inputs import Inputs, MaxLengths
+from vortex_kernels.ops.attention import operators, planner
+from vortex_kernels.ops.attention.options import Causal, KernelName, Precision, Window
+from vortex_kernels.ops.attention.tensors import Longest, Tensors
+
+Pair = tuple[Tensor, Tensor]
 
 
+class Keywords(TypedDict, total=False):
+    """For the overloads, which tell type checkers what `return_lse` does to the result."""
+
+    causal: Causal
+    scale: float | None
+    mask: Tensor | None
+    window: Window
+    softcap: float | None
+    sinks: Tensor | None
+    precision: Precision
+    static: bool
+    kernel: KernelName
+
+
+class MlaKeywords(Keywords, total=False):
+    cu_seqlens_q: Tensor | None
+    cu_seqlens_k: Tensor | None
+    max_seqlen_q: int | None
+    max_seqlen_k: int | None
+
+
+@overload
 def attention(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
     *,
-    causal: bool | str = False,
+    return_lse: Literal[False] = False,
+    **options: Unpack[Keywords],
+) -> Tensor: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: Literal[True], **options: Unpack[Keywords]
+) -> Pair: ...
+@overload
+def attention(
+    q: Tensor, k: Tensor, v: Tensor, *, return_lse: bool, **options: Unpack[Keywords]
+) -> Tensor | Pair: ...
+def attention(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    *,
+    causal: Causal = False,
     scale: float | None = None,
-    mask: torch.Tensor | None = None,
-    window: Sequence[int | None] | None = None,
+    mask: Tensor | None = None,
+    window: Window = None,
     softcap: float | None = None,
-    sinks: torch.Tensor | None = None,
-    precision: str = "exact",
+    sinks: Tensor | None = None,
+    precision: Precision = "exact",
     return_lse: bool = False,
     static: bool = False,
-    kernel: str | None = None,
-) -> Any:
+    kernel: KernelName = None,
+) -> Tensor | Pair:
     """`softmax(scale * q @ k.mT) @ v`. CUDA tensors run our kernel; CPU tensors run plain PyTorch.
 
     Args:
@@ -56,30 +97,79 @@ def attention(
     Raises:
         UnsupportedInput: For a bad argument, or where "int8" is asked for a gradient.
     """
-    given = (causal, scale, _hashable(window), softcap, precision, return_lse, static, kernel)
-    return _run(Inputs(q, k, v, mask, sinks), given, None, return_lse)
+    return _run(
+        Tensors(q, k, v, mask, sinks),
+        None,
+        causal=causal,
+        scale=scale,
+        window=window,
+        softcap=softcap,
+        precision=precision,
+        return_lse=return_lse,
+        static=static,
+        kernel=kernel,
+    )
 
 
+@overload
 def attention_varlen(
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    cu_seqlens_q: torch.Tensor,
-    cu_seqlens_k: torch.Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
     max_seqlen_q: int,
     max_seqlen_k: int,
     *,
-    causal: bool | str = False,
+    return_lse: Literal[False] = False,
+    **options: Unpack[Keywords],
+) -> Tensor: ...
+@overload
+def attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[Keywords],
+) -> Pair: ...
+@overload
+def attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    return_lse: bool,
+    **options: Unpack[Keywords],
+) -> Tensor | Pair: ...
+def attention_varlen(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    cu_seqlens_q: Tensor,
+    cu_seqlens_k: Tensor,
+    max_seqlen_q: int,
+    max_seqlen_k: int,
+    *,
+    causal: Causal = False,
     scale: float | None = None,
-    mask: torch.Tensor | None = None,
-    window: Sequence[int | None] | None = None,
+    mask: Tensor | None = None,
+    window: Window = None,
     softcap: float | None = None,
-    sinks: torch.Tensor | None = None,
-    precision: str = "exact",
+    sinks: Tensor | None = None,
+    precision: Precision = "exact",
     return_lse: bool = False,
     static: bool = False,
-    kernel: str | None = None,
-) -> Any:
+    kernel: KernelName = None,
+) -> Tensor | Pair:
     """`attention` on sequences packed end to end, with no host synchronisation.
 
     Args:
@@ -96,32 +186,72 @@ def attention_varlen(
     The other options are those of `attention`, and apply within each sequence; `static` must be
     False. The output is `[query tokens, H, Dv]`, and the LSE `[query tokens, H]`.
     """
-    given = (causal, scale, _hashable(window), softcap, precision, return_lse, static, kernel)
-    inputs = Inputs(q, k, v, mask, sinks, cu_seqlens_q, cu_seqlens_k)
-    return _run(inputs, given, (max_seqlen_q, max_seqlen_k), return_lse)
+    tensors = Tensors(q, k, v, mask, sinks, cu_seqlens_q, cu_seqlens_k)
+    return _run(
+        tensors,
+        Longest(max_seqlen_q, max_seqlen_k),
+        causal=causal,
+        scale=scale,
+        window=window,
+        softcap=softcap,
+        precision=precision,
+        return_lse=return_lse,
+        static=static,
+        kernel=kernel,
+    )
 
 
+@overload
 def mla_attention(
-    q: torch.Tensor,
-    k_nope: torch.Tensor,
-    k_rope: torch.Tensor,
-    v: torch.Tensor,
+    q: Tensor,
+    k_nope: Tensor,
+    k_rope: Tensor,
+    v: Tensor,
     *,
-    causal: bool | str = True,
+    return_lse: Literal[False] = False,
+    **options: Unpack[MlaKeywords],
+) -> Tensor: ...
+@overload
+def mla_attention(
+    q: Tensor,
+    k_nope: Tensor,
+    k_rope: Tensor,
+    v: Tensor,
+    *,
+    return_lse: Literal[True],
+    **options: Unpack[MlaKeywords],
+) -> Pair: ...
+@overload
+def mla_attention(
+    q: Tensor,
+    k_nope: Tensor,
+    k_rope: Tensor,
+    v: Tensor,
+    *,
+    return_lse: bool,
+    **options: Unpack[MlaKeywords],
+) -> Tensor | Pair: ...
+def mla_attention(
+    q: Tensor,
+    k_nope: Tensor,
+    k_rope: Tensor,
+    v: Tensor,
+    *,
+    causal: Causal = True,
     scale: float | None = None,
     return_lse: bool = False,
-    cu_seqlens_q: torch.Tensor | None = None,
-    cu_seqlens_k: torch.Tensor | None = None,
+    cu_seqlens_q: Tensor | None = None,
+    cu_seqlens_k: Tensor | None = None,
     max_seqlen_q: int | None = None,
     max_seqlen_k: int | None = None,
-    mask: torch.Tensor | None = None,
-    window: Sequence[int | None] | None = None,
+    mask: Tensor | None = None,
+    window: Window = None,
     softcap: float | None = None,
-    sinks: torch.Tensor | None = None,
-    precision: str = "exact",
+    sinks: Tensor | None = None,
+    precision: Precision = "exact",
     static: bool = False,
-    kernel: str | None = None,
-) -> Any:
+    kernel: KernelName = None,
+) -> Tensor | Pair:
     """Attention on the keys `k_nope[t, h] ++ k_rope[t, 0]`, which are never built in memory.
 
     Args:
@@ -141,21 +271,28 @@ def mla_attention(
     """
     if k_rope is None:  # Further on, that would mean that k_nope is the whole key.
         raise UnsupportedInput("k_rope is None; accepted: a tensor")
-    given = (causal, scale, _hashable(window), softcap, precision, return_lse, static, kernel)
-    inputs = Inputs(q, k_nope, v, mask, sinks, cu_seqlens_q, cu_seqlens_k, k_rope)
+    tensors = Tensors(q, k_nope, v, mask, sinks, cu_seqlens_q, cu_seqlens_k, k_rope)
     packed = cu_seqlens_q is not None or cu_seqlens_k is not None
-    return _run(inputs, given, (max_seqlen_q, max_seqlen_k) if packed else None, return_lse)
+    longest = Longest(max_seqlen_q, max_seqlen_k) if packed else None
+    return _run(
+        tensors,
+        longest,
+        causal=causal,
+        scale=scale,
+        window=window,
+        softcap=softcap,
+        precision=precision,
+        return_lse=return_lse,
+        static=static,
+        kernel=kernel,
+    )
 
 
-def _hashable(window: object) -> object:
-    return tuple(window) if isinstance(window, list | tuple) else window
-
-
-def _run(inputs: Inputs, given: tuple[Any, ...], max_lengths: MaxLengths, return_lse: bool) -> Any:
+def _run(tensors: Tensors, longest: Longest | None, **given: Any) -> Tensor | Pair:
+    if isinstance(given["window"], list):  # A key cannot hold one.
+        given["window"] = tuple(given["window"])
     if tracing.is_traced():
-        result = operators.attend(inputs, given, max_lengths)
-    elif tracing.needs_gradient(inputs):
-        result = eager_gradient.attend(inputs, given, max_lengths)
+        result = operators.attend(tensors, longest, given)
     else:
-        result = dispatch.run(inputs, given, max_lengths)
-    return result if return_lse else result[0]
+        result = planner.plan_for(tensors, longest, given).run(tensors)
+    return result if given["return_lse"] else result[0]

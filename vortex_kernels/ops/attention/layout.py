@@ -4,22 +4,36 @@ from __future__ import annotations
 
 import torch
 
-from vortex_kernels.ops.attention.inputs import Inputs, Sizes
-from vortex_kernels.ops.attention.tiling import WIDEST_ON_CHIP, padded_width, panel_columns
-from vortex_kernels.ops.buffers import Buffer
+from vortex_kernels.ops.attention.tensors import Sizes, Tensors
+from vortex_kernels.ops.buffers import empty_in_order
 
-TMA_STRIDE_LIMIT = 2**39  # elements
+WIDEST_ON_CHIP = 256  # Past this head dim, the wide kernels take over.
+_TMA_STRIDE_LIMIT = 2**39  # elements; kernels_cu/launcher/signature.cuh has it too
 # With fewer, the errors of fp32 products do not average out. There is room to make them exact.
 _FEWEST_FP32_COLUMNS = 8
 
 
 def empty_output(q: torch.Tensor, value_dim: int) -> torch.Tensor:
-    return Buffer((*q.shape[:-1], value_dim), q.dtype, q.device, like=q).allocate()
+    return empty_in_order(q, (*q.shape[:-1], value_dim))
 
 
 def batched(tensor: torch.Tensor, axes: int = 4) -> torch.Tensor:
     """Packed `[tokens, heads, ...]` as the batch of one that the kernel takes."""
     return tensor if tensor.dim() == axes else tensor.transpose(0, 1)[None]
+
+
+def four_axes(mask: torch.Tensor) -> torch.Tensor:
+    return mask[(None,) * (4 - mask.dim())]
+
+
+def panel_columns(columns: int) -> int:
+    """As in vortex::SwizzledTile."""
+    return 32 if columns <= 32 or columns % 64 == 32 else 64
+
+
+def padded_width(columns: int) -> int:
+    """The kernels read rows in runs of eight."""
+    return columns + -columns % 8
 
 
 def has_aligned_rows(tensor: torch.Tensor, elements: int) -> bool:
@@ -40,42 +54,44 @@ def without_broadcast(tensor: torch.Tensor, axes: int | None = None) -> torch.Te
 
 def compact_mask(mask: torch.Tensor) -> torch.Tensor:
     """The mask on four axes, of size 1 wherever it is broadcast."""
-    return without_broadcast(mask[(None,) * (4 - mask.dim())])
+    return without_broadcast(four_axes(mask))
 
 
-def widened(sizes: Sizes, copies: Inputs) -> Sizes:
-    """Of the inputs once they are readable."""
+def widened(sizes: Sizes, copies: Tensors) -> Sizes:
+    """The sizes of the call, with the head dims that `readable` gave its copies."""
     return sizes._replace(head_dim=copies.q.shape[-1], value_dim=copies.v.shape[-1])
 
 
-def readable(inputs: Inputs, precision: str) -> Inputs:
+def readable(tensors: Tensors, precision: str) -> Tensors:
     """The same inputs, with a copy in place of each that the kernel cannot read as it lies."""
-    if inputs.k_rope is not None and not _parts_fill_panels(inputs):
-        inputs = inputs.with_whole_keys()
-    if precision == "int8" and inputs.q.dtype == torch.float32:
-        inputs = inputs._replace(q=_bf16(inputs.q), k=_bf16(inputs.k), v=_bf16(inputs.v))
-    elif inputs.q.dtype == torch.float32 and inputs.q.shape[-1] < _FEWEST_FP32_COLUMNS:
-        (q_top, q_rest), (k_top, k_rest) = _top_and_rest(inputs.q), _top_and_rest(inputs.k)
+    if tensors.k_rope is not None and not _parts_fill_panels(tensors):
+        tensors = tensors.with_whole_keys()
+    if precision == "int8" and tensors.q.dtype == torch.float32:
+        tensors = tensors._replace(q=_bf16(tensors.q), k=_bf16(tensors.k), v=_bf16(tensors.v))
+    elif tensors.q.dtype == torch.float32 and tensors.q.shape[-1] < _FEWEST_FP32_COLUMNS:
+        (q_top, q_rest), (k_top, k_rest) = _top_and_rest(tensors.q), _top_and_rest(tensors.k)
         q, k = torch.cat([q_top, q_top, q_rest, q_rest], -1), torch.cat([k_top, k_rest] * 2, -1)
-        inputs = inputs._replace(q=q, k=k)
-    q, k, v, mask, sinks, query_starts, key_starts, k_rope = inputs
+        tensors = tensors._replace(q=q, k=k)
+    q, k, v, mask, sinks, query_starts, key_starts, k_rope = tensors
+    if mask is not None and mask.numel() == 0:
+        mask = None  # There is no score to hide.
     if mask is not None and not has_aligned_rows(compact_mask(mask), 1):
         mask = compact_mask(mask).contiguous()
     starts = _offsets(query_starts), _offsets(key_starts)
     k_rope = None if k_rope is None else _rows(k_rope)
-    return Inputs(_rows(q), _rows(k), _rows(v), mask, sinks, *starts, k_rope)
+    return Tensors(_rows(q), _rows(k), _rows(v), mask, sinks, *starts, k_rope)
 
 
-def _parts_fill_panels(inputs: Inputs) -> bool:
+def _parts_fill_panels(tensors: Tensors) -> bool:
     """Whether the two parts of K can lie side by side in a tile. The wide kernels take one."""
-    nope_dim, rope_dim = inputs.k.shape[-1], inputs.rope_dim
+    nope_dim, rope_dim = tensors.k.shape[-1], tensors.rope_dim
     padded = padded_width(nope_dim + rope_dim)
-    wide = inputs.q.dtype == torch.float32 or max(padded, inputs.v.shape[-1]) > WIDEST_ON_CHIP
+    wide = tensors.q.dtype == torch.float32 or max(padded, tensors.v.shape[-1]) > WIDEST_ON_CHIP
     return not wide and nope_dim > 0 and rope_dim > 0 and nope_dim % panel_columns(padded) == 0
 
 
 def _top_and_rest(floats: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Two terms whose bf16 halves lose nothing."""
+    """Two terms whose bf16 parts lose nothing."""
     top = (floats.view(torch.int32) & -(2**16)).view(torch.float32)
     return top, floats - top
 
@@ -85,7 +101,7 @@ def _bf16(tensor: torch.Tensor) -> torch.Tensor:
 
 
 def _rows(tensor: torch.Tensor) -> torch.Tensor:
-    if has_aligned_rows(tensor, 8) and max(tensor.stride()) < TMA_STRIDE_LIMIT:
+    if has_aligned_rows(tensor, 8) and max(tensor.stride()) < _TMA_STRIDE_LIMIT:
         return tensor
     source = without_broadcast(tensor, -1)
     width = tensor.shape[-1]

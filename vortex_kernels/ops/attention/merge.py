@@ -7,15 +7,13 @@ from collections.abc import Sequence
 
 import torch
 
+from vortex_kernels import tracing
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.jit import Launch
-from vortex_kernels.jit.constants import Constant
-from vortex_kernels.ops import checks, tracing
+from vortex_kernels.ops import checks
 from vortex_kernels.ops.attention import layout
-from vortex_kernels.ops.attention.reference import weights_and_lse
-from vortex_kernels.ops.plans import shipped_module
-
-MERGE_SOURCE = "attention/merge.cu"
+from vortex_kernels.ops.attention.reference.forward import weights_and_lse
+from vortex_kernels.ops.attention.steps import split_keys
+from vortex_kernels.ops.shipped import shipped_module
 
 Parts = Sequence[torch.Tensor] | torch.Tensor
 
@@ -38,34 +36,6 @@ def merge_attention(outputs: Parts, lses: Parts) -> tuple[torch.Tensor, torch.Te
     return _merge(outputs, lses)
 
 
-def merge_constants(
-    out: torch.dtype, parts: torch.dtype, aligned: bool, remainders: bool
-) -> dict[str, Constant]:
-    run = 16 // parts.itemsize if aligned else 1
-    return {"T": out, "PART_T": parts, "RUN": run, "REMAINDERS": remainders}
-
-
-def prepare_merge(
-    out: torch.Tensor,
-    lse: torch.Tensor | None,
-    first: torch.Tensor,
-    first_lse: torch.Tensor,
-    rest: torch.Tensor,
-    rest_lses: torch.Tensor,
-    *,
-    remainders: bool,
-) -> Launch:
-    """`rest` and `rest_lses` hold all parts but the first, on one more axis.
-
-    With `remainders`, each LSE is followed in memory by what rounding took from it.
-    """
-    run = 16 // first.element_size()
-    aligned = all(layout.has_aligned_rows(tensor, run) for tensor in (out, first, rest))
-    constants = merge_constants(out.dtype, first.dtype, aligned, remainders)
-    module = shipped_module(MERGE_SOURCE, out.device, **constants)
-    return module.merge.prepare(out, lse, first, first_lse, rest, rest_lses)
-
-
 def _merge(outputs: Parts, lses: Parts) -> tuple[torch.Tensor, torch.Tensor]:
     _check(outputs, lses)
     first = outputs[0]
@@ -77,10 +47,13 @@ def _merge(outputs: Parts, lses: Parts) -> tuple[torch.Tensor, torch.Tensor]:
         return out.copy_((weights[..., None] * parts).sum(0)), lse.contiguous()
 
     lse = torch.empty(first.shape[:-1], dtype=torch.float32, device=first.device)
-    tensors = [out, lse, first, lses[0], _all_but_first(outputs), _all_but_first(lses)]
+    own, rest = [out, lse, first, lses[0]], [_all_but_first(outputs), _all_but_first(lses)]
     if first.dim() == 3:
-        tensors = [tensor.unsqueeze(0 if i < 4 else 1) for i, tensor in enumerate(tensors)]
-    prepare_merge(*tensors, remainders=False)(*(tensor.data_ptr() for tensor in tensors))
+        own, rest = [x.unsqueeze(0) for x in own], [x.unsqueeze(1) for x in rest]
+    run = 16 // first.element_size()
+    aligned = all(layout.has_aligned_rows(tensor, run) for tensor in (out, first, rest[0]))
+    constants = split_keys.merge_constants(out.dtype, first.dtype, aligned, remainders=False)
+    shipped_module(split_keys.SOURCE, out.device, **constants).merge(*own, *rest)
     return out, lse
 
 

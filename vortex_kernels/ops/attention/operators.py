@@ -2,55 +2,77 @@
 
 from __future__ import annotations
 
+from collections.abc import Sequence
 from typing import Any
 
 import torch
 
+from vortex_kernels import tracing
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.ops import checks, tracing
-from vortex_kernels.ops.attention import backward, dispatch, layout
-from vortex_kernels.ops.attention.inputs import Inputs, MaxLengths
+from vortex_kernels.ops import checks
+from vortex_kernels.ops.attention import layout, planner
+from vortex_kernels.ops.attention.gradients import backward
 from vortex_kernels.ops.attention.options import parse
+from vortex_kernels.ops.attention.reference.backward import Results
+from vortex_kernels.ops.attention.tensors import Longest, Result, Tensors
 
 _TENSORS = (
     "Tensor q, Tensor k, Tensor v, Tensor? mask, Tensor? sinks, Tensor? cu_seqlens_q, "
     "Tensor? cu_seqlens_k, Tensor? k_rope"
 )
-_OPTIONS = (
-    "str? causal, float? scale, SymInt? left, SymInt? right, float? softcap, str precision, "
-    "bool static, str? kernel, SymInt? max_seqlen_q, SymInt? max_seqlen_k"
-)
-_COUNT = len(Inputs._fields)
+# Exported programs hold the schemas, so only append to this, and give what is new a default.
+_OPTIONS: dict[str, tuple[str, Any]] = {
+    "causal": ("str? causal", None),
+    "scale": ("float? scale", None),
+    "left": ("SymInt? left", None),
+    "right": ("SymInt? right", None),
+    "softcap": ("float? softcap", None),
+    "precision": ("str precision", "exact"),
+    "static": ("bool static", False),
+    "kernel": ("str? kernel", None),
+    "max_seqlen_q": ("SymInt? max_seqlen_q", None),
+    "max_seqlen_k": ("SymInt? max_seqlen_k", None),
+    "wait": ("bool wait=True", True),
+}
+_ARGUMENTS = ", ".join([_TENSORS, *(declared for declared, _ in _OPTIONS.values())])
+_COUNT = len(Tensors._fields)
 
 
-def attend(inputs: Inputs, given: tuple[Any, ...], max_lengths: MaxLengths) -> dispatch.Result:
-    """Takes what `dispatch.run` does."""
-    causal, scale, window, softcap, precision, _, static, kernel = given
+def attend(tensors: Tensors, longest: Longest | None, given: dict[str, Any]) -> Result:
+    """Takes what `planner.plan_for` does."""
     if not torch.compiler.is_compiling():  # The schema's own errors would not say what is accepted.
-        parse(1, *given)
-    checks.refuse_tangents(dict(zip(Inputs._fields, inputs, strict=True)))
-    if tracing.needs_gradient(inputs):
-        precision = backward.precision_for(precision)
-    left, right = window or (None, None)
-    alignment = causal if isinstance(causal, str) else "bottom_right" if causal else None
-    options = alignment, scale, left, right, softcap, precision, static, kernel
-    return _attention(*inputs, *options, *(max_lengths or (None, None)))
+        parse(1, **given)
+    checks.refuse_tangents(dict(zip(Tensors._fields, tensors, strict=True)))
+    named = {name: value for name, value in given.items() if name != "return_lse"}
+    if tracing.needs_gradient(tensors):
+        named["precision"] = backward.precision_for(named["precision"])
+    if isinstance(causal := named["causal"], bool):
+        named["causal"] = "bottom_right" if causal else None
+    named["left"], named["right"] = named.pop("window", None) or (None, None)
+    named["max_seqlen_q"], named["max_seqlen_k"] = longest or (None, None)
+    options = [named.pop(name, default) for name, (_, default) in _OPTIONS.items()]
+    if named:
+        raise UnsupportedInput(f"{', '.join(named)} cannot be traced")
+    return _attention(*tensors, *options)
 
 
-def _unpack(*arguments: Any) -> tuple[Inputs, tuple[Any, ...], MaxLengths]:
-    inputs = Inputs(*arguments[:_COUNT])
-    causal, scale, left, right, softcap, precision, static, kernel, *longest = arguments[_COUNT:]
-    given = causal or False, scale, (left, right), softcap, precision, True, static, kernel
-    packed = inputs.query_starts is not None or inputs.key_starts is not None
-    return inputs, given, tuple(longest) if packed else None
+def _unpack(arguments: Sequence[Any]) -> tuple[Tensors, Longest | None, dict[str, Any]]:
+    """The reverse of `attend`. The dispatcher leaves out last arguments that have their default."""
+    tensors = Tensors(*arguments[:_COUNT])
+    given = dict(zip(_OPTIONS, arguments[_COUNT:], strict=False))
+    longest = Longest(given.pop("max_seqlen_q"), given.pop("max_seqlen_k"))
+    given["window"] = given.pop("left"), given.pop("right")
+    given |= {"causal": given["causal"] or False, "return_lse": True, "in_operator": True}
+    packed = tensors.query_starts is not None or tensors.key_starts is not None
+    return tensors, longest if packed else None, given
 
 
-def _forward(*arguments: Any) -> dispatch.Result:
-    inputs, given, max_lengths = _unpack(*arguments)
-    return dispatch.run(inputs, (*given, True), max_lengths)
+def _forward(*arguments: Any) -> Result:
+    tensors, longest, given = _unpack(arguments)
+    return planner.plan_for(tensors, longest, given).run(tensors)
 
 
-def _fake_forward(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any) -> dispatch.Result:
+def _fake_forward(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any) -> Result:
     return layout.empty_output(q, v.shape[-1]), q.new_empty(q.shape[:-1], dtype=torch.float32)
 
 
@@ -62,13 +84,12 @@ def _backward(
     wanted: list[bool],
     *arguments: Any,
 ) -> list[torch.Tensor]:
-    inputs, given, max_lengths = _unpack(*arguments)
-    results = backward.Results(out, lse, grad_out, grad_lse)
-    found = backward.gradients(inputs, given, max_lengths, results, wanted)
-    pairs = zip(found, inputs, strict=True)
-    return [
-        _laid_out(gradient, x) for gradient, x in pairs if gradient is not None and x is not None
-    ]
+    tensors, longest, given = _unpack(arguments)
+    options, results = parse(tensors.q.shape[-1], **given), Results(out, lse, grad_out, grad_lse)
+    pairs = zip(
+        backward.gradients(tensors, longest, options, results, wanted), tensors, strict=True
+    )
+    return [_laid_out(found, x) for found, x in pairs if found is not None and x is not None]
 
 
 def _laid_out(gradient: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
@@ -78,13 +99,14 @@ def _laid_out(gradient: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return gradient if found == (promised.stride(), like.dtype, 0) else promised.copy_(gradient)
 
 
-def _fake_backward(*arguments: Any) -> list[torch.Tensor]:
-    wanted, *rest = arguments[4:]
-    return [torch.empty_like(x) for x, want in zip(rest, wanted, strict=False) if want]
+def _fake_backward(
+    out: Any, lse: Any, grad_out: Any, grad_lse: Any, wanted: list[bool], *arguments: Any
+) -> list[torch.Tensor]:
+    return [torch.empty_like(x) for x, want in zip(arguments, wanted, strict=False) if want]
 
 
-def _save(ctx: Any, inputs: tuple[Any, ...], output: dispatch.Result) -> None:
-    if "int8" in inputs[_COUNT:] or "auto" in inputs[_COUNT:]:
+def _save(ctx: Any, inputs: tuple[Any, ...], output: Result) -> None:
+    if _unpack(inputs)[2]["precision"] != "exact":
         raise UnsupportedInput("an input requires a gradient; accepted precision: 'exact'")
     ctx.set_materialize_grads(False)
     ctx.save_for_backward(*output, *inputs[:_COUNT])
@@ -95,20 +117,20 @@ def _differentiate(
     ctx: Any, grad_out: torch.Tensor | None, grad_lse: torch.Tensor | None
 ) -> tuple[torch.Tensor | None, ...]:
     out, lse, *tensors = ctx.saved_tensors
-    results = backward.Results.of(out, lse, grad_out, grad_lse)
+    results = Results.of(out, lse, grad_out, grad_lse)
     wanted = list(ctx.needs_input_grad[:_COUNT])
     found = iter(_attention_backward(*results, wanted, *tensors, *ctx.options))
     return tuple(next(found) if want else None for want in ctx.needs_input_grad)
 
 
 _attention = tracing.operator(
-    "attention", f"({_TENSORS}, {_OPTIONS}) -> (Tensor, Tensor)", _forward, _fake_forward
+    "attention", f"({_ARGUMENTS}) -> (Tensor, Tensor)", _forward, _fake_forward
 )
 _attention.register_autograd(_differentiate, setup_context=_save)
 _attention_backward = tracing.operator(
     "attention_backward",
     "(Tensor out, Tensor lse, Tensor grad_out, Tensor? grad_lse, bool[] wanted, "
-    f"{_TENSORS}, {_OPTIONS}) -> Tensor[]",
+    f"{_ARGUMENTS}) -> Tensor[]",
     _backward,
     _fake_backward,
 )

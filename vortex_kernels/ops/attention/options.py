@@ -4,11 +4,20 @@ from __future__ import annotations
 
 import math
 import numbers
-from dataclasses import dataclass
-from typing import Any
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from functools import cached_property
+from typing import Any, Literal
 
 from vortex_kernels.errors import UnsupportedInput
 
+Causal = bool | Literal["bottom_right", "top_left"]
+Precision = Literal["exact", "int8", "auto"]
+KernelName = Literal["portable"] | None
+Window = Sequence[int | None] | None
+
+# Every kernel takes any value of these, or is chosen by it in some other way.
+_NOT_FEATURES = ("scale", "precision", "in_operator", "host_bound", "wait")
 # The kernel holds these in fp32, and divides by them.
 _SMALLEST, _LARGEST = 1e-30, 1e30
 
@@ -32,6 +41,17 @@ class Options:
     # torch.compile may run an operator in a CUDA graph's memory pool, where nothing may be kept.
     in_operator: bool = False
     host_bound: bool = False  # The GPU waits for the CPU, so a launch costs more than it seems to.
+    wait: bool = True  # for the compiler. Otherwise PyTorch serves until the kernel is built.
+
+    @cached_property
+    def features(self) -> set[str]:
+        """The options that are in use. Code that does not declare one must not be given it."""
+        used = (field.name for field in fields(self) if getattr(self, field.name) != field.default)
+        return set(used).difference(_NOT_FEATURES)
+
+    def refuse_all_but(self, features: set[str], taker: str) -> None:
+        if others := self.features - features:
+            raise UnsupportedInput(f"{taker} does not take {', '.join(sorted(others))}")
 
     def band(self, query_len: int, key_len: int) -> range:
         """The keys that causality and the window show to at least one query."""
@@ -43,16 +63,16 @@ class Options:
 
 def parse(
     head_dim: int,
-    causal: Any,
-    scale: Any,
-    window: Any,
-    softcap: Any,
-    precision: Any,
-    return_lse: Any,
-    static: Any,
-    kernel: Any,
-    in_operator: bool = False,
-    host_bound: bool = False,
+    *,
+    causal: Any = False,
+    scale: Any = None,
+    window: Any = None,
+    softcap: Any = None,
+    precision: Any = "exact",
+    return_lse: Any = False,
+    static: Any = False,
+    kernel: Any = None,
+    **circumstances: bool,
 ) -> Options:
     if not (isinstance(causal, bool) or causal in ("top_left", "bottom_right")):
         raise UnsupportedInput(
@@ -61,9 +81,7 @@ def parse(
     check_precision(precision)
     if kernel not in (None, "portable"):
         raise UnsupportedInput(f"kernel is {kernel!r}; accepted: None or 'portable'")
-    for name, value in (("return_lse", return_lse), ("static", static)):
-        if not isinstance(value, bool):
-            raise UnsupportedInput(f"{name} is {value!r}; accepted: True or False")
+    check_switches(return_lse=return_lse, static=static)
     if scale is not None and not _is_between(scale, -_LARGEST, _LARGEST):
         raise UnsupportedInput(f"scale is {scale!r}; accepted: a number within ±1e30, or None")
     if softcap is not None and not _is_between(softcap, _SMALLEST, _LARGEST):
@@ -81,9 +99,14 @@ def parse(
         static=static,
         precision=precision,
         portable=kernel == "portable",
-        in_operator=in_operator,
-        host_bound=host_bound,
+        **circumstances,
     )
+
+
+def check_switches(**switches: object) -> None:
+    for name, value in switches.items():
+        if not isinstance(value, bool):
+            raise UnsupportedInput(f"{name} is {value!r}; accepted: True or False")
 
 
 def check_precision(precision: object) -> None:

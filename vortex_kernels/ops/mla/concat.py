@@ -4,24 +4,26 @@ from __future__ import annotations
 
 import math
 from collections.abc import Callable, Hashable
+from typing import Any
 
 import torch
 
+from vortex_kernels import tracing
 from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.jit.binding import launcher
+from vortex_kernels.jit.binding.steps import Step, View
 from vortex_kernels.jit.constants import Constant
-from vortex_kernels.ops import checks, overlap, tracing
-from vortex_kernels.ops.buffers import Buffer
+from vortex_kernels.ops import checks, overlap, shipped
 from vortex_kernels.ops.mla import arguments
-from vortex_kernels.ops.plans import NO_SIGNATURE, remember, shipped_module, signature, typed
+from vortex_kernels.ops.plans import remember
 
 CONCAT_SOURCE = "mla/concat.cu"
 
 Scale = float | torch.Tensor | None
-# Takes the output, its two parts and the scale.
-_Join = Callable[[torch.Tensor, torch.Tensor, torch.Tensor, Scale], None]
+# Takes the two parts; then for keys the output, and the scale if that is a tensor.
+_Join = Callable[[tuple[Any, ...]], Any]
 
-_key_plans: dict[Hashable, _Join] = {}
-_query_plans: dict[Hashable, Callable[[torch.Tensor, torch.Tensor], torch.Tensor]] = {}
+_plans: dict[Hashable, _Join] = {}
 
 
 def concat_mla_k(
@@ -86,85 +88,91 @@ def concat_constants(
 
 
 def _concat_keys(k: torch.Tensor, k_nope: torch.Tensor, k_rope: torch.Tensor, scale: Scale) -> None:
-    key: Hashable
+    on_device, number = (scale, None) if isinstance(scale, torch.Tensor) else (None, scale)
+    tensors = k_nope, k_rope, k, on_device
+    signature = launcher.signature(tensors, None)
+    key: Any = signature and (signature, torch.is_grad_enabled(), number, type(number))
     try:
-        of_scale = signature(scale) if isinstance(scale, torch.Tensor) else typed((scale,))
-        key = signature(k), signature(k_nope), signature(k_rope), of_scale
-        plan = _key_plans.get(key)
-    except NO_SIGNATURE:
-        key = plan = None
-    plan = plan or remember(_key_plans, key, _plan_keys(k, k_nope, k_rope, scale))
-    plan(k, k_nope, k_rope, scale)
+        plan = _plans.get(key)
+    except TypeError:  # The scale cannot be hashed, and will be refused.
+        plan = None
+    (plan or remember(_plans, key, _plan_keys(k, k_nope, k_rope, scale)))(tensors)
 
 
 def _concat_queries(q_nope: torch.Tensor, q_rope: torch.Tensor) -> torch.Tensor:
-    try:
-        key = signature(q_nope), signature(q_rope)
-    except NO_SIGNATURE:
-        key = None
-    plan = _query_plans.get(key) or remember(_query_plans, key, _plan_queries(q_nope, q_rope))
-    return plan(q_nope, q_rope)
+    signature = launcher.signature(tensors := (q_nope, q_rope), None)
+    key = signature and (signature, torch.is_grad_enabled())
+    return (_plans.get(key) or remember(_plans, key, _plan_queries(*tensors)))(tensors)[0]
 
 
 def _plan_keys(k: torch.Tensor, k_nope: torch.Tensor, k_rope: torch.Tensor, scale: Scale) -> _Join:
     arguments.check_keys(k, k_nope, k_rope, scale)
-    join = _plan_join(k, k_nope, k_rope, scale)
     k_bytes, nope_bytes, rope_bytes = map(overlap.extent, (k, k_nope, k_rope))
+    number = None if isinstance(scale, torch.Tensor) else scale
+    join: _Join | None = None
+    if _needs_a_kernel(k):
+        step = _step(View.of_input(2, 3, k.dtype), k, k_nope, k_rope, scale)
+        join = shipped.bind([step], [], k.device)
 
-    def run(k: torch.Tensor, k_nope: torch.Tensor, k_rope: torch.Tensor, scale: Scale) -> None:
+    def run(tensors: tuple[Any, ...]) -> None:
+        k_nope, k_rope, k, scale = tensors
         to = k.data_ptr()
         if (
             -nope_bytes < k_nope.data_ptr() - to < k_bytes
             or -rope_bytes < k_rope.data_ptr() - to < k_bytes
-            or (isinstance(scale, torch.Tensor) and -4 < scale.data_ptr() - to < k_bytes)
+            or (scale is not None and -4 < scale.data_ptr() - to < k_bytes)
         ):
             arguments.refuse_overlap(k, {"k_nope": k_nope, "k_rope": k_rope, "scale": scale})
-        join(k, k_nope, k_rope, scale)
-        torch.autograd.graph.increment_version(k)
+        if join:
+            join(tensors)
+        else:
+            _reference(k, k_nope, k_rope, number if scale is None else scale)
+        torch._C._increment_version((k,))
 
     return run
 
 
-def _plan_queries(
-    q_nope: torch.Tensor, q_rope: torch.Tensor
-) -> Callable[[torch.Tensor, torch.Tensor], torch.Tensor]:
+def _plan_queries(q_nope: torch.Tensor, q_rope: torch.Tensor) -> _Join:
     arguments.check_queries(q_nope, q_rope)
-    output = Buffer(
-        (*q_nope.shape[:2], q_nope.shape[2] + q_rope.shape[2]), q_nope.dtype, q_nope.device
-    )
-    join = _plan_join(output.allocate(), q_nope, q_rope, None)
-
-    def run(q_nope: torch.Tensor, q_rope: torch.Tensor) -> torch.Tensor:
-        q = output.allocate()
-        join(q, q_nope, q_rope, None)
-        return q
-
-    return run
+    shape = *q_nope.shape[:2], q_nope.shape[2] + q_rope.shape[2]
+    if not _needs_a_kernel(example := q_nope.new_empty(shape)):
+        return lambda tensors: [_reference(tensors[0].new_empty(shape), *tensors)]
+    out = View.of_buffer(shape, q_nope.dtype)
+    return shipped.bind([_step(out, example, q_nope, q_rope, None)], [out], q_nope.device)
 
 
-def _plan_join(out: torch.Tensor, nope: torch.Tensor, rope: torch.Tensor, scale: Scale) -> _Join:
+def _needs_a_kernel(out: torch.Tensor) -> bool:
     if (per_token := out.shape[1] * out.shape[2]) >= 2**31:
         raise UnsupportedInput(f"the output has {per_token} elements a token; accepted: under 2^31")
-    if not out.is_cuda or out.numel() == 0:
-        return _reference
-    module = shipped_module(CONCAT_SOURCE, out.device, **concat_constants(out, nope, rope))
-    scales = (scale.view(1), 1) if isinstance(scale, torch.Tensor) else (None, scale or 1)
-    launch = module.concat.prepare(out, nope, rope.expand(*out.shape[:2], -1), *scales)
-
-    def join(out: torch.Tensor, nope: torch.Tensor, rope: torch.Tensor, scale: Scale) -> None:
-        on_device = scale.data_ptr() if isinstance(scale, torch.Tensor) else 0
-        launch(out.data_ptr(), nope.data_ptr(), rope.data_ptr(), on_device)
-
-    return join
+    return out.is_cuda and out.numel() > 0
 
 
-def _reference(out: torch.Tensor, nope: torch.Tensor, rope: torch.Tensor, scale: Scale) -> None:
+def _step(
+    out: View, like_out: torch.Tensor, nope: torch.Tensor, rope: torch.Tensor, scale: Scale
+) -> Step:
+    on_device = isinstance(scale, torch.Tensor)
+    one_head = [False, rope.shape[1] == 1]
+    values = {
+        "out": out,
+        "nope": View.of_input(0, 3, nope.dtype),
+        "rope": View.of_input(1, 3, rope.dtype).compacted(one_head),
+        "device_scale": View.of_input(3, 0, torch.float32).axes(None) if on_device else None,
+        "scale": 1.0 if on_device or scale is None else float(scale),
+    }
+    title = f"MLA's concat ({str(out.dtype).removeprefix('torch.')}, {nope.shape[1]} heads)"
+    return Step(CONCAT_SOURCE, "concat", concat_constants(like_out, nope, rope), values, title)
+
+
+def _reference(
+    out: torch.Tensor, nope: torch.Tensor, rope: torch.Tensor, scale: Scale = None
+) -> torch.Tensor:
     if scale is not None:
         divisor = torch.as_tensor(scale, dtype=torch.float32, device=out.device).view(1)
         largest = torch.finfo(out.dtype).max
         nope, rope = ((part.float() / divisor).clamp(-largest, largest) for part in (nope, rope))
     out[..., : nope.shape[2]] = nope
     out[..., nope.shape[2] :] = rope
+    return out
 
 
 _keys_operator = tracing.operator(

@@ -1,0 +1,49 @@
+// What the loader bakes into an attention kernel. The values here are for editors.
+#pragma once
+
+#ifndef VORTEX_JIT
+#include "elements.cuh"
+
+// The problem.
+using T = __nv_bfloat16;        // or fp16; or, in the wide kernels, float
+constexpr int HEAD_DIM = 128;   // of Q and K; a multiple of 8
+constexpr int VALUE_DIM = 128;  // of V and the output; a multiple of 8
+constexpr int ROPE_DIM = 0;  // the last columns of K, where they lie apart and all heads share them
+constexpr int QUERY_LEN = 0;  // 0: known at run time
+constexpr int KEY_LEN = 0;
+constexpr bool VARLEN = false;       // sequences are packed end to end
+constexpr bool LEFT_BOUND = false;   // a window hides keys far behind the diagonal
+constexpr bool RIGHT_BOUND = false;  // causality or a window hides keys ahead of it
+constexpr bool SOFTCAP = false;
+constexpr bool SCALE_FIRST = false;  // scores are scaled before their maximum is taken
+constexpr bool SINKS = false;
+using SINK_T = float;
+constexpr bool MASK = false;
+using MASK_T = bool;
+constexpr bool MASK_PER_ROW = false;  // the rows of a tile may differ in their mask
+constexpr int MASK_RUN = 1;  // keys read at once: 2 or 1, or 0 where one value serves every key
+
+// The division of work.
+constexpr int TILE_ROWS = 128;
+constexpr int TILE_KEYS = 128;
+constexpr int PACKED_HEADS = 1;  // query heads of one GQA group that share a tile
+constexpr bool SPLIT =
+    false;  // a tile may cover part of the keys, and write an fp32 partial result
+constexpr bool DECODING = false;  // with MASK: the mask may also be absent
+constexpr bool OVERLAP = true;    // exponentials run under a product with V
+
+// The Hopper pipeline.
+constexpr int STAGES = 2;  // buffers for K, and as many for V; the wide kernels have one ring
+constexpr int QUERY_STAGES = 1;
+constexpr bool TAKE_TURNS = true;      // warpgroups start their products in a fixed order
+constexpr bool STAGED_OUTPUT = false;  // the output leaves through shared memory and TMA
+
+// The portable kernels.
+constexpr int WARP_ROWS = 32;
+constexpr int RESIDENT_BLOCKS = 2;  // thread blocks that share an SM's registers
+
+// The 8-bit and the wide kernels.
+constexpr int VALUE_CHUNK = 128;   // the columns of V in one product
+constexpr bool FP8_VALUES = true;  // 8-bit only: otherwise P and V stay in 16 bits
+constexpr int SPAN = 2;            // wide only: the key blocks whose weights are held at once
+#endif

@@ -1,0 +1,120 @@
+// Normalises a thread's two rows of output, and writes them and their LSE to global memory.
+#pragma once
+
+#include <vortex/numeric.cuh>
+
+#include "output_range.cuh"
+#include "problem.cuh"
+#include "softmax.cuh"
+
+namespace attention {
+
+using Accumulator = float[VALUE_DIM / 2];
+
+__device__ inline int output_batch(const Problem& problem, const Tile& tile) {
+  return SPLIT ? tile.split * (VARLEN ? 1 : problem.batch) + tile.batch : tile.batch;
+}
+
+__device__ inline int output_query(const Tile& tile, int row) {
+  return (VARLEN ? tile.query_start : 0) + tile.query_of(row);
+}
+
+__device__ inline uint32_t pack_output(float low, float high) {
+  return vortex::pack_pair<T>(within_range<T>(low), within_range<T>(high));
+}
+
+// Writes the LSE, and sets what each row of the output is to be multiplied by.
+template <typename RunningSoftmax>
+__device__ void finish_rows(float (&factor)[2], const RunningSoftmax& softmax,
+                            const Problem& problem, const Tile& tile, int first_row) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = first_row + 8 * half;
+    float sink = -vortex::kInfinity;
+    if (SINKS && tile.split == 0) sink = static_cast<float>(problem.sinks(tile.head_of(row)));
+    const RowTotal total = softmax.finish(half, sink);
+    factor[half] = total.factor;
+    if (problem.lse.data && first_column() == 0 && tile.has_row(row)) {
+      float* to =
+          &problem.lse(output_batch(problem, tile), tile.head_of(row), output_query(tile, row));
+      to[0] = total.lse;
+      if (problem.is_split()) to[1] = total.lse_remainder;
+    }
+  }
+}
+
+template <typename RunningSoftmax>
+__device__ void normalise(Accumulator& output, const RunningSoftmax& softmax,
+                          const Problem& problem, const Tile& tile, int first_row) {
+  float factor[2];
+  finish_rows(factor, softmax, problem, tile, first_row);
+#pragma unroll
+  for (int i = 0; i < VALUE_DIM / 2; ++i) output[i] *= factor[half_of(i)];
+}
+
+// Transposes a 4 x 4 matrix of words, of which each of four neighbouring lanes holds a row.
+__device__ inline void transpose_among_four_lanes(uint32_t (&words)[4]) {
+#pragma unroll
+  for (int distance = 1; distance <= 2; distance *= 2) {
+    const bool upper = threadIdx.x & distance;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      if (i & distance) continue;
+      uint32_t &low = words[i], &high = words[i + distance];
+      const uint32_t received = __shfl_xor_sync(vortex::kWholeWarp, upper ? low : high, distance);
+      low = upper ? received : low;
+      high = upper ? high : received;
+    }
+  }
+}
+
+template <typename Output, int Count>
+__device__ void store_rows(const vortex::View<Output, 4>& out, const float (&output)[Count],
+                           const Problem& problem, const Tile& tile, int first_row, int first) {
+  constexpr int kColumns = 2 * Count;
+  constexpr bool kFloats = std::is_same_v<Output, float>;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = first_row + 8 * half;
+    const bool has_row = tile.has_row(row);
+    const auto exists = [&](int column) {
+      return has_row && (VALUE_DIM % kColumns == 0 || first + column < VALUE_DIM);
+    };
+    Output* to =
+        &out(output_batch(problem, tile), tile.head_of(row), output_query(tile, row), 0) + first;
+    // Lanes trade pairs, so that each stores 16 bytes. What is left over goes as it lies.
+    constexpr int kTraded = kFloats ? 0 : kColumns / 32 * 32;
+#pragma unroll
+    for (int column = 0; column < kTraded; column += 32) {
+      uint32_t words[4];
+#pragma unroll
+      for (int j = 0; j < 4; ++j) {
+        const int i = column / 2 + 4 * j + 2 * half;
+        words[j] = pack_output(output[i], output[i + 1]);
+      }
+      transpose_among_four_lanes(words);
+      if (const int own = column + 4 * first_column(); exists(own)) {
+        *reinterpret_cast<uint4*>(to + own) = {words[0], words[1], words[2], words[3]};
+      }
+    }
+#pragma unroll
+    for (int column = kTraded; column < kColumns; column += 8) {
+      const float low = output[column / 2 + 2 * half], high = output[column / 2 + 2 * half + 1];
+      Output* pair = to + column + first_column();
+      if (!exists(column)) continue;
+      if (kFloats) *reinterpret_cast<float2*>(pair) = {low, high};
+      if (!kFloats) *reinterpret_cast<uint32_t*>(pair) = pack_output(low, high);
+    }
+  }
+}
+
+// `output` holds the columns from `first`, a multiple of their number. It may run past the last.
+template <int Count>
+__device__ void store_from_registers(const float (&output)[Count], const Problem& problem,
+                                     const Tile& tile, int first_row, int first = 0) {
+  if (problem.is_split())
+    return store_rows<float>(problem.partial, output, problem, tile, first_row, first);
+  store_rows<T>(problem.out, output, problem, tile, first_row, first);
+}
+
+}  // namespace attention

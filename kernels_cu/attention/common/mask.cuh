@@ -1,0 +1,205 @@
+// Which keys a query sees: the band that lengths, causality and windows leave, and mask tensors.
+#pragma once
+
+#include <vortex/barrier.cuh>
+#include <vortex/numeric.cuh>
+
+#include "block_kind.cuh"
+#include "problem.cuh"
+
+namespace attention {
+
+struct Range {
+  int begin;
+  int end;
+};
+
+__device__ inline Range uniform(const Range& range) {
+  return {vortex::warp_uniform(range.begin), vortex::warp_uniform(range.end)};
+}
+
+// The keys inside the band of `query`. Neither bound ever falls as the query rises.
+__device__ inline Range band_of(const Problem& problem, const Tile& tile, int query) {
+  const int centre = query + tile.diagonal;
+  return {LEFT_BOUND ? max(0, centre - problem.left) : 0,
+          RIGHT_BOUND ? max(0, min(tile.keys(), centre + problem.right + 1)) : tile.keys()};
+}
+
+struct BlockRanges {
+  Range touched;  // some row sees some key
+  Range inner;    // every row sees every key
+};
+
+// The key blocks in the band of `rows` rows of a tile.
+__device__ inline BlockRanges blocks_of(const Problem& problem, const Tile& tile, int first_row,
+                                        int rows) {
+  const int last_query = min(tile.query_of(first_row + rows - 1), tile.queries() - 1);
+  const Range top = band_of(problem, tile, tile.query_of(first_row));
+  const Range bottom = band_of(problem, tile, last_query);
+  const auto below = [](unsigned key) { return static_cast<int>(key / TILE_KEYS); };
+  const auto above = [&](int key) { return below(key + TILE_KEYS - 1); };
+  return {{below(top.begin), above(bottom.end)}, {above(bottom.begin), below(top.end)}};
+}
+
+// Steps through a tile's key blocks, past those that the mask tensor hides. A whole warp does so
+// together, and every warp that works on the tile meets the same blocks.
+class BlockWalk {
+ public:
+  __device__ BlockWalk(const Problem& problem, const Tile& tile)
+      : block_(vortex::warp_uniform(tile.first_block)), end_(vortex::warp_uniform(tile.end_block)) {
+    if constexpr (MASK) {
+      read_summary(problem, tile);
+      skip_hidden(problem, tile);
+    }
+  }
+
+  __device__ int block() const { return block_; }
+  __device__ int end() const { return end_; }
+  __device__ bool done() const { return block_ >= end_; }
+  __device__ bool needs_mask() const { return MASK && (needs_mask_ >> (block_ & 31) & 1); }
+
+  __device__ void advance(const Problem& problem, const Tile& tile) {
+    ++block_;
+    if constexpr (MASK) {
+      if ((block_ & 31) == 0) read_summary(problem, tile);
+      skip_hidden(problem, tile);
+    }
+  }
+
+ private:
+  __device__ void read_summary(const Problem& problem, const Tile& tile) {
+    const int block = (block_ & ~31) + vortex::lane_index();
+    const int kind = block >= end_ ? kHidden
+                     : DECODING && !problem.mask_summary.data
+                         ? kHasVisible
+                         : problem.mask_summary(tile.sequence, tile.head / PACKED_HEADS,
+                                                tile.first_query / kTileQueries, block);
+    visible_ = __ballot_sync(vortex::kWholeWarp, kind & kHasVisible);
+    needs_mask_ = __ballot_sync(vortex::kWholeWarp, kind & kNeedsMask);
+  }
+
+  __device__ void skip_hidden(const Problem& problem, const Tile& tile) {
+    while (!done()) {
+      if (const unsigned ahead = visible_ >> (block_ & 31)) {
+        block_ += __ffs(ahead) - 1;
+        return;
+      }
+      block_ = (block_ | 31) + 1;
+      read_summary(problem, tile);
+    }
+  }
+
+  int block_;
+  int end_;
+  unsigned visible_ = 0;  // one bit for each of the 32 blocks around block_
+  unsigned needs_mask_ = 0;
+};
+
+// Whether any block can cross the edge of the band.
+constexpr bool kBandHasEdges = LEFT_BOUND || RIGHT_BOUND || !KEY_LEN || KEY_LEN % TILE_KEYS;
+
+// One block of keys, and what it needs before the softmax.
+struct Block {
+  int index;
+  bool needs_mask;
+  bool on_edge;  // of the band
+};
+
+// The blocks of one tile that some of its rows need. The band may leave them fewer than the tile
+// has.
+struct GroupWalk {
+  BlockWalk walk;
+  int end;
+  Range inner;
+
+  __device__ bool done() const { return walk.block() >= end; }
+
+  __device__ Block take(const Problem& problem, const Tile& tile) {
+    const int index = walk.block();
+    const bool on_edge =
+        kBandHasEdges && (index >= inner.end || (LEFT_BOUND && index < inner.begin));
+    const Block block = {index, walk.needs_mask(), on_edge};
+    walk.advance(problem, tile);
+    return block;
+  }
+};
+
+// What a hidden key scores. Integer scores are negated, and this is far beyond any of them.
+template <typename Score>
+constexpr Score kHiddenScore = -vortex::kInfinity;
+template <>
+constexpr int kHiddenScore<int> = 1 << 29;
+
+template <typename Score, int Count>
+__device__ void hide_outside_band(Score (&scores)[Count], const Problem& problem, const Tile& tile,
+                                  int row, int block) {
+  const int first_key = block * TILE_KEYS + first_column();
+  Range band[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    band[half] = band_of(problem, tile, tile.query_of(row + 8 * half));
+    band[half] = {band[half].begin - first_key, band[half].end - first_key};
+  }
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    const Range& visible = band[half_of(i)];
+    if (column_of(i) >= visible.end || (LEFT_BOUND && column_of(i) < visible.begin)) {
+      scores[i] = kHiddenScore<Score>;
+    }
+  }
+}
+
+template <typename Score, typename Value>
+__device__ Score masked(Score score, Value value) {
+  if constexpr (std::is_same_v<Value, bool>) {
+    return value ? score : kHiddenScore<Score>;
+  } else {
+    // A hidden key stays hidden even where its score has overflowed.
+    const float bias = static_cast<float>(value);
+    return bias == -vortex::kInfinity ? bias : score + bias;
+  }
+}
+
+__device__ inline const MASK_T* mask_row(const Problem& problem, const Tile& tile, int row) {
+  const int at = MASK_PER_ROW && tile.has_row(row) ? row : 0;
+  return &problem.mask(tile.sequence, tile.head_of(at), tile.query_of(at), 0);
+}
+
+// A mask with a row for each query is too large to stay in cache, so a block of it is asked for
+// early.
+__device__ inline void prefetch_mask(const Problem& problem, const Tile& tile, int row, int block) {
+  if constexpr (MASK_PER_ROW && MASK_RUN) {
+    const int lane = threadIdx.x % 4;
+    const int key = block * TILE_KEYS + lane / 2 * (TILE_KEYS / 2);
+    const MASK_T* values = mask_row(problem, tile, row + lane % 2 * 8) + key;
+    if (key < tile.keys()) asm volatile("prefetch.global.L1 [%0];" ::"l"(values));
+  }
+}
+
+// Keys past the end get an arbitrary bias here, so hide_outside_band must follow.
+template <typename Score, int Count>
+__device__ void apply_mask_tensor(Score (&scores)[Count], const Problem& problem, const Tile& tile,
+                                  int row, int block) {
+  constexpr int kRun = MASK_RUN == 2 ? 2 : 1;
+  struct alignas(kRun * sizeof(MASK_T)) Run {
+    MASK_T values[kRun];
+  };
+  const int first_key = block * TILE_KEYS + first_column();
+  const int keys_left = tile.keys() - first_key;
+  const MASK_T* rows[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    rows[half] = mask_row(problem, tile, row + 8 * half) + (MASK_RUN ? first_key : 0);
+  }
+#pragma unroll
+  for (int i = 0; i < Count; i += kRun) {
+    Run run = {};
+    if (column_of(i) < keys_left) {
+      run = *reinterpret_cast<const Run*>(rows[half_of(i)] + (MASK_RUN ? column_of(i) : 0));
+    }
+#pragma unroll
+    for (int j = 0; j < kRun; ++j) scores[i + j] = masked(scores[i + j], run.values[j]);
+  }
+}
+
+}  // namespace attention

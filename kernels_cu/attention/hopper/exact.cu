@@ -1,0 +1,200 @@
+// Exact attention on Hopper. hopper/kernel.cuh has the roles, the layout and the barriers.
+//
+// K and V are read by TMA as they lie, and both products are in bf16 or fp16. MLA's two parts of K
+// first meet in the tile.
+
+#include <vortex/wgmma.cuh>
+
+#include "../common/problem.cuh"
+#include "../common/softmax.cuh"
+#include "kernel.cuh"
+
+namespace attention {
+
+struct ExactKeys {
+  using KeyTile = vortex::SwizzledTile<TILE_KEYS, HEAD_DIM>;
+  using ValueTile = vortex::SwizzledTile<TILE_KEYS, VALUE_DIM>;
+
+  struct Buffers {
+    KeyTile keys[STAGES];
+    ValueTile values[STAGES];
+  };
+
+  cudaError_t init(const Input& k, const Input& k_rope, const Input& v) {
+    if (k.size[2] == 0) return cudaSuccess;  // No block is loaded, and an empty map is refused.
+    VORTEX_TRY(key_map.init(key_rows(k)));
+    if constexpr (ROPE_DIM > 0) VORTEX_TRY(rope_map.init(key_rows(k_rope)));
+    return value_map.init(key_rows(v));
+  }
+
+  __device__ void prefetch() const {
+    key_map.prefetch();
+    if constexpr (ROPE_DIM > 0) rope_map.prefetch();
+    value_map.prefetch();
+  }
+
+  // A product takes 16 columns at a time, so it may read 8 that no load writes.
+  template <typename Memory>
+  __device__ static void prepare(Memory& shared) {
+    if constexpr (HEAD_DIM % 16 != 0) {
+      for (int row = threadIdx.x; row < QUERY_STAGES * TILE_ROWS; row += kThreads) {
+        shared.queries[row / TILE_ROWS].template at<uint4>(row % TILE_ROWS, HEAD_DIM) = {};
+      }
+      for (int row = threadIdx.x; row < STAGES * TILE_KEYS; row += kThreads) {
+        shared.blocks.keys[row / TILE_KEYS].template at<uint4>(row % TILE_KEYS, HEAD_DIM) = {};
+      }
+      vortex::publish_shared_writes();
+    }
+  }
+
+  template <bool IsKeys, typename Memory>
+  __device__ void load(Memory& shared, int stage, const Tile& tile, int block,
+                       vortex::Barrier& full) const {
+    const int3 at = key_box(tile, block);
+    const auto load_own = [&](const auto& map, auto& to) {
+      if (SPLIT && streamed)
+        return map.template load<vortex::Reuse::kOnce>(to, TILE_KEYS, at, full);
+      map.template load<vortex::Reuse::kNormal>(to, TILE_KEYS, at, full);
+    };
+    if constexpr (IsKeys) {
+      load_own(key_map, shared.blocks.keys[stage]);
+      if constexpr (ROPE_DIM > 0) {
+        rope_map.load<vortex::Reuse::kNormal>(shared.blocks.keys[stage], TILE_KEYS, {0, at.y, at.z},
+                                              full);
+      }
+    } else {
+      load_own(value_map, shared.blocks.values[stage]);
+    }
+  }
+
+  vortex::TileMap<KeyTile, 0, kOwnKeyColumns> key_map;
+  vortex::TileMap<KeyTile, ROPE_DIM ? kOwnKeyColumns : 0> rope_map;
+  vortex::TileMap<ValueTile> value_map;
+  bool streamed;  // K and V are read once, so L2 need not keep them
+};
+
+struct ExactConsumer {
+  static constexpr int kKeySteps = TILE_KEYS / 16;
+  using Scores = float[TILE_KEYS / 2];
+  using Weights = uint32_t[kKeySteps][4];
+
+  ConsumerGroup<ExactKeys> group;
+
+  __device__ void process(const Tile& tile) {
+    GroupWalk blocks = group.begin(tile);
+    Accumulator output = {};
+    Softmax softmax(group.problem);
+    if (!blocks.done()) {
+      if constexpr (OVERLAP) {
+        attend_overlapped(output, softmax, blocks, tile);
+      } else {
+        attend_in_order(output, softmax, blocks, tile);
+      }
+    }
+    group.finish(output, softmax, blocks, tile);
+  }
+
+  // One step at a time. The other warpgroups keep the tensor cores busy during the softmax.
+  __device__ void attend_in_order(Accumulator& output, Softmax& softmax, GroupWalk& blocks,
+                                  const Tile& tile) {
+    do {
+      Scores scores;
+      Weights weights;
+      start_scores(scores);
+      group.pass_turn();
+      finish_scores<0>(scores, softmax, blocks, tile);
+      softmax.rescale(output);
+      round_weights(weights, scores);
+      start_output(output, weights);
+      finish_output(output);
+    } while (!blocks.done());
+  }
+
+  __device__ void attend_overlapped(Accumulator& output, Softmax& softmax, GroupWalk& blocks,
+                                    const Tile& tile) {
+    Weights weights;
+    {
+      Scores scores;
+      start_scores(scores);
+      group.pass_turn();
+      finish_scores<0>(scores, softmax, blocks, tile);
+      round_weights(weights, scores);
+    }
+    while (!blocks.done()) {
+      Scores scores;
+      start_scores(scores);
+      start_output(output, weights);
+      group.pass_turn();
+      finish_scores<1>(scores, softmax, blocks, tile);
+      vortex::pin(scores);
+      finish_output(output);
+      softmax.rescale(output);
+      round_weights(weights, scores);
+    }
+    start_output(output, weights);
+    finish_output(output);
+  }
+
+  // Q stays in shared memory. Held in registers, ptxas 13.0 can let P overwrite it.
+  __device__ void start_scores(Scores& scores) {
+    const vortex::SharedOperand queries(group.queries(), 64 * group.index());
+    const vortex::SharedOperand keys(group.shared.blocks.keys[group.wait_keys()]);
+    group.wait_turn();
+    vortex::wgmma_begin();
+#pragma unroll
+    for (int column = 0; column < HEAD_DIM; column += 16) {
+      vortex::wgmma<T, false>(scores, queries.descriptor(0, column), keys.descriptor(0, column),
+                              column > 0);
+    }
+    vortex::wgmma_commit();
+  }
+
+  // Turns the next block's scores into weights, while Pending later products run.
+  template <int Pending>
+  __device__ void finish_scores(Scores& scores, Softmax& softmax, GroupWalk& blocks,
+                                const Tile& tile) {
+    const Block block = blocks.take(group.problem, tile);
+    vortex::wgmma_wait<Pending>();
+    vortex::pin(scores);
+    group.release_keys(blocks);
+    score_step(scores, group.place_of(block, blocks, tile));
+    softmax.update(scores);
+  }
+
+  __device__ void start_output(Accumulator& output, Weights& weights) {
+    const vortex::SharedOperand values(group.shared.blocks.values[group.wait_values()]);
+    vortex::pin(output);
+    vortex::pin(weights);
+    vortex::wgmma_begin();
+#pragma unroll
+    for (int step = 0; step < kKeySteps; ++step) {
+      vortex::wgmma<T, true>(output, weights[step], values.descriptor(16 * step, 0), true);
+    }
+    vortex::wgmma_commit();
+  }
+
+  __device__ void finish_output(Accumulator& output) {
+    vortex::wgmma_wait<0>();
+    vortex::pin(output);
+    group.release_values();
+  }
+};
+
+static __global__ void __launch_bounds__(kThreads, 1)
+    hopper_attention(const __grid_constant__ Parameters<ExactKeys> parameters) {
+  run_roles<ExactKeys, ExactConsumer>(parameters, shared_memory);
+}
+
+VORTEX_ENTRY cudaError_t attend(ATTENTION_PARAMETERS, cudaStream_t stream) {
+  Parameters<ExactKeys> parameters = {};
+  parameters.problem = ATTENTION_PROBLEM;
+  // Measured to pay where the keys are few enough to be split, and to cost a little beyond.
+  parameters.keys.streamed =
+      splits > 1 &&
+      q.size[2] * q.size[1] <= TILE_ROWS * k.size[1] * (VARLEN ? parameters.problem.batch : 1);
+  VORTEX_TRY(parameters.keys.init(k, k_rope, v));
+  VORTEX_TRY(launch_offset_check(parameters.problem, stream));
+  return launch_roles<hopper_attention>(parameters, q, stream);
+}
+
+}  // namespace attention

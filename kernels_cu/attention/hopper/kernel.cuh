@@ -1,0 +1,67 @@
+// The persistent, warp-specialised kernel behind both precisions on Hopper, for head dims up to
+// 256.
+//
+// Roles. In warpgroup 0, one warp schedules tiles and loads Q, one loads K and one loads V. Each
+// further warpgroup is a Consumer of 64 rows of the tile: S = Q K^T, the softmax, O += P V.
+//
+// Layout. Q, K and V lie in shared memory as swizzled panels of columns, zero past the end of the
+// sequence. S, P and O stay in registers.
+//
+// Barriers. Tiles, Q, K and V each pass through a ring with a full and an empty mbarrier for each
+// stage. The K warp tells the scheduler when to claim the next tile. Each consumer has two named
+// barriers: one for its turn, and one among its own warps.
+#pragma once
+
+#include "../common/varlen.cuh"
+#include "boxes.cuh"
+#include "group.cuh"
+#include "producer.cuh"
+
+namespace attention {
+
+// `memory` points to shared_memory.
+template <typename Keys, typename Consumer>
+__device__ void run_roles(const Parameters<Keys>& parameters, void* memory) {
+  auto& shared = *static_cast<Shared<Keys>*>(memory);
+  const int warp = vortex::warp_uniform(threadIdx.x / 32);
+  if (threadIdx.x == 0) shared.init_barriers();
+  if (threadIdx.x == 32) {
+    parameters.queries.prefetch();
+    parameters.keys.prefetch();
+  }
+  Keys::prepare(shared);
+  __syncthreads();
+  vortex::wait_for_previous_kernel();
+  if (parameters.problem.is_split()) vortex::allow_next_kernel();
+
+  if (warp < 4) {
+    if constexpr (kConsumerGroups > 1) vortex::shrink_warpgroup_registers<kProducerRegisters>();
+    if (warp == 0) {
+      schedule_and_load_queries(parameters, shared);
+    } else if (warp == 1) {
+      load_blocks<true>(parameters, shared);
+    } else if (warp == 2) {
+      load_blocks<false>(parameters, shared);
+    }
+  } else {
+    if constexpr (kConsumerGroups > 1) vortex::grow_warpgroup_registers<kConsumerRegisters>();
+    Consumer consumer{{parameters, shared, warp - 4}};
+    shared.tiles.for_each([&](const Tile& tile) { consumer.process(tile); });
+    if (STAGED_OUTPUT) vortex::wait_for_stores();
+  }
+}
+
+// Launches Kernel, which calls run_roles, once `parameters` has its problem and its keys.
+template <auto Kernel, typename Keys>
+cudaError_t launch_roles(Parameters<Keys>& parameters, const Input& q, cudaStream_t stream) {
+  constexpr int kBytes = sizeof(Shared<Keys>) + STAGED_OUTPUT * kConsumerWarps * sizeof(OutputTile);
+  static_assert(kBytes <= vortex::kMostSharedBytes, "these tiles do not fit in shared memory");
+  const Problem& problem = parameters.problem;
+  VORTEX_TRY(parameters.queries.init(query_rows(q)));
+  if (STAGED_OUTPUT) VORTEX_TRY(parameters.output.init(rows_of(problem.out, 1, 16)));
+  const int workers = min(unit_count(problem), problem.multiprocessors);
+  return vortex::launch<Kernel>({dim3(workers), kThreads, kBytes, /*overlap_previous=*/true},
+                                stream, parameters);
+}
+
+}  // namespace attention

@@ -1,0 +1,54 @@
+// A Hopper thread block: one warpgroup that loads, and one that computes for each 64 rows.
+#pragma once
+
+#include <vortex/barrier.cuh>
+
+#include "../common/scheduler.cuh"
+
+namespace attention {
+
+constexpr int kConsumerGroups = TILE_ROWS / 64;
+constexpr int kConsumerWarps = 4 * kConsumerGroups;
+constexpr int kThreads = 128 * (1 + kConsumerGroups);
+
+// The roles share out the registers that the block is launched with. Walking a mask takes the
+// loaders more than the minimum.
+constexpr int kProducerRegisters = kConsumerGroups > 2 ? 32 : MASK ? 40 : 24;
+constexpr int kBlockRegisters = 65536 / kThreads / 8 * 8 * (1 + kConsumerGroups);
+constexpr int kConsumerRegisters = (kBlockRegisters - kProducerRegisters) / kConsumerGroups;
+
+extern __shared__ __align__(1024) unsigned char shared_memory[];
+
+// Takes tiles from the scheduler's warp to the others. A whole warp calls each function together.
+struct TileQueue {
+  static constexpr int kStages = 4;
+  using Position = vortex::RingPosition<kStages>;
+
+  Tile tiles[kStages];
+  vortex::Ring<kStages> ring;
+
+  // Returns what it has published: the next tile, or the mark of the end.
+  __device__ const Tile& publish(Scheduler& scheduler, const Problem& problem, Position at) {
+    ring.wait_empty(at);
+    if (vortex::elect_one()) {
+      scheduler.next(problem, tiles[at.stage]);
+      ring.full[at.stage].arrive();
+    }
+    __syncwarp();
+    return tiles[at.stage];
+  }
+
+  template <typename Work>
+  __device__ void for_each(const Work& work) {
+    for (Position at;;) {
+      ring.wait_full(at);
+      const Tile& tile = tiles[at.stage];
+      if (vortex::warp_uniform(tile.batch) < 0) return;
+      work(tile);
+      __syncwarp();
+      ring.release(at);
+    }
+  }
+};
+
+}  // namespace attention

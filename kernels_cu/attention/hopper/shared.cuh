@@ -1,0 +1,56 @@
+// What the roles of a Hopper kernel share: its parameters, and its shared memory.
+//
+// `Keys` says how K and V reach shared memory. It has a `Buffers` type, `prefetch()`, a `prepare()`
+// that all threads call at the start, and a `load<IsKeys>()` that one thread calls for each block.
+#pragma once
+
+#include <vortex/barrier.cuh>
+#include <vortex/tile.cuh>
+#include <vortex/tma.cuh>
+
+#include "roles.cuh"
+
+namespace attention {
+
+static_assert(TILE_ROWS % 64 == 0 && TILE_KEYS % 16 == 0 && STAGES >= 2);
+static_assert(!STAGED_OUTPUT || !(SPLIT || PACKED_HEADS > 1), "a staged store writes 16 queries");
+
+using QueryTile = vortex::SwizzledTile<TILE_ROWS, HEAD_DIM>;
+using OutputTile = vortex::SwizzledTile<16, VALUE_DIM>;  // one for each warp
+
+template <typename Keys>
+struct Parameters {
+  vortex::TileMap<QueryTile> queries;
+  vortex::TileMap<OutputTile> output;
+  Keys keys;
+  Problem problem;
+};
+
+template <typename Keys>
+struct Shared {
+  QueryTile queries[QUERY_STAGES];
+  typename Keys::Buffers blocks;
+
+  TileQueue tiles;
+  vortex::Ring<QUERY_STAGES> query_ring;
+  vortex::Ring<STAGES> key_ring;
+  vortex::Ring<STAGES> value_ring;
+  vortex::Barrier tile_nearly_loaded;
+  // Arrives with each block of K, where that is quantised.
+  alignas(16) float4 block_scales[STAGES];
+
+  __device__ void init_barriers() {
+    tiles.ring.init(kConsumerWarps + 2);  // the loaders of K and V read it too
+    query_ring.init(kConsumerWarps);
+    key_ring.init(kConsumerWarps);
+    value_ring.init(kConsumerWarps);
+    tile_nearly_loaded.init(1);
+    vortex::publish_barriers();
+  }
+
+  __device__ OutputTile& output_tile(int warp) {
+    return reinterpret_cast<OutputTile*>(this + 1)[warp];
+  }
+};
+
+}  // namespace attention

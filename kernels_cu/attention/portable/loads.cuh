@@ -1,0 +1,62 @@
+// A portable thread block, and how its threads together copy rows of Q, K and V to shared memory.
+#pragma once
+
+#include <vortex/async_copy.cuh>
+
+#include "../common/problem.cuh"
+
+namespace attention {
+
+using vortex::warp_uniform;
+
+constexpr int kThreads = 32 * TILE_ROWS / WARP_ROWS;
+
+extern __shared__ __align__(1024) unsigned char shared_memory[];
+
+__device__ inline int first_warp_row() { return threadIdx.x / 32 * WARP_ROWS; }
+__device__ inline int first_thread_row() { return first_warp_row() + vortex::lane_index() / 4; }
+
+// Fills all of `to`.
+template <typename To, typename Cursor>
+__device__ void load_rows(To& to, const Cursor& rows, int columns = To::kColumns) {
+  vortex::copy_rows<kThreads, 0, To::kColumns>(to, rows, columns);
+}
+
+// A cursor over the rows of a tile in Q, from some column.
+struct QueryRows {
+  const Input& q;
+  const Tile& tile;
+  int column = 0;
+  int row = 0;
+
+  __device__ const unsigned char* data() const {
+    const int token = (VARLEN ? tile.query_start : 0) + tile.query_of(row);
+    return reinterpret_cast<const unsigned char*>(&q(tile.batch, tile.head_of(row), token, 0) +
+                                                  column);
+  }
+  __device__ bool present() const { return tile.has_row(row); }
+  __device__ void advance(int rows) { row += rows; }
+};
+
+// One head of K or V, in a tile's sequence.
+class KeyRows {
+ public:
+  __device__ KeyRows(const Input& from, const Tile& tile, int head)
+      : data_(&from(warp_uniform(tile.batch), warp_uniform(head),
+                    VARLEN ? warp_uniform(tile.key_start) : 0, 0)),
+        stride_(from.stride[2]),
+        keys_(KEY_LEN ? KEY_LEN : warp_uniform(tile.key_len)) {}
+
+  __device__ vortex::StridedRows of(int block, int column = 0) const {
+    const int first = block * TILE_KEYS;
+    const Operand* data = data_ + first * stride_ + column;
+    return {reinterpret_cast<const unsigned char*>(data), 2 * stride_, keys_ - first};
+  }
+
+ private:
+  const Operand* data_;
+  int64_t stride_;
+  int keys_;
+};
+
+}  // namespace attention

@@ -1,0 +1,167 @@
+// Wide and fp32 attention on Hopper. wide/algorithm.cuh has the algorithm.
+//
+// Roles. One warp schedules tiles and loads, with TMA. Each further warpgroup computes 64 rows of
+// the tile, with wgmma.
+//
+// Barriers. Tiles pass through one ring of mbarriers, and all loads through another.
+
+#include <vortex/wgmma.cuh>
+
+#include "../common/problem.cuh"
+#include "../common/varlen.cuh"
+#include "../hopper/boxes.cuh"
+#include "../hopper/roles.cuh"
+#include "algorithm.cuh"
+
+namespace attention {
+
+struct Parameters {
+  vortex::PanelMap<QueryPanel> queries;
+  vortex::PanelMap<KeyPanel> keys;
+  vortex::PanelMap<ValueChunk> values;
+  Problem problem;
+  Parking parking;
+};
+
+struct Shared {
+  Stage stages[STAGES];
+  vortex::Ring<STAGES> ring;
+  TileQueue tiles;
+};
+
+__device__ inline void load_stage(Stage& stage, const LoadWalk& at, const Tile& tile,
+                                  const Parameters& parameters, vortex::Barrier& full) {
+  const int3 box = key_box(tile, at.block());
+  if (at.at_values()) {
+    full.arrive_expecting(sizeof(stage.values));
+#pragma unroll
+    for (int half = 0; half < kParts; ++half) {
+      parameters.values.load(stage.values[half], at.column() + half * VALUE_CHUNK, box, full);
+    }
+  } else {
+    full.arrive_expecting(kTileQueries * PACKED_HEADS * QueryPanel::kRowBytes + sizeof(KeyPanel));
+    parameters.queries.load(stage.panels.queries, at.column(), query_box(tile), full);
+    parameters.keys.load(stage.panels.keys, at.column(), box, full);
+  }
+}
+
+__device__ inline void schedule_and_load(const Parameters& parameters, Shared& shared) {
+  const Problem& problem = parameters.problem;
+  Scheduler scheduler;
+  vortex::RingPosition<STAGES> at;
+  for (TileQueue::Position tile_at;; tile_at.advance()) {
+    const Tile& tile = shared.tiles.publish(scheduler, problem, tile_at);
+    if (tile.batch < 0) return;
+    for (LoadWalk loads(problem, tile); !loads.done(); loads.advance(problem, tile), at.advance()) {
+      shared.ring.wait_empty(at);
+      if (vortex::elect_one()) {
+        load_stage(shared.stages[at.stage], loads, tile, parameters, shared.ring.full[at.stage]);
+      }
+    }
+  }
+}
+
+class WarpgroupEngine {
+ public:
+  __device__ WarpgroupEngine(Shared& shared, int group) : shared_(shared), group_(group) {}
+
+  // A panel is released while the products of the next one run.
+  __device__ void score(Scores& scores) {
+    start_panel(scores, /*add=*/false);
+#pragma unroll(kPanels <= 4 ? kPanels : 1)
+    for (int panel = 1; panel < kPanels; ++panel) {
+      start_panel(scores, /*add=*/true);
+      vortex::wgmma_wait<1>();
+      shared_.ring.release(oldest_);
+    }
+    vortex::wgmma_wait<0>();
+    vortex::pin(scores);
+    shared_.ring.release(oldest_);
+  }
+
+  __device__ void weigh_values(Chunk& product, Weights& weights) {
+    const Stage& stage = take();
+    for (auto& part : weights) vortex::pin(part);
+    vortex::wgmma_begin();
+    bool add = false;
+    for_each_term([&](int of_weights, int of_values) {
+      const vortex::SharedOperand values(stage.values[of_values]);
+#pragma unroll
+      for (int step = 0; step < TILE_KEYS / 16; ++step, add = true) {
+        vortex::wgmma<Operand, true>(product, weights[of_weights][step],
+                                     values.descriptor(16 * step, 0), add);
+      }
+    });
+    vortex::wgmma_commit();
+    vortex::wgmma_wait<0>();
+    vortex::pin(product);
+    shared_.ring.release(oldest_);
+  }
+
+ private:
+  __device__ const Stage& take() {
+    shared_.ring.wait_full(next_);
+    const Stage& stage = shared_.stages[next_.stage];
+    next_.advance();
+    return stage;
+  }
+
+  __device__ void start_panel(Scores& scores, bool add) {
+    const Stage& stage = take();
+    const vortex::SharedOperand queries(stage.panels.queries, 64 * group_);
+    const vortex::SharedOperand keys(stage.panels.keys);
+    vortex::wgmma_begin();
+    for_each_term([&](int of_queries, int of_keys) {
+#pragma unroll
+      for (int column = 0; column < kPanelDims; column += 16, add = true) {
+        vortex::wgmma<Operand, false>(scores,
+                                      queries.descriptor(0, of_queries * kPanelDims + column),
+                                      keys.descriptor(0, of_keys * kPanelDims + column), add);
+      }
+    });
+    vortex::wgmma_commit();
+  }
+
+  Shared& shared_;
+  const int group_;
+  vortex::RingPosition<STAGES> next_, oldest_;
+};
+
+static __global__ void __launch_bounds__(kThreads, 1)
+    hopper_wide_attention(const __grid_constant__ Parameters parameters) {
+  auto& shared = *reinterpret_cast<Shared*>(shared_memory);
+  const int warp = vortex::warp_uniform(threadIdx.x / 32);
+  if (threadIdx.x == 0) {
+    shared.ring.init(kConsumerWarps);
+    shared.tiles.ring.init(kConsumerWarps);
+    vortex::publish_barriers();
+  }
+  __syncthreads();
+  vortex::wait_for_previous_kernel();
+
+  if (warp < 4) {
+    if constexpr (kConsumerGroups > 1) vortex::shrink_warpgroup_registers<kProducerRegisters>();
+    if (warp == 0) schedule_and_load(parameters, shared);
+  } else {
+    if constexpr (kConsumerGroups > 1) vortex::grow_warpgroup_registers<kConsumerRegisters>();
+    WarpgroupEngine engine(shared, warp / 4 - 1);
+    shared.tiles.for_each([&](const Tile& tile) {
+      WideRows(engine, parameters.problem, parameters.parking, tile, warp - 4).attend();
+    });
+  }
+}
+
+VORTEX_ENTRY cudaError_t attend(ATTENTION_PARAMETERS, Parking parking, cudaStream_t stream) {
+  Parameters parameters = {};
+  parameters.problem = ATTENTION_PROBLEM;
+  parameters.parking = parking;
+  VORTEX_TRY(parameters.queries.init(query_rows(q), kKeyWidth));
+  if (k.size[2] > 0) {  // Otherwise no block is loaded, and an empty map is refused.
+    VORTEX_TRY(parameters.keys.init(key_rows(k), kKeyWidth));
+    VORTEX_TRY(parameters.values.init(key_rows(v), kValueWidth));
+  }
+  return launch_wide<hopper_wide_attention, Shared>(parameters, kThreads, /*overlap_previous=*/true,
+                                                    stream);
+}
+
+}  // namespace attention

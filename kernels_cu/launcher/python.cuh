@@ -1,0 +1,164 @@
+// The little that the launcher uses of Python and of torch, declared here so that it needs
+// neither's headers and one binary serves all their versions: CPython's stable ABI, and DLPack's
+// exchange table.
+#pragma once
+
+#include <cstdint>
+
+struct PyObject;
+struct PyMethodDef {
+  const char* name;
+  PyObject* (*function)(PyObject* self, PyObject* const* arguments, int64_t count);
+  int flags;
+  const char* doc;
+};
+
+// Weak, because they come from the running interpreter and not from a library that is linked.
+#define FROM_PYTHON extern "C" __attribute__((weak, visibility("default")))
+FROM_PYTHON void Py_IncRef(PyObject*);
+FROM_PYTHON void Py_DecRef(PyObject*);
+FROM_PYTHON PyObject* Py_BuildValue(const char*, ...);
+FROM_PYTHON char* PyBytes_AsString(PyObject*);
+FROM_PYTHON PyObject* PyBytes_FromStringAndSize(const char*, int64_t);
+FROM_PYTHON PyObject* PyCFunction_NewEx(PyMethodDef*, PyObject*, PyObject*);
+FROM_PYTHON void PyErr_Clear();
+FROM_PYTHON PyObject* PyErr_Occurred();
+FROM_PYTHON void PyEval_RestoreThread(void*);
+FROM_PYTHON void* PyEval_SaveThread();
+FROM_PYTHON double PyFloat_AsDouble(PyObject*);
+FROM_PYTHON long long PyLong_AsLongLong(PyObject*);
+FROM_PYTHON unsigned long long PyLong_AsUnsignedLongLong(PyObject*);
+FROM_PYTHON void* PyLong_AsVoidPtr(PyObject*);
+FROM_PYTHON PyObject* PyLong_FromLongLong(long long);
+FROM_PYTHON PyObject* PyNumber_Long(PyObject*);
+FROM_PYTHON PyObject* PyObject_Call(PyObject*, PyObject*, PyObject*);
+FROM_PYTHON PyObject* PyObject_CallFunctionObjArgs(PyObject*, ...);
+FROM_PYTHON PyObject* PyObject_CallMethodObjArgs(PyObject*, PyObject*, ...);
+FROM_PYTHON PyObject* PyObject_GetAttr(PyObject*, PyObject*);
+FROM_PYTHON int PyObject_IsInstance(PyObject*, PyObject*);
+FROM_PYTHON int PyObject_IsTrue(PyObject*);
+FROM_PYTHON PyObject* PyObject_Type(PyObject*);
+FROM_PYTHON PyObject* PySequence_Tuple(PyObject*);
+FROM_PYTHON PyObject* PyTuple_GetItem(PyObject*, int64_t);
+FROM_PYTHON PyObject* PyTuple_New(int64_t);
+FROM_PYTHON int PyTuple_SetItem(PyObject*, int64_t, PyObject*);
+FROM_PYTHON int64_t PyTuple_Size(PyObject*);
+#undef FROM_PYTHON
+
+namespace launcher {
+
+// DLPack's DLTensor. Strides count elements.
+struct Tensor {
+  char* data;
+  int32_t device_type;
+  int32_t device;
+  int32_t rank;
+  uint8_t dtype_code;
+  uint8_t dtype_bits;
+  uint16_t dtype_lanes;
+  const int64_t* size;
+  const int64_t* stride;
+  uint64_t byte_offset;
+
+  int64_t address() const { return reinterpret_cast<int64_t>(data + byte_offset); }
+};
+constexpr int kCuda = 2, kComplex = 5;
+
+// DLPackExchangeAPI, version 1.
+struct Exchange {
+  void* header[2];
+  void* unused[3];
+  int (*view)(PyObject* tensor, Tensor* out);
+  int (*current_stream)(int device_type, int32_t device, void** out);
+};
+
+// Objects that Python hands over once, and keeps alive. As in jit/binding/launcher.py.
+struct Given {
+  const Exchange* exchange;
+  PyObject *none, *yes, *no;
+  PyObject *tensor_class, *plain_dispatch, *int_class, *float_class, *integral, *real, *sequence;
+  PyObject *increment_version, *current_device;
+  PyObject *dtype, *is_neg, *is_conj, *requires_grad, *dispatch;  // names of attributes
+};
+inline Given given;
+
+// Owns one reference, or none after a Python error.
+class Owned {
+ public:
+  explicit Owned(PyObject* object = nullptr) : object_(object) {}
+  Owned(const Owned&) = delete;
+  ~Owned() { Py_DecRef(object_); }
+  operator PyObject*() const { return object_; }
+  void reset(PyObject* object) {
+    Py_DecRef(object_);
+    object_ = object;
+  }
+
+ private:
+  PyObject* object_;
+};
+
+inline PyObject* shared(PyObject* object) {
+  Py_IncRef(object);
+  return object;
+}
+
+// Whether the last conversion raised. The launcher answers with a refusal of its own.
+inline bool raised() {
+  if (!PyErr_Occurred()) return false;
+  PyErr_Clear();
+  return true;
+}
+
+inline bool has_class(PyObject* object, PyObject* exact) {
+  return Owned(PyObject_Type(object)) == exact;
+}
+
+inline bool is_instance(PyObject* object, PyObject* classes) {
+  const bool answer = PyObject_IsInstance(object, classes) > 0;
+  return !raised() && answer;
+}
+
+inline PyObject* tuple_of(const int64_t* values, int count) {
+  PyObject* tuple = PyTuple_New(count);
+  for (int i = 0; tuple && i < count; ++i)
+    PyTuple_SetItem(tuple, i, PyLong_FromLongLong(values[i]));
+  return tuple;
+}
+
+// A tensor, of a class whose memory is its own.
+inline bool is_ordinary(PyObject* value) {
+  const Owned type(PyObject_Type(value));
+  if (type == given.tensor_class) return true;
+  return is_instance(value, given.tensor_class) &&
+         Owned(PyObject_GetAttr(type, given.dispatch)) == given.plain_dispatch;
+}
+
+// False for one that is sparse or nested, or whose values are lazily negated or conjugated.
+inline bool read_plain(PyObject* value, Tensor& tensor) {
+  const auto is_not = [&](PyObject* question) {
+    return Owned(PyObject_CallMethodObjArgs(value, question, nullptr)) == given.no;
+  };
+  const bool plain = given.exchange->view(value, &tensor) == 0 && is_not(given.is_neg) &&
+                     (tensor.dtype_code != kComplex || is_not(given.is_conj));
+  return !raised() && plain;
+}
+
+// A negative device means that the machine has no GPU. Returns false after a Python error.
+inline bool read_stream(int64_t device, int64_t& stream) {
+  stream = 0;
+  return device < 0 ||
+         given.exchange->current_stream(kCuda, device, reinterpret_cast<void**>(&stream)) == 0;
+}
+
+// Lets other threads run, because an entry point may wait for the GPU.
+struct WithoutTheGil {
+  void* const thread = PyEval_SaveThread();
+  ~WithoutTheGil() { PyEval_RestoreThread(thread); }
+};
+
+// A template's vortex_call_N; see vortex/bind.cuh.
+using Call = int (*)(const int64_t* fixed, const int64_t* live);
+constexpr int kHeadWords = 8;
+
+}  // namespace launcher

@@ -1,0 +1,66 @@
+"""Problems with no tensors, for tests of what is chosen and compiled."""
+
+import torch
+
+from vortex_kernels.bench.shapes import ATTENTION, DECODE, WIDE
+from vortex_kernels.jit import report
+from vortex_kernels.ops.attention import gpus
+from vortex_kernels.ops.attention.options import Options, parse
+from vortex_kernels.ops.attention.problem import Mask, Problem, describe
+from vortex_kernels.ops.attention.selection import choice
+from vortex_kernels.ops.attention.tensors import Sizes, Tensors, check
+from vortex_kernels.ops.shipped import shipped_template
+
+SHAPES = ATTENTION | DECODE | WIDE
+# For one thread block, from the CUDA programming guide.
+SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90a": 227, "sm_100": 227, "sm_120": 99}
+PADDING = Mask(torch.bool, 4, (False, True, True, False))
+BIAS = Mask(torch.bfloat16, 4, (True, False, False, False), in_pairs=True)
+FEATURES = {
+    "static fp16": {"static": True, "dtype": torch.float16},
+    "window": {"left": 1023, "right": 0},
+    "padding": {"mask": PADDING},
+    "bias": {"mask": BIAS},
+    "softcap and sinks": {"softcap": 30.0, "sink_dtype": torch.bfloat16},
+    "mla": {"right": 0, "rope_dim": 64, "order": (0, 1, 2)},
+    "packed": {"right": 0, "packed_tokens": 16_384, "order": (0, 1, 2)},
+}
+
+
+def sizes_of(name):
+    s = SHAPES[name]
+    lengths, dims = (s.query_len or s.length, s.length), (s.head_dim, s.value_dim or s.head_dim)
+    return Sizes(s.batch, s.heads, s.kv_heads, *lengths, *dims)
+
+
+def choose(sizes, dtype=torch.bfloat16, arch="sm_90a", **fields):
+    """`fields` are those of a Problem and of its Options."""
+    own = {name: fields.pop(name) for name in set(fields) & set(Problem._fields)}
+    return choice.choose(Problem(gpus.Gpu(arch, 132), dtype, sizes, Options(0.1, **fields), **own))
+
+
+def problem_of(q, k, v, mask=None, gpu=None, exact=True, **keywords):
+    """`keywords` are those of `attention`."""
+    tensors = Tensors(q, k, v, mask)
+    sizes = check(tensors, None)
+    gpu = gpu or gpus.describe(q.device)
+    return describe(tensors, sizes, parse(sizes.head_dim, **keywords), gpu, exact)
+
+
+def main_step(chosen):
+    return next(step for step in chosen.steps() if step.entry_point == "attend")
+
+
+def assert_compiles_cleanly(source, constants, most_spilled=0, arch="sm_90a"):
+    library = shipped_template(source).build(arch, **constants)
+    assert max(kernel.spilled_bytes for kernel in report.resources(library)) <= most_spilled
+    # ptxas says so when it has to serialise wgmma or ignore setmaxnreg.
+    assert "Performance Loss" not in report.read_report(library)
+    assert "warning" not in report.read_report(library)
+
+
+def assert_kernel_compiles_cleanly(chosen, most_spilled=0, arch=None):
+    step = main_step(chosen)
+    assert_compiles_cleanly(
+        step.source, step.constants, most_spilled, arch or chosen.problem.gpu.arch
+    )

@@ -1,0 +1,58 @@
+"""The steps of every kernel fit their compiled entry points. No GPU is needed."""
+
+import pytest
+import torch
+
+from tests.ops.attention.problems import BIAS, FEATURES, choose, sizes_of
+from vortex_kernels.jit import target
+from vortex_kernels.ops import shipped
+from vortex_kernels.ops.attention.kernels import KERNELS
+from vortex_kernels.ops.attention.steps.views import Views
+
+CALLS = {
+    "padding": ("4k", FEATURES["padding"], "summarise attend"),
+    "packed": ("4k", FEATURES["packed"], "attend"),
+    "mla": ("mla", FEATURES["mla"], "attend"),
+    "split keys": ("decode-1x32k", {"return_lse": True}, "attend merge"),
+    "int8": ("4k", {"precision": "int8", "mask": BIAS}, "summarise find_live_keys quantise attend"),
+    "last wave": ("16k", {"precision": "int8"}, "quantise attend attend merge"),
+    "fp32": ("4k", {"dtype": torch.float32}, "cut cut cut attend"),
+    "wide": ("d1024", {}, "attend"),
+    "portable": ("llama", {"portable": True, "right": 0}, "attend"),
+    "portable int8": ("4k", {"portable": True, "precision": "int8"}, "quantise attend"),
+    "portable wide": ("d1024", {"portable": True}, "attend"),
+}
+
+
+def chosen(call):
+    name, fields, _ = CALLS[call]
+    return choose(sizes_of(name), **fields)
+
+
+@pytest.fixture(autouse=True)
+def for_hopper():
+    if target.current_arch() != "sm_90a":
+        pytest.skip("Hopper's kernels cannot be compiled for this GPU")
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_arguments_fit(call):
+    kernel, problem, configs = chosen(call)
+    views = Views(problem)
+    steps = kernel.steps(problem, configs, views)
+    assert " ".join(step.entry_point for step in steps) == CALLS[call][2]
+    shipped.bind(steps, views.results, torch.device("cpu"))
+
+
+def test_every_kernel_is_covered():
+    assert {chosen(call).kernel for call in CALLS} == set(KERNELS)
+
+
+@pytest.mark.parametrize(
+    "change", [{"scale": 1}, {"left": 2**31}, {"q": None}, {"k": "lse"}, {"dropout": 0.5}], ids=str
+)
+def test_an_argument_that_does_not_fit_is_noticed(change):
+    step = chosen("split keys").steps()[0]
+    change = {name: step.arguments.get(value, value) for name, value in change.items()}
+    with pytest.raises(TypeError, match=next(iter(change))):
+        shipped.bind([step._replace(arguments=step.arguments | change)], [], torch.device("cpu"))

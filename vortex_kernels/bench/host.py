@@ -1,0 +1,68 @@
+"""The CPU time of a warm call, which is all that a model that waits for the host sees."""
+
+from __future__ import annotations
+
+import functools
+import statistics
+import time
+from collections.abc import Callable
+
+import torch
+import torch.nn.functional as F
+
+from vortex_kernels import timing
+from vortex_kernels.bench import loaders
+from vortex_kernels.bench.results import Ceilings, Result
+from vortex_kernels.bench.rows import Case, timed
+from vortex_kernels.bench.shapes import AttentionShape
+from vortex_kernels.integrations.sdpa import sdpa
+from vortex_kernels.ops.attention import attention
+
+_NEW_LENGTHS = range(300, 900)
+
+
+def _against_sdpa(attend: Callable[..., object], name: str, ceilings: Ceilings) -> Result:
+    q, k, v = AttentionShape(name, 1, 8, 8, 256, 128).tensors()
+    theirs = F.scaled_dot_product_attention
+    return timed(
+        name, "SDPA", timing.compare_host(lambda: attend(q, k, v), lambda: theirs(q, k, v))
+    )
+
+
+def _template(name: str, ceilings: Ceilings) -> Result:
+    x = torch.randn(loaders.ELEMENTS, device="cuda")
+    ours = loaders.ours(torch.empty_like(x), x)()
+    return timed(name, "x.add_(1)", timing.compare_host(ours, lambda: x.add_(1)))
+
+
+def _new_lengths(queries: int | None, name: str, ceilings: Ceilings) -> Result:
+    """The mean over a run of lengths, so it includes planning for each new class of them."""
+    whole = AttentionShape(name, 1, 8, 2, _NEW_LENGTHS.stop, 128).tensors()
+    calls = [
+        [x[:, :, :n].clone() for x, n in zip(whole, (queries or keys, keys, keys), strict=True)]
+        for keys in _NEW_LENGTHS
+    ]
+
+    def mean_ms(scale: float) -> float:
+        times = []
+        for q, k, v in calls:
+            torch.cuda.synchronize()
+            started = time.perf_counter()
+            attention(q, k, v, causal=True, scale=scale)
+            times.append(time.perf_counter() - started)
+        return statistics.mean(times) * 1e3
+
+    # Another scale takes the same kernels, which are then loaded, but plans of its own.
+    _, new, seen = mean_ms(0.1), mean_ms(0.2), mean_ms(0.2)
+    return Result(name, "ours, the same lengths again", new, seen, seen / new)
+
+
+CASES: dict[str, Case] = {
+    "host-attention": functools.partial(_against_sdpa, attention),
+    "host-sdpa": functools.partial(_against_sdpa, sdpa),
+    "host-template": _template,
+    **{
+        f"host-new-{name}": functools.partial(_new_lengths, queries)
+        for name, queries in (("1q", 1), ("5q", 5), ("prefill", None))
+    },
+}

@@ -1,0 +1,1 @@
+"""The backward pass of exact attention, and its link to autograd."""

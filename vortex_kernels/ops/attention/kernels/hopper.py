@@ -1,0 +1,89 @@
+"""Exact attention on Hopper, in 16 bits and up to head dim 256."""
+
+from __future__ import annotations
+
+from collections.abc import Iterable, Iterator
+from dataclasses import replace
+
+from vortex_kernels.jit.constants import Constant
+from vortex_kernels.ops.attention.kernels.kernel import SHARED_FEATURES, Kernel
+from vortex_kernels.ops.attention.kernels.tiling import Config, Needs, Tiling
+from vortex_kernels.ops.attention.problem import Problem
+
+# A thread holds `value_dim / 2 + keys / 2` accumulators, and `keys / 4` more with overlap. Past
+# these it spills.
+_ACCUMULATORS_BY_ROWS = {64: 208, 128: 208, 192: 128, 256: 80}
+
+
+class HopperPipeline(Kernel):
+    """A kernel on the roles and buffers of kernels_cu/attention/hopper/kernel.cuh."""
+
+    def own_constants(self, problem: Problem, config: Config) -> dict[str, Constant]:
+        tiling = config.tiling
+        return {
+            "STAGES": tiling.stages,
+            "QUERY_STAGES": tiling.query_stages,
+            "OVERLAP": tiling.overlap,
+            "TAKE_TURNS": tiling.take_turns,
+            "STAGED_OUTPUT": tiling.staged_output and config.splits == 1,
+        }
+
+    def with_buffers(self, shapes: Iterable[Tiling], needs: Needs) -> Iterator[Tiling]:
+        """Each shape that fits, with the best use of shared memory: a staged output comes first."""
+        for shape in shapes:
+            deepest = 2 if shape.rows == 64 else 4  # Decoding is slower with more loads in flight.
+            shape = replace(shape, packed_heads=needs.packed_heads)
+            ways = (
+                replace(
+                    shape, staged_output=staged, stages=min(n, deepest), query_stages=for_queries
+                )
+                for staged in ((True, False) if needs.packed_heads == 1 else (False,))
+                for n, for_queries in ((4, 2), (3, 2), (3, 1), (2, 1))
+            )
+            if best := next((way for way in ways if self.fits(way, needs)), None):
+                yield best
+
+
+class Hopper(HopperPipeline):
+    source = "attention/hopper/exact.cu"
+    features = SHARED_FEATURES | {"exact", "rope"}
+
+    def tilings(self, needs: Needs) -> Iterable[Tiling]:
+        head_dim, value_dim = needs.head_dim, needs.value_dim
+        if needs.extra_registers and value_dim <= 64:
+            tall = Tiling(256, 64)
+        elif needs.extra_registers and value_dim <= 128:
+            tall = Tiling(192, 64, overlap=True, take_turns=True)
+        elif needs.extra_registers:
+            tall = Tiling(128, 64, overlap=value_dim <= 192, take_turns=value_dim > 192)
+        elif value_dim <= 32 and head_dim <= 64 and needs.long_band:
+            tall = Tiling(256, 128, take_turns=True)
+        elif value_dim <= 64 and head_dim <= 128 and needs.long_band:
+            tall = Tiling(256, 96)
+        elif value_dim <= 96:
+            tall = Tiling(256, 64, overlap=value_dim <= 64)
+        elif value_dim <= 160:
+            tall = Tiling(192, 64, overlap=True, take_turns=True)
+        else:
+            tall = Tiling(128, 80, overlap=True)
+        medium = Tiling(128, 128 if max(head_dim, value_dim) <= 64 else 64, overlap=True)
+        low = Tiling(64, 128 if max(head_dim, value_dim) <= 128 else 64, overlap=True)
+        return self.with_buffers([tall, low] if tall.rows == 128 else [tall, medium, low], needs)
+
+    def worth_timing(self, needs: Needs, queries: int) -> Iterable[Tiling]:
+        shapes = []
+        for rows, most in _ACCUMULATORS_BY_ROWS.items():
+            for keys in (64, 128) if needs.extra_registers else (64, 96, 128):
+                held = needs.value_dim // 2 + keys // 2
+                # A tile with a whole warpgroup past the last query only wastes time.
+                if held <= most and rows - 64 < queries * needs.packed_heads:
+                    shape = Tiling(rows, keys, overlap=held + keys // 4 <= most)
+                    shapes += [shape, replace(shape, take_turns=True)][: rows // 64]
+        return self.with_buffers(shapes, needs)
+
+    def own_constants(self, problem: Problem, config: Config) -> dict[str, Constant]:
+        constants = super().own_constants(problem, config)
+        if config.decoding and config.tiling.rows == 64:
+            # It waits for memory, so one form serves with and without padding and split keys.
+            constants |= {"DECODING": True, "MASK": True, "SPLIT": True, "STAGED_OUTPUT": False}
+        return constants

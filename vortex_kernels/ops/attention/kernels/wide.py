@@ -1,0 +1,91 @@
+"""Exact attention in fp32 and past head dim 256: one algorithm, on two pipelines."""
+
+from __future__ import annotations
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import torch
+
+from vortex_kernels.jit.binding.steps import Argument, Step, View, ceil_div, minimum
+from vortex_kernels.jit.constants import Constant
+from vortex_kernels.ops.attention.kernels.kernel import BARRIER_BYTES, SHARED_FEATURES, Kernel
+from vortex_kernels.ops.attention.kernels.tiling import Config, Needs, Tiling, row_bytes
+from vortex_kernels.ops.attention.problem import Problem
+from vortex_kernels.ops.attention.steps import fp32_parts
+from vortex_kernels.ops.attention.steps.views import Views
+
+_PANEL = 64  # 16-bit columns of Q and K in one stage
+_WIDEST_HELD_OUTPUT = 128  # Past this, the output leaves the registers between spans.
+
+
+class HopperWide(Kernel):
+    source = "attention/wide/hopper.cu"
+    features = SHARED_FEATURES | {"exact", "float32", "wide heads"}
+    most_stages = 7
+    has_spare_registers = True
+
+    def tilings(self, needs: Needs) -> Iterator[Tiling]:
+        """Registers hold the weights of a span. Long blocks read Q less often."""
+        roomy = self.has_spare_registers and not needs.extra_registers
+        chunk = 32 if needs.value_dim <= 32 else 64
+        if needs.value_dim <= _WIDEST_HELD_OUTPUT:
+            keys, span = 128, 1
+        elif needs.fp32:
+            keys, span = 256 if roomy else 128, 1
+        elif not roomy:
+            keys, span = 128, 3
+        elif needs.long_band:
+            keys, span = 240, 2  # 256 would spill.
+        else:
+            keys, span, chunk = 256, 2, 32  # Narrow chunks hide the stores of the output better.
+        for rows in (128, 64):
+            shape = Tiling(rows, keys, needs.packed_heads, value_chunk=chunk, span=span)
+            ways = (replace(shape, stages=n) for n in range(self.most_stages, 1, -1))
+            yield next(way for way in ways if self.fits(way, needs))
+
+    def shared_bytes(self, tiling: Tiling, needs: Needs) -> int:
+        panels = (tiling.rows + tiling.keys) * row_bytes(_PANEL)
+        values = (1 + needs.fp32) * tiling.keys * row_bytes(tiling.value_chunk)
+        return tiling.stages * max(panels, values) + BARRIER_BYTES
+
+    def own_constants(self, problem: Problem, config: Config) -> dict[str, Constant]:
+        tiling = config.tiling
+        return {"STAGES": tiling.stages, "VALUE_CHUNK": tiling.value_chunk, "SPAN": tiling.span}
+
+    def prepare(
+        self, problem: Problem, tiling: Tiling, views: Views, attend: Step
+    ) -> tuple[list[Step], dict[str, Argument]]:
+        steps: list[Step] = []
+        arguments = {"parking": _parking(problem, tiling, views, attend.arguments["splits"])}
+        if problem.dtype == torch.float32:
+            # A panel holds both parts of Q and K, and a chunk one part of V.
+            groups = _PANEL // 2, _PANEL // 2, tiling.value_chunk
+            for name, group, broadcast in zip("qkv", groups, views.broadcast, strict=True):
+                step, arguments[name] = fp32_parts.step(getattr(views, name), group, broadcast)
+                steps.append(step)
+        return steps, arguments
+
+
+class PortableWide(HopperWide):
+    source = "attention/wide/portable.cu"
+    features = HopperWide.features | {"portable"}
+    most_stages = 4
+    has_spare_registers = False
+
+    def own_constants(self, problem: Problem, config: Config) -> dict[str, Constant]:
+        return super().own_constants(problem, config) | {"WARP_ROWS": config.tiling.warp_rows}
+
+
+def _parking(problem: Problem, tiling: Tiling, views: Views, splits: Argument) -> Argument:
+    """Where each thread block's output waits between spans. It is empty if there is only one."""
+    if problem.sizes.value_dim <= _WIDEST_HELD_OUTPUT:
+        return None
+    workers = problem.gpu.multiprocessors
+    if problem.packed_tokens is None:
+        batch, heads, queries, _ = views.q.sizes
+        tiles = batch * (heads // tiling.packed_heads) * ceil_div(queries, tiling.queries)
+        workers = minimum(workers, tiles * splits)  # type: ignore[assignment]
+    several_spans = minimum(1, views.k.sizes[2] // (tiling.span * tiling.keys + 1))
+    columns = ceil_div(problem.sizes.value_dim, tiling.value_chunk) * tiling.value_chunk
+    return View.of_buffer([several_spans * workers * (tiling.rows * columns)], torch.float32)

@@ -1,0 +1,187 @@
+"""The one path of an attention call, whether it is eager, needs a gradient or runs in an operator.
+
+key -> hit:  plan.run(tensors)
+    -> miss: check -> Problem -> Kernel -> Configs -> Steps -> Program -> plan
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable, Hashable
+from typing import Any, NamedTuple
+
+import torch
+
+from vortex_kernels import tracing
+from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.jit.binding import launcher
+from vortex_kernels.jit.binding.launcher import LiveAxes
+from vortex_kernels.jit.tuning import records
+from vortex_kernels.log import logger
+from vortex_kernels.ops import plans, shipped
+from vortex_kernels.ops.attention import gpus, layout, limits, tile_counters
+from vortex_kernels.ops.attention.gradients import autograd
+from vortex_kernels.ops.attention.options import Options, parse
+from vortex_kernels.ops.attention.problem import describe, length_classes, packed_class
+from vortex_kernels.ops.attention.reference import forward
+from vortex_kernels.ops.attention.selection import saved
+from vortex_kernels.ops.attention.selection.choice import Choice, choose
+from vortex_kernels.ops.attention.steps.views import Views
+from vortex_kernels.ops.attention.tensors import Longest, Result, Sizes, Tensors, check
+from vortex_kernels.ops.buffers import memory_order
+
+Run = Callable[[Tensors], Result]
+
+# The lengths that a plan is free of: of the queries, of the keys, and of the packed offsets.
+_QUERIES, _KEYS, _OFFSETS = 1, 2, 3
+_MASK, _FIXED, _STARTS = LiveAxes(2, _KEYS, _QUERIES), LiveAxes(), LiveAxes(last=_OFFSETS)
+
+
+def _live_axes(position: str) -> bytes:
+    q, k = (LiveAxes(granule=8, **{position: length}) for length in (_QUERIES, _KEYS))
+    by_name = {
+        "q": q,
+        "mask": _MASK,
+        "sinks": _FIXED,
+        "query_starts": _STARTS,
+        "key_starts": _STARTS,
+    }
+    return launcher.pack_live_axes(*(by_name.get(name, k) for name in Tensors._fields))
+
+
+_BATCHED, _TOKENS_FIRST = _live_axes("second_last"), _live_axes("third_last")
+
+
+class Plan(NamedTuple):
+    """`kernel` is "exact", "int8", "reference", or "torch" while ours is still being built."""
+
+    run: Run
+    kernel: str
+
+
+memo: dict[Hashable, Any] = {}  # Whatever holds a plan is filed here, so that tuning forgets it.
+_tuned_lengths: set[tuple[int, ...]] = set()
+
+
+def plan_for(tensors: Tensors, longest: Longest | None, given: dict[str, Any]) -> Plan:
+    """`given` holds keywords of `options.parse`, as the caller gave them."""
+    _, plan = look_up(tensors, longest, given)
+    if plan is None:
+        sizes = check(tensors, longest)
+        plan = make_plan(tensors, longest, sizes, parse(sizes.head_dim, **given))
+        if plan.kernel != "torch":
+            # Making it may have loaded the launcher, or tuning results, and so changed the key.
+            plans.remember(memo, look_up(tensors, longest, given)[0], plan)
+    return plan
+
+
+def look_up(tensors: Tensors, longest: Longest | None, given: dict[str, Any]) -> tuple[Any, Any]:
+    """The call's key, and what is filed under it. A call that must be refused has neither."""
+    try:
+        exact = given.get("static") or (longest and tensors.mask is not None)
+        axes = _TOKENS_FIRST if longest or tensors.k_rope is not None else _BATCHED
+        signature, lengths = launcher.signature(tensors, None if exact else axes)
+        if longest:
+            lengths = *lengths, *longest
+            lengths = *map(type, longest), *(lengths if exact else _packed_classes(lengths))
+        elif lengths:
+            lengths = _classes(lengths)
+        # `1 == 1.0 == True`, but not all three are accepted everywhere.
+        window, values = given.get("window"), given.values()
+        types = *map(type, values), window and tuple(map(type, window))
+        key = signature, lengths, torch.is_grad_enabled(), *given, *values, types
+        return key, memo.get(key)
+    except (TypeError, RuntimeError):
+        return None, None
+
+
+def forget_plans() -> None:
+    memo.clear()
+    _classes.cache_clear()
+
+
+def make_plan(tensors: Tensors, longest: Longest | None, sizes: Sizes, options: Options) -> Plan:
+    """For checked tensors. It serves all that have the same key."""
+    q = tensors.q
+    if tracing.needs_gradient(tensors) and not options.in_operator:
+        options = autograd.forward_options(options)
+        with torch.no_grad():
+            run, kernel = make_plan(tensors, longest, sizes, options)
+        return Plan(functools.partial(autograd.attend, run, options, longest), kernel)
+    if options.static and longest:
+        raise UnsupportedInput("static is True, but packed lengths are only known on the device")
+    in_pytorch = functools.partial(forward.attend, longest=longest, options=options)
+    if not q.is_cuda:
+        return Plan(in_pytorch, "reference")
+    limits.check_supported(tensors, sizes, options.precision, gpus.describe(q.device))
+    if sizes.value_dim == 0 and q.numel():
+        raise UnsupportedInput("v has head dim 0; accepted: from 1 up")
+    if q.numel() == 0 or sizes.batch == 0:
+        return Plan(_without_queries, "exact")
+
+    copies = layout.readable(tensors, options.precision)
+    choice = choose_for(copies, layout.widened(sizes, copies), options)
+    if not options.wait and not shipped.are_built(choice.steps(), q.device):
+        return Plan(in_pytorch, "torch")
+    run = bind(choice, q.device)
+    if any(copy is not tensor for copy, tensor in zip(copies, tensors, strict=True)):
+        run = functools.partial(_through_copies, run, options.precision)
+    return Plan(run, choice.problem.options.precision)
+
+
+def choose_for(tensors: Tensors, sizes: Sizes, options: Options) -> Choice:
+    """For CUDA tensors that the kernels can read as they lie."""
+    device, model = tensors.q.device, records.gpu_model(tensors.q.device)
+    if new := saved.lengths(model) - _tuned_lengths:
+        _tuned_lengths.update(new)
+        _classes.cache_clear()
+    packed = tensors.query_starts is not None
+    tuned = not packed and (sizes.query_len, sizes.key_len) in _tuned_lengths
+    exact = tuned or options.static or (packed and tensors.mask is not None)
+    problem = describe(tensors, sizes, options, gpus.describe(device), exact)
+    choice = choose(problem, model if tuned else None)
+    logger.debug("%s on %s: %s with %s", choice.problem.title, sizes, choice.kernel, choice.configs)
+    return choice
+
+
+def bind(choice: Choice, device: torch.device) -> Run:
+    """Compiles what is missing. Lengths that come to the same launches share the result."""
+    problem = choice.problem
+    if not problem.options.static and problem.packed_tokens is None:
+        queries = min(problem.sizes.query_len, 2)  # Messages tell decoding from the rest.
+        problem = problem._replace(sizes=problem.sizes._replace(query_len=queries, key_len=0))
+    key = choice._replace(problem=problem), device
+    return memo.get(key) or plans.remember(memo, key, _bind(*key))
+
+
+def _bind(choice: Choice, device: torch.device) -> Run:
+    views = Views(choice.problem)
+    steps = choice.kernel.steps(choice.problem, choice.configs, views)
+    program = shipped.bind(steps, views.results, device)
+    if not any(config.claims_tiles for config in choice.configs):
+        return program
+    counter = tile_counters.new if choice.problem.options.in_operator else tile_counters.kept
+    return lambda tensors: program((*tensors, counter(device)))
+
+
+@functools.lru_cache(maxsize=4096)
+def _classes(lengths: tuple[int, ...]) -> Hashable:
+    return ("tuned", lengths) if lengths in _tuned_lengths else length_classes(*lengths)
+
+
+def _packed_classes(counts: tuple[Any, ...]) -> list[int | None]:
+    return [n if n is None or n < 1 else packed_class(int(n)) for n in counts]
+
+
+def _without_queries(tensors: Tensors) -> Result:
+    q = tensors.q
+    lse = torch.full(q.shape[:-1], -torch.inf, dtype=torch.float32, device=q.device)
+    return layout.empty_output(q, tensors.v.shape[-1]).zero_(), lse
+
+
+def _through_copies(run: Run, precision: str, tensors: Tensors) -> Result:
+    q, value_dim = tensors.q, tensors.v.shape[-1]
+    out, lse = run(layout.readable(tensors, precision))
+    if (out.shape[-1], out.dtype, memory_order(out)) != (value_dim, q.dtype, memory_order(q)):
+        out = layout.empty_output(q, value_dim).copy_(out[..., :value_dim])
+    return out, lse

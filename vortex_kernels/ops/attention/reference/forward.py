@@ -1,0 +1,141 @@
+"""The forward pass in plain PyTorch."""
+
+from __future__ import annotations
+
+import itertools
+import math
+
+import torch
+
+from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.ops.attention.layout import compact_mask, empty_output
+from vortex_kernels.ops.attention.options import Options
+from vortex_kernels.ops.attention.reference import int8
+from vortex_kernels.ops.attention.tensors import Longest, Result, Sizes, Tensors, sizes_of
+
+FEATURES = {"left", "right", "top_left", "softcap", "return_lse", "static", "portable"}
+_SCORES_AT_ONCE = 2**24
+
+
+def attend(tensors: Tensors, longest: Longest | None, options: Options, fp8: bool = True) -> Result:
+    """Without `fp8`, 8-bit attention leaves P and V unrounded."""
+    options.refuse_all_but(FEATURES, "the PyTorch reference")
+    (q, k, v, mask, sinks, *_), sizes = tensors.with_whole_keys(), sizes_of(tensors, longest)
+    out = empty_output(q, sizes.value_dim).zero_()
+    lse = torch.full(q.shape[:-1], -math.inf, dtype=torch.float32, device=q.device)
+    if mask is not None:
+        mask = mask.expand(sizes.batch, sizes.heads, sizes.query_len, sizes.key_len)
+    attend_into = torch.autocast(q.device.type, enabled=False)(_attend_into)
+    if q.dim() == 4:
+        attend_into(out, lse, q, k, v, mask, sinks, options, fp8)
+        return out, lse
+
+    for i, (rows, columns) in enumerate(sequences(tensors, sizes)):
+        parts = (out[rows], lse[rows], q[rows], k[columns], v[columns])
+        out_i, lse_i, q_i, k_i, v_i = (part.transpose(0, 1)[None] for part in parts)
+        mask_i = None if mask is None else mask[i : i + 1, :, : q_i.shape[2], : k_i.shape[2]]
+        attend_into(out_i, lse_i, q_i, k_i, v_i, mask_i, sinks, options, fp8)
+    return out, lse
+
+
+def sequences(tensors: Tensors, sizes: Sizes) -> list[tuple[slice, slice]]:
+    """The queries and the keys of each, in packed inputs."""
+    masked = tensors.mask is not None
+    queries = _spans("q", tensors.query_starts, len(tensors.q), sizes.query_len if masked else None)
+    keys = _spans("k", tensors.key_starts, len(tensors.k), sizes.key_len if masked else None)
+    return list(zip(queries, keys, strict=True))
+
+
+def wide_dtype(tensor: torch.Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def apply_masks(
+    logits: torch.Tensor, mask: torch.Tensor | None, first: int, query_len: int, options: Options
+) -> None:
+    """In place, on the rows from query `first`. `mask` has those rows alone."""
+    if mask is not None and mask.dtype == torch.bool:
+        logits.masked_fill_(~mask, -math.inf)
+    elif mask is not None:
+        logits.add_(mask).masked_fill_(mask == -math.inf, -math.inf)
+    rows, key_len = logits.shape[2:]
+    first += 0 if options.top_left else key_len - query_len
+    centres = torch.arange(first, first + rows, device=logits.device)
+    ahead = torch.arange(key_len, device=logits.device) - centres[:, None]
+    if options.right is not None:
+        logits.masked_fill_(ahead > min(options.right, query_len + key_len), -math.inf)
+    if options.left is not None:
+        logits.masked_fill_(ahead < -min(options.left, query_len + key_len), -math.inf)
+
+
+def weights_and_lse(logits: torch.Tensor, axis: int) -> tuple[torch.Tensor, torch.Tensor]:
+    """A softmax that gives zeros, not NaN, where every logit is -inf."""
+    lse = logits.logsumexp(axis)
+    return logits.softmax(axis).masked_fill((lse == -math.inf).unsqueeze(axis), 0), lse
+
+
+def _attend_into(
+    out: torch.Tensor,
+    lse: torch.Tensor,
+    q: torch.Tensor,
+    k: torch.Tensor,
+    v: torch.Tensor,
+    mask: torch.Tensor | None,
+    sinks: torch.Tensor | None,
+    options: Options,
+    fp8: bool,
+) -> None:
+    if lse.numel() == 0:
+        return
+    batch, heads, query_len = lse.shape
+    key_len = k.shape[2]
+    wide = wide_dtype(q)
+    q, k, v = (x.to(wide) for x in (q, k, v))
+    rounded = None
+    if options.precision == "int8" and key_len > 0 and v.shape[3] > 0:
+        band = options.band(query_len, key_len)
+        rounded = int8.round_inputs(q, k, v, _live_keys(k, mask, band), band, fp8)
+        v = rounded.v
+    k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
+    step = max(1, _SCORES_AT_ONCE // (batch * heads * max(1, key_len)))
+    for start in range(0, query_len, step):
+        rows = slice(start, start + step)
+        if rounded is None:
+            logits, offset = q[:, :, rows] @ k.mT * options.scale, q.new_zeros(1)
+        else:
+            # The mean's part is the same along a row, so only a cap and the LSE depend on it.
+            logits = rounded.logits(rows, options.scale)
+            offset = rounded.with_mean[:, :, rows] * options.scale
+        if options.softcap is not None:
+            logits = options.softcap * torch.tanh((logits + offset) / options.softcap)
+            offset = torch.zeros_like(offset)
+        apply_masks(logits, None if mask is None else mask[:, :, rows], start, query_len, options)
+        if rounded is not None and fp8:
+            logits = int8.round_logits(logits)
+        if sinks is not None:
+            column = (sinks.to(wide)[:, None, None] - offset).expand(*logits.shape[:3], 1)
+            logits = torch.cat([logits, column], -1)
+        weights, total = weights_and_lse(logits, -1)
+        lse[:, :, rows] = total + offset[..., 0]
+        out[:, :, rows] = weights[..., :key_len] @ v
+
+
+def _live_keys(k: torch.Tensor, mask: torch.Tensor | None, band: range) -> torch.Tensor:
+    """`[B, Hkv, Sk]`: in the band, and shown by the mask to some query of that K/V head."""
+    live = torch.zeros(k.shape[:3], dtype=torch.bool, device=k.device)
+    live[:, :, band.start : band.stop] = True
+    if mask is None:
+        return live
+    mask = compact_mask(mask)
+    shown = (mask if mask.dtype == torch.bool else mask != -math.inf).any(2)
+    return live & shown.unflatten(1, (min(k.shape[1], shown.shape[1]), -1)).any(2)
+
+
+def _spans(side: str, starts: torch.Tensor | None, tokens: int, longest: int | None) -> list[slice]:
+    offsets = [0, tokens] if starts is None else starts.tolist()
+    if offsets[0] != 0 or offsets != sorted(offsets) or offsets[-1] > tokens:
+        raise UnsupportedInput(f"cu_seqlens_{side} must rise from 0 to at most {tokens} tokens")
+    spans = [slice(begin, end) for begin, end in itertools.pairwise(offsets)]
+    if longest is not None and any(span.stop - span.start > longest for span in spans):
+        raise UnsupportedInput(f"with a mask, no sequence may be longer than max_seqlen_{side}")
+    return spans

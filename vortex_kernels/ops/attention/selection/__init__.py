@@ -1,0 +1,1 @@
+"""Chooses among precisions, tilings, and our kernels or torch's."""

@@ -1,0 +1,127 @@
+"""How a call is cut into tiles: a cost model, fitted to the H100, that chooses among a kernel's.
+
+Each distinct answer is a separate compile, so lengths only choose between a few broad classes.
+"""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from vortex_kernels.jit.binding.steps import ceil_div
+from vortex_kernels.ops.attention.kernels import Kernel
+from vortex_kernels.ops.attention.kernels.tiling import Config, Needs, Tiling
+from vortex_kernels.ops.attention.problem import FEW_QUERIES, Problem
+
+# Costs count scores, at the speed of the tallest tile: about 11,000 are a microsecond. Shorter
+# tiles have fewer warpgroups to hide each other's softmax.
+_SPEED_BY_ROWS = {64: 0.6, 128: 0.85, 192: 1.0, 256: 1.0}
+_MERGE_SCORES = 40_000
+_SPLIT_PENALTY = 1.1
+_LAUNCH_SCORES = 110_000
+_WORTH_A_LAUNCH = 0.98
+_FEWEST_KEYS_IN_A_SPLIT = 256
+# In a model that waits for the host, a layer takes hundreds of microseconds whatever we do.
+_KEYS_WORTH_HOST_TIME = 2304  # Splitting fewer saves the GPU less than the merge costs the CPU.
+_SCORES_WORTH_A_KERNEL = 400_000
+
+
+@functools.cache
+def tilings(kernel: Kernel, needs: Needs) -> tuple[Tiling, ...]:
+    return tuple(kernel.tilings(needs))
+
+
+def choose(kernel: Kernel, problem: Problem) -> tuple[Config, ...]:
+    """The launches of a call. Exact kernels make one, so as to need no memory."""
+    cost, whole = _cheapest(kernel, problem)
+    if not kernel.parts_last_wave or problem.is_uneven or whole.splits > 1:
+        return (whole,)
+    # A last wave may leave most SMs idle. A launch of its own can split its keys.
+    sizes, workers = problem.sizes, _workers(problem, whole.tiling)
+    waves = tile_count(problem, whole.tiling) // workers
+    across = sizes.batch * sizes.heads // whole.tiling.packed_heads
+    end = waves * workers // across * whole.tiling.queries
+    if waves < 2 or not 0 < end < sizes.query_len or sizes.query_len <= FEW_QUERIES:
+        return (whole,)
+    (first_cost, first), (rest_cost, rest) = (
+        _cheapest(kernel, problem._replace(sizes=sizes._replace(query_len=count)))
+        for count in (end, sizes.query_len - end)
+    )
+    if first_cost + rest_cost + _LAUNCH_SCORES >= _WORTH_A_LAUNCH * cost:
+        return (whole,)
+    return first._replace(end=end), rest._replace(start=end)
+
+
+def alternatives(kernel: Kernel, problem: Problem) -> list[Config]:
+    """What is worth timing for one problem. The model's own choice comes first."""
+    others = (
+        _config(kernel, problem, tiling, splits)
+        for tiling in kernel.worth_timing(needs_of(problem), problem.sizes.query_len)
+        for splits in _splits(problem, tiling, problem.band_keys)
+    )
+    return list(dict.fromkeys([_cheapest(kernel, problem)[1], *others]))
+
+
+def tile_count(problem: Problem, tiling: Tiling) -> int:
+    """Exact for a batch. For packed sequences it is an estimate from above."""
+    sizes = problem.sizes
+    row_tiles = sizes.batch * ceil_div(max(1, sizes.query_len), tiling.queries)
+    if (tokens := problem.packed_tokens) is not None:
+        row_tiles = max(row_tiles, ceil_div(tokens, tiling.queries))  # The maximum may be wrong.
+        row_tiles = min(row_tiles, tokens // tiling.queries + sizes.batch)
+    return row_tiles * sizes.heads // tiling.packed_heads
+
+
+def needs_of(problem: Problem) -> Needs:
+    sizes = problem.sizes
+    group = sizes.heads // sizes.kv_heads if sizes.query_len <= FEW_QUERIES else 1
+    return Needs(
+        problem.gpu,
+        sizes.head_dim,
+        sizes.value_dim,
+        packed_heads=next(n for n in range(min(group, 64), 0, -1) if group % n == 0),
+        long_band=problem.band_keys > 2048,
+        extra_registers=problem.mask is not None or problem.options.softcap is not None,
+        fp32=problem.dtype == torch.float32,
+    )
+
+
+def _cheapest(kernel: Kernel, problem: Problem) -> tuple[float, Config]:
+    needs, keys, triangular = needs_of(problem), problem.band_keys, problem.is_triangular
+
+    def cost(tiling: Tiling, splits: int) -> float:
+        load = tile_count(problem, tiling) * splits / _workers(problem, tiling)
+        waves = max(1, load / 2) if triangular else -(-load // 1)
+        rows = tiling.rows * tiling.resident_blocks
+        scores = (
+            waves * (keys / splits + kernel.tile_start_keys) * rows / _SPEED_BY_ROWS[tiling.rows]
+        )
+        return scores if splits == 1 else _SPLIT_PENALTY * scores + _MERGE_SCORES
+
+    ways = [(t, splits) for t in tilings(kernel, needs) for splits in _splits(problem, t, keys)]
+    best = min(ways, key=lambda way: cost(*way))
+    if problem.options.host_bound and problem.sizes.query_len > 1:
+        usual = tilings(kernel, needs._replace(packed_heads=1))[0], 1
+        best = usual if cost(*usual) < cost(*best) + _SCORES_WORTH_A_KERNEL else best
+    return cost(*best), _config(kernel, problem, *best)
+
+
+def _config(kernel: Kernel, problem: Problem, tiling: Tiling, splits: int) -> Config:
+    crowded = tile_count(problem, tiling) * splits > problem.gpu.multiprocessors
+    claims_tiles = kernel.persistent and problem.is_uneven and crowded
+    decoding = problem.sizes.query_len == 1 and problem.packed_tokens is None
+    return Config(tiling, splits, claims_tiles, decoding)
+
+
+def _workers(problem: Problem, tiling: Tiling) -> int:
+    return problem.gpu.multiprocessors * tiling.resident_blocks
+
+
+def _splits(problem: Problem, tiling: Tiling, keys: int) -> list[int]:
+    if problem.options.host_bound and problem.sizes.query_len == 1 and keys < _KEYS_WORTH_HOST_TIME:
+        return [1]
+    # This bound on tiles * splits also bounds the memory for partial results.
+    tiles = tile_count(problem, tiling)
+    to_fill = [waves * _workers(problem, tiling) // tiles for waves in (1, 2, 3)]
+    return sorted({1, *(max(1, min(n, keys // _FEWEST_KEYS_IN_A_SPLIT)) for n in to_fill)})

@@ -1,0 +1,111 @@
+"""Where torch's SDPA is known to be faster than our kernels: by our table, or by a measurement."""
+
+from __future__ import annotations
+
+import functools
+
+import torch
+
+from vortex_kernels import timing, tracing
+from vortex_kernels.jit.tuning import records
+from vortex_kernels.jit.tuning.results import Trial, Tuning
+from vortex_kernels.ops.attention import gpus
+from vortex_kernels.ops.attention.layout import WIDEST_ON_CHIP, four_axes
+from vortex_kernels.ops.attention.problem import Problem
+from vortex_kernels.ops.attention.tensors import Tensors
+
+# `torch.nn.functional` has the same function, except under `override_sdpa`.
+torch_sdpa = torch._C._nn.scaled_dot_product_attention
+
+_TIMED_GPU, _TIMED_TORCH = "NVIDIA H100 80GB HBM3", "2.11."
+_ROUNDS, _SLOT_MS = 3, 2.0
+# The wide kernels' tiles are at least 64 queries by 128 keys, and fp32 takes a pass of its own.
+_FEW_FP32_QUERIES, _FEW_WIDE_QUERIES, _FEW_KEYS = 128, 16, 128
+
+
+@tracing.constant_when_compiled
+def is_timed(device: torch.device) -> bool:
+    """Whether the table holds: for the whole of the card, and the torch, that it was made on."""
+    return (
+        records.gpu_model(device) == _TIMED_GPU
+        and torch.__version__.startswith(_TIMED_TORCH)
+        and gpus.describe(device) == gpus.H100
+    )
+
+
+def table_prefers_torch(problem: Problem) -> str | None:
+    """Why torch is faster, on a GPU that has been timed."""
+    sizes = problem.sizes
+    widest, heads = max(sizes.head_dim, sizes.value_dim), sizes.batch * sizes.heads
+    # With fewer heads than SMs, torch leaves some idle. With GQA, it takes its slow math path.
+    if heads < gpus.H100.multiprocessors or sizes.heads != sizes.kv_heads:
+        return None
+    if problem.dtype == torch.float32:
+        if (
+            problem.options.precision != "int8"
+            and widest > 64
+            and sizes.query_len < _FEW_FP32_QUERIES
+        ):
+            return "torch is faster on a few fp32 queries" if sizes.key_len > 64 else None
+    elif widest > WIDEST_ON_CHIP and (
+        sizes.key_len <= _FEW_KEYS or sizes.query_len < _FEW_WIDE_QUERIES
+    ):
+        return "torch is faster on wide heads with few keys or queries"
+    return None
+
+
+def recall(problem: Problem, device: torch.device) -> bool | None:
+    """Whether torch won, on this GPU model, at about these sizes."""
+    found = records.recall(records.gpu_model(device), _key(problem))
+    return None if found is None else found.constants.get("TORCH") is True
+
+
+def measure(problem: Problem, tensors: Tensors, ours: timing.Work) -> bool:
+    """Times the forward pass of both, remembers the result, and returns whether torch won."""
+    (q, k, v, mask, *_), sizes, options = tensors, problem.sizes, problem.options
+    theirs = functools.partial(
+        torch_sdpa,
+        *(q, k, v, None if mask is None else four_axes(mask)),
+        is_causal=options.right == 0,
+        scale=options.scale,
+        enable_gqa=sizes.heads != sizes.kv_heads,
+    )
+    with torch.no_grad(), torch.cuda.device(q.device):
+        works: list[timing.Work] = [ours, theirs]
+        refusal = None
+        try:
+            theirs()
+        except RuntimeError as error:  # Its math back end may run out of memory, or refuse.
+            works, refusal = [ours], str(error).splitlines()[0]
+        rounds = timing.race(works, _ROUNDS, slot_ms=_SLOT_MS)
+    trials = [Trial({"TORCH": i == 1}, timing.Time.of(ms)) for i, ms in enumerate(rounds)]
+    trials.sort(key=lambda trial: trial.time.median if trial.time else 0)
+    if refusal:
+        trials.append(Trial({"TORCH": True}, dropped=refusal))
+    key, winner = _key(problem), trials[0].constants
+    records.remember(
+        key, Tuning("sdpa", key, records.gpu_model(q.device), winner, tuple(trials), False)
+    )
+    return bool(winner["TORCH"])
+
+
+def sdpa_can_express(problem: Problem) -> bool:
+    sizes, options = problem.sizes, problem.options
+    top_left = options.top_left or sizes.query_len == sizes.key_len
+    plain_band = options.right is None or (options.right == 0 and top_left)
+    return plain_band and options.features <= {"right", "top_left"} and problem.sink_dtype is None
+
+
+def _key(problem: Problem) -> str:
+    """Users' files hold this text, so it must not change. Counts go up to a power of two."""
+    sizes, options, mask = problem.sizes, problem.options, problem.mask
+    counts = {"rows": sizes.batch * sizes.heads, "queries": sizes.query_len, "keys": sizes.key_len}
+    words = ["sdpa", options.precision, str(problem.dtype).removeprefix("torch.")]
+    words += [f"{name}<={1 << (count - 1).bit_length()}" for name, count in counts.items()]
+    words += [f"group={sizes.heads // sizes.kv_heads}", f"dims={sizes.head_dim},{sizes.value_dim}"]
+    if options.right == 0:
+        words.append("causal")
+    if mask:
+        kind = "mask" if mask.dtype == torch.bool else "bias"
+        words.append(f"{kind}_per_{'query' if mask.per_query else 'key'}")
+    return " ".join(words)

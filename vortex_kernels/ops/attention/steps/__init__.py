@@ -1,0 +1,1 @@
+"""The small kernels around an attention launch, as steps."""

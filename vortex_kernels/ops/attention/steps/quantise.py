@@ -1,0 +1,41 @@
+"""Rounds K and V to 8 bits, in the format of kernels_cu/attention/int8/format.cuh."""
+
+from __future__ import annotations
+
+import torch
+
+from vortex_kernels.jit.binding.steps import Argument, Step, View, ceil_div
+from vortex_kernels.ops.attention.kernels.tiling import Tiling, row_bytes
+from vortex_kernels.ops.attention.problem import Problem
+from vortex_kernels.ops.attention.reference.int8 import BLOCK_KEYS
+from vortex_kernels.ops.attention.steps import mask_summary
+from vortex_kernels.ops.attention.steps.views import Views
+
+TILE_START_KEYS = 512  # A tile first quantises its queries.
+_SCALES_BYTES = 128
+
+
+def key_bytes(head_dim: int) -> int:
+    return row_bytes(16 * ceil_div(head_dim, 32))
+
+
+def steps(
+    problem: Problem, tiling: Tiling, views: Views, attend: Step
+) -> tuple[list[Step], dict[str, Argument]]:
+    """The kernel's own source has the pre-pass, which takes the same arguments."""
+    sizes, keys = problem.sizes, views.k.sizes[2]
+    packed = problem.packed_tokens is not None
+    slots = keys // BLOCK_KEYS + views.batch if packed else views.batch * ceil_div(keys, BLOCK_KEYS)
+    block = BLOCK_KEYS * (key_bytes(sizes.head_dim) + tiling.fp8_values * sizes.value_dim)
+    channels = 2 * 4 * sizes.head_dim
+    size = sizes.kv_heads * (slots * (block + _SCALES_BYTES) + views.batch * channels)
+    before = []
+    added: dict[str, Argument] = {"scratch": View.of_buffer([size], torch.uint8), "live_keys": None}
+    if problem.mask and views.mask:
+        broadcast = [problem.mask.broadcast[axis] for axis in (0, 1, 3)]
+        heads = 1 if broadcast[1] else sizes.kv_heads
+        live = View.of_buffer([views.mask.sizes[0], heads, views.mask.sizes[3]], torch.bool)
+        before.append(mask_summary.on_mask("find_live_keys", views.mask, live=live))
+        added["live_keys"] = live.compacted(broadcast)
+    arguments = {**attend.arguments, **added}
+    return [*before, attend._replace(entry_point="quantise", arguments=arguments)], added

@@ -1,0 +1,52 @@
+"""A call's tensors as steps see them: on four axes, and with sizes that are read at each call."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+from vortex_kernels.jit.binding.steps import Int, View
+from vortex_kernels.ops.attention.problem import Problem
+from vortex_kernels.ops.attention.tensors import Tensors
+
+
+class Views:
+    """The inputs, as `Tensors` orders them and then the tile counter; and the results."""
+
+    def __init__(self, problem: Problem) -> None:
+        rank, sizes, packed = len(problem.order), problem.sizes, problem.packed_tokens is not None
+        # `[tokens, heads, ...]` becomes a batch of one.
+        batched = (0, 1, 2, 3) if rank == 4 else (None, 1, 0, 2)
+        q = _input("q", rank, problem.dtype)
+        self.q = q.axes(*batched)
+        self.k, self.v = (_input(name, rank, problem.dtype).axes(*batched) for name in "kv")
+        self.k_rope = (
+            _input("k_rope", 3, problem.dtype).axes(*batched) if problem.rope_dim else None
+        )
+        self.sinks = problem.sink_dtype and _input("sinks", 1, problem.sink_dtype)
+        self.query_starts = _input("query_starts", 1, torch.int32) if packed else None
+        self.key_starts = _input("key_starts", 1, torch.int32) if packed else None
+        self.tile_counter = View.of_input(len(Tensors._fields), 1, torch.uint32)
+        self.broadcast = [
+            [axis is None or (bool(flags) and flags[axis]) for axis in batched[:3]]
+            for flags in problem.broadcast
+        ]
+
+        # The batch or the sequences, and the longest of each side. Packed, they are as stated.
+        self.batch: Int = self.query_starts.sizes[0] - 1 if self.query_starts else self.q.sizes[0]
+        self.longest_query: Int = sizes.query_len if packed else self.q.sizes[2]
+        self.longest_key: Int = sizes.key_len if packed else self.k.sizes[2]
+        self.mask: View | None = None  # of size 1 where it is broadcast
+        if mask := problem.mask:
+            axes: list[Any] = [None] * (4 - mask.rank) + list(range(mask.rank))
+            self.mask = _input("mask", mask.rank, mask.dtype).axes(*axes).compacted(mask.broadcast)
+
+        out = View.of_buffer((*q.sizes[:-1], sizes.value_dim), problem.dtype, problem.order)
+        lse = View.of_buffer(q.sizes[:-1], torch.float32) if problem.options.return_lse else None
+        self.results = out, lse
+        self.out, self.lse = out.axes(*batched), lse and lse.axes(*batched[:3])
+
+
+def _input(name: str, rank: int, dtype: torch.dtype) -> View:
+    return View.of_input(Tensors._fields.index(name), rank, dtype)

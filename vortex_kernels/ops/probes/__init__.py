@@ -1,1 +1,0 @@
-"""Hardware probes. Their public names are in vortex_kernels/probes.py."""

@@ -1,0 +1,59 @@
+"""Builds and loads the kernels under kernels_cu."""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Sequence
+
+import torch
+
+from vortex_kernels.jit import KERNELS_DIR, Module, Template, background, batch, target
+from vortex_kernels.jit.binding.program import Program
+from vortex_kernels.jit.binding.steps import Step, View
+from vortex_kernels.jit.constants import Constant
+
+# See kernels_cu/attention/common/elements.cuh.
+_WITHOUT_DTYPE_HEADERS = ("-D__CUDA_BF16_H__", "-D__CUDA_FP16_H__")
+
+_loaded: set[tuple[str, str, str]] = set()
+
+
+@functools.cache
+def shipped_template(source: str) -> Template:
+    """`source` is a path under kernels_cu. Tests bound the spills."""
+    name = source.removesuffix(".cu").replace("/", "_")
+    flags = _WITHOUT_DTYPE_HEADERS if source.startswith("attention/") else ()
+    return Template.from_file(KERNELS_DIR / source, name, flags=flags, allow_spills=True)
+
+
+@functools.cache
+def shipped_module(source: str, device: torch.device | None, **constants: Constant) -> Module:
+    """Like `specialize`, without looking for edits to the files on each call."""
+    return shipped_template(source).specialize(device=device, **constants)
+
+
+def requests(steps: Sequence[Step], arch: str) -> list[batch.Request]:
+    """The distinct builds that the steps need."""
+    each = (batch.Request(shipped_template(s.source), arch, s.constants, s.title) for s in steps)
+    return list({request.identity: request for request in each}.values())
+
+
+def are_built(steps: Sequence[Step], device: torch.device) -> bool:
+    """Whether `bind` would need no compiler. What is missing is built in the background."""
+    return background.are_built(requests(steps, target.current_arch(_gpu(device))))
+
+
+def bind(steps: Sequence[Step], outputs: Sequence[View | None], device: torch.device) -> Program:
+    """Compiles what is missing side by side. For a device that is no GPU, nothing can launch."""
+    gpu = _gpu(device)
+    wanted = requests(steps, target.current_arch(gpu))
+    if new := [request for request in wanted if request.identity not in _loaded]:
+        batch.build_all(new, progress=False)
+    modules = [shipped_module(step.source, gpu, **step.constants) for step in steps]
+    _loaded.update(request.identity for request in new)
+    calls = zip(modules, steps, strict=True)
+    return Program([(getattr(m, s.entry_point), s.arguments) for m, s in calls], outputs, device)
+
+
+def _gpu(device: torch.device) -> torch.device | None:
+    return device if device.type == "cuda" else None
