@@ -10,17 +10,21 @@ from typing import Any, TypeVar
 
 import torch
 from torch.autograd import forward_ad
+from torch.compiler import is_dynamo_compiling
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
+# Every call asks these, so they are looked up once.
+_dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
 
 
 def is_traced() -> bool:
-    """Whether something records operators, and would miss a launch through ctypes."""
-    return bool(
-        torch.compiler.is_compiling()
-        or torch._C._len_torch_dispatch_stack()
-        or torch._C._get_tracing_state()
-        or has_tangents()
+    """Whether something records operators, and would miss a launch that goes past them."""
+    # torch.export has a dispatch mode, where it does not use dynamo.
+    return (
+        is_dynamo_compiling()
+        or _dispatch_modes() > 0
+        or _is_jit_tracing()
+        or forward_ad._current_level >= 0
     )
 
 

@@ -57,11 +57,13 @@ struct Function {
 };
 
 inline bool read_integer(PyObject* value, int64_t lowest, uint64_t highest, int64_t& word) {
-  if (!has_class(value, given.int_class) && !is_instance(value, given.integral)) return false;
-  const Owned number(PyNumber_Long(value));
-  if (raised()) return false;
-  word = lowest < 0 ? PyLong_AsLongLong(number) : PyLong_AsUnsignedLongLong(number);
-  if (raised()) return false;
+  if (!has_class(value, given.int_class)) {
+    if (!is_instance(value, given.integral)) return false;
+    const Owned number(PyNumber_Long(value));
+    return !raised() && read_integer(number, lowest, highest, word);
+  }
+  word = lowest < 0 ? PyLong_AsLongLong(value) : PyLong_AsUnsignedLongLong(value);
+  if (word == -1 && raised()) return false;
   return lowest < 0 ? word >= lowest && word <= int64_t(highest)
                     : uint64_t(word) >= uint64_t(lowest) && uint64_t(word) <= highest;
 }
@@ -141,7 +143,7 @@ inline bool mark_written(const Function& function, PyObject* values) {
   for (int i = 0; i < function.count; ++i) {
     PyObject* value = PyTuple_GetItem(values, i);
     if (!function.parameters[i].writable || value == given.none) continue;
-    const Owned one(Py_BuildValue("(O)", value));
+    const Owned one(PyTuple_Pack(1, value));
     if (!Owned(PyObject_CallFunctionObjArgs(given.increment_version, (PyObject*)one, nullptr)))
       return false;
   }

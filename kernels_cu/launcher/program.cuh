@@ -44,7 +44,7 @@ inline PyObject* allocate(PyObject* allocator, const int64_t*& code, const int64
   int64_t numbers[2 * kMostAxes];
   for (int i = 0; i < 2 * rank; ++i) numbers[i] = values[*code++];
   const Owned layout(
-      Py_BuildValue("(NN)", tuple_of(numbers, rank), tuple_of(numbers + rank, rank)));
+      pair_of(Owned(tuple_of(numbers, rank)), Owned(tuple_of(numbers + rank, rank))));
   return layout ? PyObject_Call(allocator, layout, keywords) : nullptr;
 }
 

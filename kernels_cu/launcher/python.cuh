@@ -31,9 +31,10 @@ FROM_PYTHON unsigned long long PyLong_AsUnsignedLongLong(PyObject*);
 FROM_PYTHON void* PyLong_AsVoidPtr(PyObject*);
 FROM_PYTHON PyObject* PyLong_FromLongLong(long long);
 FROM_PYTHON PyObject* PyNumber_Long(PyObject*);
+FROM_PYTHON int PyDict_Next(PyObject*, int64_t*, PyObject**, PyObject**);
+FROM_PYTHON int64_t PyDict_Size(PyObject*);
 FROM_PYTHON PyObject* PyObject_Call(PyObject*, PyObject*, PyObject*);
 FROM_PYTHON PyObject* PyObject_CallFunctionObjArgs(PyObject*, ...);
-FROM_PYTHON PyObject* PyObject_CallMethodObjArgs(PyObject*, PyObject*, ...);
 FROM_PYTHON PyObject* PyObject_GetAttr(PyObject*, PyObject*);
 FROM_PYTHON int PyObject_IsInstance(PyObject*, PyObject*);
 FROM_PYTHON int PyObject_IsTrue(PyObject*);
@@ -41,6 +42,7 @@ FROM_PYTHON PyObject* PyObject_Type(PyObject*);
 FROM_PYTHON PyObject* PySequence_Tuple(PyObject*);
 FROM_PYTHON PyObject* PyTuple_GetItem(PyObject*, int64_t);
 FROM_PYTHON PyObject* PyTuple_New(int64_t);
+FROM_PYTHON PyObject* PyTuple_Pack(int64_t, ...);
 FROM_PYTHON int PyTuple_SetItem(PyObject*, int64_t, PyObject*);
 FROM_PYTHON int64_t PyTuple_Size(PyObject*);
 #undef FROM_PYTHON
@@ -76,9 +78,10 @@ struct Exchange {
 struct Given {
   const Exchange* exchange;
   PyObject *none, *yes, *no;
-  PyObject *tensor_class, *plain_dispatch, *int_class, *float_class, *integral, *real, *sequence;
-  PyObject *increment_version, *current_device;
-  PyObject *dtype, *is_neg, *is_conj, *requires_grad, *dispatch;  // names of attributes
+  PyObject *tensor_class, *plain_dispatch, *int_class, *float_class, *tuple_class, *integral, *real,
+      *sequence;
+  PyObject *increment_version, *current_device, *is_grad_enabled, *is_neg, *is_conj;
+  PyObject *dtype, *requires_grad, *dispatch;  // names of attributes
 };
 inline Given given;
 
@@ -126,6 +129,10 @@ inline PyObject* tuple_of(const int64_t* values, int count) {
   return tuple;
 }
 
+inline PyObject* pair_of(PyObject* first, PyObject* second) {
+  return first && second ? PyTuple_Pack(2, first, second) : nullptr;
+}
+
 // A tensor, of a class whose memory is its own.
 inline bool is_ordinary(PyObject* value) {
   const Owned type(PyObject_Type(value));
@@ -137,7 +144,7 @@ inline bool is_ordinary(PyObject* value) {
 // False for one that is sparse or nested, or whose values are lazily negated or conjugated.
 inline bool read_plain(PyObject* value, Tensor& tensor) {
   const auto is_not = [&](PyObject* question) {
-    return Owned(PyObject_CallMethodObjArgs(value, question, nullptr)) == given.no;
+    return Owned(PyObject_CallFunctionObjArgs(question, value, nullptr)) == given.no;
   };
   const bool plain = given.exchange->view(value, &tensor) == 0 && is_not(given.is_neg) &&
                      (tensor.dtype_code != kComplex || is_not(given.is_conj));

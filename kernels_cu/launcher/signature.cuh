@@ -1,11 +1,11 @@
-// All that a plan may depend on in a call's tensors, as bytes for the key that it is filed under.
+// All that a plan may depend on in a call's tensors and options, as the key that it is filed under.
 #pragma once
 
 #include "python.cuh"
 
 namespace launcher {
 
-constexpr int kMostTensors = 16, kMostAxes = 8, kMostLengths = 4;
+constexpr int kMostTensors = 16, kMostAxes = 8, kMostLengths = 4, kMostTypes = 32;
 constexpr int64_t kHugeStride = int64_t{1} << 39;
 
 // Of one tensor whose lengths are live. As LiveAxes in jit/binding/launcher.py.
@@ -14,24 +14,43 @@ struct LiveAxes {
   uint8_t length[3];  // For the last axis and the two before it: which length, from 1, or 0.
 };
 
+inline bool is_multiple(int64_t number, int power_of_two) { return !(number & (power_of_two - 1)); }
+
 // In place of the stride: what decides whether the tensor can be read as it lies, and its order.
 inline int64_t stride_class(const Tensor& tensor, int axis, int granule) {
   const int64_t stride = tensor.stride[axis];
   int outer = 0;
   for (int other = 0; other < tensor.rank; ++other) outer += tensor.stride[other] > stride;
-  return (stride == 0) | (stride == 1) << 1 | (stride % granule == 0) << 2 |
+  return (stride == 0) | (stride == 1) << 1 | (is_multiple(stride, granule)) << 2 |
          (stride >= kHugeStride) << 3 | outer << 4;
 }
 
-// signature(tensors, live_axes) returns (bytes, lengths), or None if one is neither None nor a
-// plain tensor. With None for `live_axes`, all sizes and strides are exact. Otherwise the first
-// axis that has each length gives it, and the bytes only say that the others agree.
+inline bool needs_gradient(PyObject* tensor) {
+  return Owned(PyObject_GetAttr(tensor, given.requires_grad)) != given.no &&
+         Owned(PyObject_CallFunctionObjArgs(given.is_grad_enabled, nullptr)) != given.no;
+}
+
+// 1 == 1.0 == True, but not all three are accepted everywhere, so a key holds the types too. Their
+// addresses will do, as it also holds the values. False if there are too many.
+inline bool write_types(PyObject* value, int64_t*& word, const int64_t* end) {
+  const Owned type(PyObject_Type(value));
+  if (word == end) return false;
+  *word++ = reinterpret_cast<int64_t>(static_cast<PyObject*>(type));
+  for (int i = 0; type == given.tuple_class && i < PyTuple_Size(value); ++i) {
+    if (!write_types(PyTuple_GetItem(value, i), word, end)) return false;
+  }
+  return true;
+}
+
+// signature(tensors, live_axes, options) returns (key, lengths), or (None, None) if a tensor is not
+// plain. With None for `live_axes`, all sizes and strides are exact. Otherwise the first axis that
+// has each length gives it, and the key only says that the others agree. `options` is a dict.
 inline PyObject* signature(PyObject*, PyObject* const* arguments, int64_t) {
   const int count = PyTuple_Size(arguments[0]);
   const auto* live = arguments[1] == given.none
                          ? nullptr
                          : reinterpret_cast<const LiveAxes*>(PyBytes_AsString(arguments[1]));
-  int64_t words[kMostTensors * (2 + 2 * kMostAxes)], *word = words;
+  int64_t words[kMostTensors * (2 + 2 * kMostAxes) + kMostTypes], *word = words;
   int64_t lengths[kMostLengths] = {-1, -1, -1, -1};
   int known = 0;
   for (int i = 0; i < count; ++i) {
@@ -41,11 +60,9 @@ inline PyObject* signature(PyObject*, PyObject* const* arguments, int64_t) {
     if (i >= kMostTensors || !is_ordinary(value) || !read_plain(value, tensor) ||
         tensor.rank > kMostAxes) {
       PyErr_Clear();
-      return shared(given.none);
+      return PyTuple_Pack(2, given.none, given.none);
     }
-    const bool needs_gradient = Owned(PyObject_GetAttr(value, given.requires_grad)) != given.no;
-    PyErr_Clear();
-    *word++ = i | tensor.rank << 8 | (tensor.address() & 15) << 16 | needs_gradient << 20 |
+    *word++ = i | tensor.rank << 8 | (tensor.address() & 15) << 16 | needs_gradient(value) << 20 |
               !has_class(value, given.tensor_class) << 21 | int64_t{tensor.dtype_code} << 24 |
               int64_t{tensor.dtype_bits} << 32;
     *word++ = int64_t{tensor.device_type} << 32 | uint32_t(tensor.device);
@@ -55,13 +72,23 @@ inline PyObject* signature(PyObject*, PyObject* const* arguments, int64_t) {
       if (which && lengths[which - 1] < 0) lengths[which - 1] = size;
       if (which > known) known = which;
       const bool agrees = which && size > 1 && size == lengths[which - 1];
-      *word++ = agrees ? -1 - (back == 0 && size % live[i].granule == 0) : size;
+      *word++ = agrees ? -1 - (back == 0 && is_multiple(size, live[i].granule)) : size;
       *word++ = live ? stride_class(tensor, axis, live[i].granule) : tensor.stride[axis];
     }
   }
-  PyObject* const bytes =
-      PyBytes_FromStringAndSize(reinterpret_cast<char*>(words), 8 * (word - words));
-  return Py_BuildValue("(NN)", bytes, tuple_of(lengths, known));
+
+  const Owned key(PyTuple_New(1 + 2 * PyDict_Size(arguments[2])));
+  if (!key || PyErr_Occurred()) return nullptr;
+  const int64_t* const end = word + kMostTypes;
+  PyObject *name, *value;
+  for (int64_t position = 0, at = 1; PyDict_Next(arguments[2], &position, &name, &value);) {
+    PyTuple_SetItem(key, at++, shared(name));
+    PyTuple_SetItem(key, at++, shared(value));
+    if (!write_types(value, word, end)) return PyTuple_Pack(2, given.none, given.none);
+  }
+  PyTuple_SetItem(key, 0,
+                  PyBytes_FromStringAndSize(reinterpret_cast<char*>(words), 8 * (word - words)));
+  return pair_of(key, Owned(tuple_of(lengths, known)));
 }
 
 }  // namespace launcher

@@ -37,7 +37,10 @@ def sdpa(
 
 def attend(call: Call, precision: str, wait: bool = True, host_bound: bool = False) -> torch.Tensor:
     """`host_bound` is for an eager decoding loop, where launches cost more than the GPU's time."""
-    if reason := observers.reason_for_torch(call):
+    traced_now = tracing.is_traced()
+    if (traced_now or observers.are_watching(call)) and (
+        reason := observers.reason_for_torch(call)
+    ):
         return scopes.call_torch(call, reason)
     # A call that has already been through that wrapper holds DTensors.
     if observers.under_context_parallel() and checks.is_plain(call.query):
@@ -46,9 +49,9 @@ def attend(call: Call, precision: str, wait: bool = True, host_bound: bool = Fal
         call = call.after_autocast()
     if precision == "int8" and _is_wide(call):
         precision = "exact"
-    if tracing.is_traced():
+    if traced_now:
         return traced.run(call, precision, wait)
-    return routes.run(call, precision=precision, wait=wait, host_bound=host_bound)
+    return routes.run(call, {"precision": precision, "wait": wait, "host_bound": host_bound})
 
 
 def _is_wide(call: Call) -> bool:

@@ -14,6 +14,11 @@ from vortex_kernels.ops import checks
 from vortex_kernels.ops.attention.selection.versus_torch import torch_sdpa
 
 
+def are_watching(call: Call) -> bool:
+    """A quick test. Where it fails and nothing traces, `reason_for_torch` has none."""
+    return torch._C._has_torch_function(call) or torch._C._are_functorch_transforms_active()
+
+
 def reason_for_torch(call: Call) -> str | None:
     """Names the tracer, exporter, counter or tensor subclass that must see this call, if any."""
     if torch._C._len_torch_function_stack():

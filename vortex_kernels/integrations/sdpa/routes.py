@@ -29,18 +29,12 @@ class _Route(NamedTuple):
     lasting: bool = True
 
 
-def run(call: Call, **request: Any) -> torch.Tensor:
+def run(call: Call, request: dict[str, Any]) -> torch.Tensor:
     """`request` holds what the caller adds to SDPA's arguments, as keywords of `options.parse`."""
-    tensors = Tensors(call.query, call.key, call.value, call.attn_mask)
-    given = {
-        "dropout_p": call.dropout_p,
-        "is_causal": call.is_causal,
-        "scale": call.scale,
-        "enable_gqa": call.enable_gqa,
-        **request,
-    }
-    # A causal bias's signature would not tell its kind.
-    keyed = call.attn_mask is None or not call.has_causal_bias
+    query, key, value, mask, dropout_p, is_causal, scale, enable_gqa = call
+    tensors = Tensors(query, key, value, mask)
+    given = {"sdpa": (dropout_p, is_causal, scale, enable_gqa), **request}
+    keyed = mask is None or not call.has_causal_bias  # Its signature would not tell its kind.
     route = planner.look_up(tensors, None, given)[1] if keyed else None
     if route is None:
         route = _choose(call, {"causal": call.causal, "scale": call.scale, **request})

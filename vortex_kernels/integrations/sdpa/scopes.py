@@ -10,6 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 import torch.nn.functional as F
+from torch.compiler import is_dynamo_compiling
 
 from vortex_kernels.integrations.sdpa.call import Call
 from vortex_kernels.ops.attention.selection.versus_torch import torch_sdpa
@@ -78,12 +79,12 @@ def innermost() -> Settings | None:
     """Of this thread's innermost block, or else of the latest that covers it."""
     if _own.settings is not None:
         return _own.settings
-    covering = _shared[-1:] if torch.compiler.is_compiling() else _covering()
+    covering = _shared if is_dynamo_compiling() or not _open else _covering()
     return covering[-1].settings if covering else None
 
 
 def count(kernel: str, reason: str) -> None:
-    if not torch.compiler.is_dynamo_compiling() and _open:
+    if not is_dynamo_compiling() and _open:
         for report in reports():
             with _counting:
                 report.calls[kernel, reason] += 1
@@ -99,7 +100,7 @@ def call_torch(call: Call, reason: str | None = None) -> torch.Tensor:
     if reason:
         count("torch", reason)
     if (
-        torch.compiler.is_dynamo_compiling()
+        is_dynamo_compiling()
         or not torch.overrides.has_torch_function(call[:4])
         or not hasattr(F.scaled_dot_product_attention, "replaced")
     ):
@@ -115,7 +116,7 @@ def call_torch(call: Call, reason: str | None = None) -> torch.Tensor:
 
 def call_wrapper(wrapper: Callable[..., Any], *arguments: Any, **keywords: Any) -> torch.Tensor:
     """Calls what someone else has put in `F`, and counts that unless it has called us."""
-    if torch.compiler.is_dynamo_compiling():
+    if is_dynamo_compiling():
         return wrapper(*arguments, **keywords)
     before = {report: report.calls.total() for report in reports()}
     out = wrapper(*arguments, **keywords)

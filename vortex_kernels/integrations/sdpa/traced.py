@@ -40,7 +40,8 @@ def _forward(
     wait: bool = True,
 ) -> torch.Tensor:
     call = Call(q, k, v, mask, 0.0, is_causal, scale, q.shape[1] != k.shape[1])
-    out = routes.run(call, precision=precision, static=static, wait=wait, in_operator=True)
+    request = {"precision": precision, "static": static, "wait": wait, "in_operator": True}
+    out = routes.run(call, request)
     promised = _fake(q, k, v)
     return out if out.stride() == promised.stride() else promised.copy_(out)
 

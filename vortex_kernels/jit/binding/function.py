@@ -9,6 +9,7 @@ from collections.abc import Sequence
 from typing import Any
 
 import torch
+from torch.compiler import is_dynamo_compiling
 
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.jit import target
@@ -102,7 +103,7 @@ class Function:
         shared_bytes: int = 0,
     ) -> None:
         """Runs on the tensors' GPU and its current stream, without waiting for the result."""
-        if torch.compiler.is_dynamo_compiling():  # It cannot trace the launcher.
+        if is_dynamo_compiling():  # It cannot trace the launcher.
             again = torch.compiler.disable(self.__call__)
             return again(*arguments, grid=grid, block=block, shared_bytes=shared_bytes)
         if refusal := launcher.call(self._address, arguments, grid, block, shared_bytes, False):

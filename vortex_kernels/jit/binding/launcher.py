@@ -26,7 +26,7 @@ _SOURCE = KERNELS_DIR / "launcher/launcher.cu"
 # no tensors have a signature, so a call is planned anew, which loads it if the call needs it.
 call: Callable[..., Any]
 run: Callable[..., Any]
-signature: Callable[..., Any] = lambda tensors, live_axes: None  # noqa: E731
+signature: Callable[..., Any] = lambda *_: (None, None)  # noqa: E731
 
 _lock = threading.Lock()
 _given: list[Any] = []  # What the launcher points to.
@@ -84,10 +84,11 @@ def load(arch: str) -> None:
         with lookup.quietly():
             start = ctypes.PyDLL(str(lookup.library_for(job(arch)))).vortex_launcher
         objects = [
-            *(None, True, False, torch.Tensor, torch.Tensor.__torch_dispatch__, int, float),
+            *(None, True, False, torch.Tensor, torch.Tensor.__torch_dispatch__, int, float, tuple),
             *(numbers.Integral, numbers.Real, (tuple, list)),
-            *(torch._C._increment_version, _current_device),
-            *("dtype", "is_neg", "is_conj", "requires_grad", "__torch_dispatch__"),
+            *(torch._C._increment_version, _current_device, torch.is_grad_enabled),
+            *(torch.Tensor.is_neg, torch.Tensor.is_conj),
+            *("dtype", "requires_grad", "__torch_dispatch__"),
         ]
         start.restype = ctypes.py_object
         addresses = [_exchange_table(), *map(id, objects)]

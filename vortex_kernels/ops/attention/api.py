@@ -97,18 +97,17 @@ def attention(
     Raises:
         UnsupportedInput: For a bad argument, or where "int8" is asked for a gradient.
     """
-    return _run(
-        Tensors(q, k, v, mask, sinks),
-        None,
-        causal=causal,
-        scale=scale,
-        window=window,
-        softcap=softcap,
-        precision=precision,
-        return_lse=return_lse,
-        static=static,
-        kernel=kernel,
-    )
+    given = {
+        "causal": causal,
+        "scale": scale,
+        "window": window,
+        "softcap": softcap,
+        "precision": precision,
+        "return_lse": return_lse,
+        "static": static,
+        "kernel": kernel,
+    }
+    return _run(Tensors(q, k, v, mask, sinks), None, given)
 
 
 @overload
@@ -187,18 +186,17 @@ def attention_varlen(
     False. The output is `[query tokens, H, Dv]`, and the LSE `[query tokens, H]`.
     """
     tensors = Tensors(q, k, v, mask, sinks, cu_seqlens_q, cu_seqlens_k)
-    return _run(
-        tensors,
-        Longest(max_seqlen_q, max_seqlen_k),
-        causal=causal,
-        scale=scale,
-        window=window,
-        softcap=softcap,
-        precision=precision,
-        return_lse=return_lse,
-        static=static,
-        kernel=kernel,
-    )
+    given = {
+        "causal": causal,
+        "scale": scale,
+        "window": window,
+        "softcap": softcap,
+        "precision": precision,
+        "return_lse": return_lse,
+        "static": static,
+        "kernel": kernel,
+    }
+    return _run(tensors, Longest(max_seqlen_q, max_seqlen_k), given)
 
 
 @overload
@@ -274,21 +272,20 @@ def mla_attention(
     tensors = Tensors(q, k_nope, v, mask, sinks, cu_seqlens_q, cu_seqlens_k, k_rope)
     packed = cu_seqlens_q is not None or cu_seqlens_k is not None
     longest = Longest(max_seqlen_q, max_seqlen_k) if packed else None
-    return _run(
-        tensors,
-        longest,
-        causal=causal,
-        scale=scale,
-        window=window,
-        softcap=softcap,
-        precision=precision,
-        return_lse=return_lse,
-        static=static,
-        kernel=kernel,
-    )
+    given = {
+        "causal": causal,
+        "scale": scale,
+        "window": window,
+        "softcap": softcap,
+        "precision": precision,
+        "return_lse": return_lse,
+        "static": static,
+        "kernel": kernel,
+    }
+    return _run(tensors, longest, given)
 
 
-def _run(tensors: Tensors, longest: Longest | None, **given: Any) -> Tensor | Pair:
+def _run(tensors: Tensors, longest: Longest | None, given: dict[str, Any]) -> Tensor | Pair:
     if isinstance(given["window"], list):  # A key cannot hold one.
         given["window"] = tuple(given["window"])
     if tracing.is_traced():

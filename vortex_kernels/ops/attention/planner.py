@@ -77,21 +77,18 @@ def plan_for(tensors: Tensors, longest: Longest | None, given: dict[str, Any]) -
 
 def look_up(tensors: Tensors, longest: Longest | None, given: dict[str, Any]) -> tuple[Any, Any]:
     """The call's key, and what is filed under it. A call that must be refused has neither."""
+    exact = given.get("static") is True or (longest and tensors.mask is not None)
+    axes = _TOKENS_FIRST if longest or tensors.k_rope is not None else _BATCHED
+    signature, lengths = launcher.signature(tensors, None if exact else axes, given)
     try:
-        exact = given.get("static") or (longest and tensors.mask is not None)
-        axes = _TOKENS_FIRST if longest or tensors.k_rope is not None else _BATCHED
-        signature, lengths = launcher.signature(tensors, None if exact else axes)
         if longest:
-            lengths = *lengths, *longest
-            lengths = *map(type, longest), *(lengths if exact else _packed_classes(lengths))
+            counts = *lengths, *longest
+            lengths = *map(type, longest), *(counts if exact else map(_packed_class, counts))
         elif lengths:
             lengths = _classes(lengths)
-        # `1 == 1.0 == True`, but not all three are accepted everywhere.
-        window, values = given.get("window"), given.values()
-        types = *map(type, values), window and tuple(map(type, window))
-        key = signature, lengths, torch.is_grad_enabled(), *given, *values, types
+        key = signature and (signature, lengths)
         return key, memo.get(key)
-    except (TypeError, RuntimeError):
+    except (TypeError, RuntimeError):  # For values that will be refused.
         return None, None
 
 
@@ -169,8 +166,8 @@ def _classes(lengths: tuple[int, ...]) -> Hashable:
     return ("tuned", lengths) if lengths in _tuned_lengths else length_classes(*lengths)
 
 
-def _packed_classes(counts: tuple[Any, ...]) -> list[int | None]:
-    return [n if n is None or n < 1 else packed_class(int(n)) for n in counts]
+def _packed_class(count: Any) -> Any:
+    return count if count is None or count < 1 else packed_class(int(count))
 
 
 def _without_queries(tensors: Tensors) -> Result:

@@ -88,10 +88,9 @@ def concat_constants(
 
 
 def _concat_keys(k: torch.Tensor, k_nope: torch.Tensor, k_rope: torch.Tensor, scale: Scale) -> None:
-    on_device, number = (scale, None) if isinstance(scale, torch.Tensor) else (None, scale)
+    on_device = scale if scale is not None and isinstance(scale, torch.Tensor) else None
     tensors = k_nope, k_rope, k, on_device
-    signature = launcher.signature(tensors, None)
-    key: Any = signature and (signature, torch.is_grad_enabled(), number, type(number))
+    key, _ = launcher.signature(tensors, None, {"scale": scale if on_device is None else None})
     try:
         plan = _plans.get(key)
     except TypeError:  # The scale cannot be hashed, and will be refused.
@@ -100,8 +99,7 @@ def _concat_keys(k: torch.Tensor, k_nope: torch.Tensor, k_rope: torch.Tensor, sc
 
 
 def _concat_queries(q_nope: torch.Tensor, q_rope: torch.Tensor) -> torch.Tensor:
-    signature = launcher.signature(tensors := (q_nope, q_rope), None)
-    key = signature and (signature, torch.is_grad_enabled())
+    key, _ = launcher.signature(tensors := (q_nope, q_rope), None, {})
     return (_plans.get(key) or remember(_plans, key, _plan_queries(*tensors)))(tensors)[0]
 
 

@@ -98,8 +98,9 @@ def _of_batch(
     if tensors.q.numel() == 0:
         return [torch.zeros_like(x) for x in tensors[:3]]
     if grad_mask is None and grad_sinks is None and results.grad_lse is None:
-        signature = launcher.signature((*tensors, results.out, results.grad_out), None)
-        if (key := signature and (signature, options)) in memo:
+        laid_out = *tensors, results.out, results.grad_out
+        key, _ = launcher.signature(laid_out, None, {"options": options})
+        if key in memo:
             kernel = memo[key]
         else:
             kernel = plans.remember(memo, key, fused.choose(tensors, options, results))
