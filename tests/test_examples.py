@@ -4,7 +4,7 @@ import pytest
 import torch
 
 import vortex_kernels as vk
-from tests.jit.support import compiles
+from tests.jit.support import compiles, kernels_in
 from tests.support import ROOT, needs_gpu_memory, run_python, torchrun
 
 EXPECTED = {
@@ -18,7 +18,7 @@ EXPECTED = {
 def test_runs_and_the_second_run_compiles_nothing(name, cache, tmp_path):
     first, second = (run_python(ROOT / "examples" / name, cwd=tmp_path) for _ in range(2))
     assert EXPECTED[name] in first.stdout
-    assert compiles(first.stderr) == len(list(cache.rglob("module.so"))) <= 1
+    assert compiles(first.stderr) == len(kernels_in(cache)) <= 1
     assert compiles(second.stderr) == 0
 
 

@@ -45,15 +45,15 @@ def test_a_file_built_ahead_serves_where_nothing_can_be_compiled(
 def test_a_shape_brings_the_passes_that_it_needs(capsys):
     assert main(["build", "decode-1x32k", "concat", "--arch", "sm_90a"]) == 0
     names = [path.split("/")[-3].partition("-")[0] for path in capsys.readouterr().out.splitlines()]
-    assert names == ["attention_hopper", "attention_merge", "mla_concat"]
+    assert names == ["attention_hopper_exact", "attention_steps_merge", "mla_concat"]
 
 
 def test_fp32_for_another_gpu(capsys):
     assert main(["build", "4k", "--dtype=float32", "--arch", "sm_86"]) == 0
     paths = [path.split("/") for path in capsys.readouterr().out.splitlines()]
     assert {(path[-4], path[-3].partition("-")[0]) for path in paths} == {
-        ("sm_86", "attention_portable_wide"),
-        ("sm_86", "attention_halves"),
+        ("sm_86", "attention_wide_portable"),
+        ("sm_86", "attention_steps_fp32_parts"),
     }
 
 

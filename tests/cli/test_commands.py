@@ -5,6 +5,7 @@ import pytest
 import torch
 
 import vortex_kernels as vk
+from tests.jit.support import kernels_in
 from tests.support import run_python
 from vortex_kernels.cli import demo, main
 
@@ -29,7 +30,7 @@ def test_demo_without_a_gpu_compiles_and_says_that_no_kernel_ran(cache):
     assert out.count("CPU reference, ") == 2
     assert "No kernel ran" in out
     assert "TFLOP/s" not in out
-    assert len(list(cache.glob("v1/sm_90a/*/*/module.so"))) == 2
+    assert [path.parents[2].name for path in kernels_in(cache)] == ["sm_90a"] * 2
 
 
 @pytest.mark.hopper

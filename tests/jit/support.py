@@ -27,6 +27,11 @@ def compiles(stderr):
     return stderr.count("vortex_kernels: compiling")
 
 
+def kernels_in(cache):
+    """The libraries in a cache, but for the launcher that comes with them."""
+    return [path for path in cache.rglob("module.so") if "/launcher-" not in str(path)]
+
+
 def build_script(source=ECHO, constants="VALUE=7"):
     return f"import vortex_kernels as vk; print(vk.Template({source!r}).build({constants}))"
 

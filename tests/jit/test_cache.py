@@ -14,9 +14,11 @@ from pathlib import Path
 import pytest
 
 import vortex_kernels as vk
-from tests.jit.support import ECHO, build, build_script, compiles, echoed, start_build
+from tests.jit.support import ECHO, build, build_script, compiles, echoed, kernels_in, start_build
 from tests.support import ROOT, run_python
-from vortex_kernels.jit.cache import entries
+from vortex_kernels.jit import target
+from vortex_kernels.jit.binding import launcher
+from vortex_kernels.jit.cache import lookup
 from vortex_kernels.jit.tuning import records
 from vortex_kernels.jit.tuning.results import Tuning
 
@@ -94,6 +96,7 @@ while len(list(gate.glob("*.ready"))) < 8: time.sleep(0.01)
 def test_a_killed_build_is_redone_and_cleared_away(cache, tmp_path, monkeypatch, how):
     temporary = tmp_path / "tmp"
     temporary.mkdir()
+    lookup.library_for(launcher.job(target.current_arch()))  # So that only one build is killed.
     # A background job inherits SIGINT as ignored.
     script = "import signal; signal.signal(2, signal.default_int_handler); " + build_script()
     process = start_build(script, TMPDIR=temporary)
@@ -103,7 +106,7 @@ def test_a_killed_build_is_redone_and_cleared_away(cache, tmp_path, monkeypatch,
     os.killpg(process.pid, how)
     process.communicate(timeout=60)
     assert process.returncode != 0
-    assert not entries.libraries(cache)
+    assert not kernels_in(cache)
 
     old, recent = temporary / "vortex-build-old", temporary / "vortex-build-recent"
     old.mkdir()

@@ -28,7 +28,14 @@ def test_compiles_once_for_each_set_of_constants(capfd):
     assert out == ""
     assert compiles(err) == 2
     assert "compiling echo(VALUE=7) for sm_" in err
-    assert "compiled echo in " in err
+
+
+@pytest.mark.parametrize(("level", "lines"), [("WARNING", 0), ("INFO", 1), ("DEBUG", 2)])
+def test_the_logging_level_decides_what_a_compile_says(capfd, caplog, level, lines):
+    caplog.set_level(level, "vortex_kernels")
+    vk.Template(ECHO, name="echo").build(VALUE=7)
+    said = [line.split()[1] for line in capfd.readouterr().err.splitlines()]
+    assert said == ["compiling", "compiled"][:lines]
 
 
 def test_constants_arrive_with_their_types():

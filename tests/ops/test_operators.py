@@ -76,6 +76,11 @@ class Recorder(TorchDispatchMode):
         super().__init__()
         self.calls = []
 
+    @classmethod
+    def is_infra_mode(cls):
+        """Like a tracer. Under any other mode, `sdpa` leaves the call to torch."""
+        return True
+
     def __torch_dispatch__(self, func, types, args=(), kwargs=None):
         if func.namespace == "vortex_kernels":
             self.calls.append((func, args))
