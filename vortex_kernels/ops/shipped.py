@@ -12,8 +12,9 @@ from vortex_kernels.jit.binding.program import Program
 from vortex_kernels.jit.binding.steps import Step, View
 from vortex_kernels.jit.constants import Constant
 
-# See kernels_cu/attention/common/elements.cuh.
-_WITHOUT_DTYPE_HEADERS = ("-D__CUDA_BF16_H__", "-D__CUDA_FP16_H__")
+# The include guards of headers that are slow to parse, and that attention does without: the 16-bit
+# types (see kernels_cu/attention/common/elements.cuh) and C++17's special functions.
+_SKIPPED_HEADERS = ("-D__CUDA_BF16_H__", "-D__CUDA_FP16_H__", "-D_GLIBCXX_BITS_SPECFUN_H")
 
 _loaded: set[tuple[str, str, str]] = set()
 
@@ -22,7 +23,7 @@ _loaded: set[tuple[str, str, str]] = set()
 def shipped_template(source: str) -> Template:
     """`source` is a path under kernels_cu. Tests bound the spills."""
     name = source.removesuffix(".cu").replace("/", "_")
-    flags = _WITHOUT_DTYPE_HEADERS if source.startswith("attention/") else ()
+    flags = _SKIPPED_HEADERS if source.startswith("attention/") else ()
     return Template.from_file(KERNELS_DIR / source, name, flags=flags, allow_spills=True)
 
 

@@ -25,22 +25,24 @@ _BUILT_IN_TYPE = re.compile(r"bool|char|short|int|long|(un)?signed|float|double|
 
 def errors(source: Preprocessed, constants: Mapping[str, Constant]) -> Iterator[str]:
     """One line for each, in the compiler's form."""
-    matches = list(_TOKEN.finditer(source.scan.statements()))
-    tokens = [*(match[0] for match in matches), *";;;;"]  # The padding serves both ends.
+    code = source.scan.statements()
+    tokens = [*_TOKEN.findall(code), *";;;;"]  # The padding serves both ends.
+    mentions = [at for at, token in enumerate(tokens) if token in constants]
     for name, value in constants.items():
-        if (at := _hiding(tokens, name, value)) is not None:
+        if (at := _hiding(tokens, mentions, name, value)) is not None:
+            offset = list(_TOKEN.finditer(code))[at].start()
             yield (
-                f"{source.place(matches[at].start())}: error: constant {name} was given as "
+                f"{source.place(offset)}: error: constant {name} was given as "
                 f"{value}, and this declaration would hide it. Rename one of them, or put a "
                 f"default under #ifndef {name}"
             )
 
 
-def _hiding(tokens: list[str], name: str, value: Constant) -> int | None:
+def _hiding(tokens: list[str], mentions: list[int], name: str, value: Constant) -> int | None:
     """The position of a declaration that is an error."""
     is_type = isinstance(value, torch.dtype)
     parameter, hidden_until, used = None, -1, False
-    for at in (at for at, token in enumerate(tokens) if token == name):
+    for at in (at for at in mentions if tokens[at] == name):
         before, after = tokens[at - 1], tokens[at + 1]
         if before in (".", "->") or (before == "::" and _is_owner(tokens[at - 2])):
             continue
