@@ -1,5 +1,7 @@
 """Every public operation under opcheck, torch.compile and its CUDA graphs."""
 
+from pathlib import Path
+
 import pytest
 import torch
 from torch.utils._python_dispatch import TorchDispatchMode
@@ -174,3 +176,14 @@ def test_export_keeps_the_operator(device):
     exported = torch.export.export(Layer(), inputs)
     assert "vortex_kernels.attention" in str(exported)
     assert torch.equal(exported.module()(*inputs), Layer()(*inputs))
+
+
+@pytest.mark.parametrize(
+    "text",
+    Path(__file__).with_name("schemas_v1.txt").read_text().splitlines(),
+    ids=lambda text: text.partition("(")[0],
+)
+def test_the_schemas_in_exported_programs_still_hold(text):
+    released = torch._C.parse_schema(text)
+    operator = getattr(torch.ops.vortex_kernels, released.name.partition("::")[2])
+    assert operator.default._schema.is_backward_compatible_with(released)
