@@ -7,6 +7,7 @@ import vortex_kernels as vk
 from tests.ops.attention.oracle import error
 from vortex_kernels.integrations.transformers import register
 from vortex_kernels.ops import shipped
+from vortex_kernels.ops.attention.selection import cost_model
 
 transformers = pytest.importorskip("transformers")
 
@@ -37,6 +38,12 @@ def registered():
     register()
     with torch.no_grad():
         yield
+
+
+@pytest.fixture
+def fastest_tiles(monkeypatch):
+    """An eager model keeps one tile for all short prompts, and other tiles round otherwise."""
+    monkeypatch.setattr(cost_model, "_SCORES_WORTH_A_KERNEL", 0)
 
 
 def pretrained(kind, name, **options):
@@ -126,7 +133,7 @@ def test_a_position_bias(device):
     assert error(run("vortex"), run("eager").double()) < 1e-4
 
 
-def test_a_window_with_no_mask(device):
+def test_a_window_with_no_mask(device, fastest_tiles):
     q, k, v = torch.randn(3, 2, 4, 70, 64, device=device).bfloat16()
     attend = transformers.AttentionInterface()["vortex"]
     out, _ = attend(torch.nn.Identity(), q, k, v, None, sliding_window=9)
@@ -162,7 +169,7 @@ def test_gradients(device):
     assert error(ours, theirs.double()) < 1e-3
 
 
-def test_a_compiled_model_is_one_graph(device):
+def test_a_compiled_model_is_one_graph(device, fastest_tiles):
     torch.compiler.reset()
     model, inputs = decoder("llama", device, torch.bfloat16), prompts(device, True)
     compiled = torch.compile(model, fullgraph=True, backend="aot_eager")
