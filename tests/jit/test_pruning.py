@@ -16,6 +16,13 @@ from vortex_kernels.jit.cache import entries, pruning
 DAY = 86_400
 
 
+@pytest.fixture
+def library(library, cache):
+    """Without the launcher, so that it is the cache's only entry."""
+    shutil.rmtree(*cache.glob("v1/*/launcher-*"))
+    return library
+
+
 def aged_copy(library, name, days):
     slot = library.parents[1]
     copy = shutil.copytree(slot, slot.with_name(f"{name}-{days:024x}"))
