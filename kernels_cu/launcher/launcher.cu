@@ -9,10 +9,9 @@
 
 // Returns (call, signature, run).
 VORTEX_EXPORT PyObject* vortex_launcher(const launcher::Given* given) {
-  constexpr int kFastCall = 0x80;
-  static PyMethodDef methods[] = {{"call", launcher::call, kFastCall},
-                                  {"signature", launcher::signature, kFastCall},
-                                  {"run", launcher::run, kFastCall}};
+  static PyMethodDef methods[] = {{"call", launcher::call, kPyFastCall},
+                                  {"signature", launcher::signature, kPyFastCall},
+                                  {"run", launcher::run, kPyFastCall}};
   launcher::given = *given;
   const auto made = [&](int i) { return PyCFunction_NewEx(methods + i, nullptr, nullptr); };
   return Py_BuildValue("(NNN)", made(0), made(1), made(2));

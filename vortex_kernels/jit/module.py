@@ -14,8 +14,8 @@ from vortex_kernels.errors import CompileError
 from vortex_kernels.jit import listing, report
 from vortex_kernels.jit.binding import launcher
 from vortex_kernels.jit.binding.function import Function
-from vortex_kernels.jit.build.bindings import Exports
 from vortex_kernels.jit.build.job import Job
+from vortex_kernels.jit.build.text.bindings import Exports
 from vortex_kernels.jit.cache import entries, lookup
 from vortex_kernels.jit.constants import Constant, label
 from vortex_kernels.tables import Displayed, Table

@@ -22,7 +22,7 @@
 #include <vortex/view.cuh>
 
 // The loader finds entry points in the preprocessed text, so this must leave a trace there that
-// changes nothing. See jit/build/preprocessed.py.
+// changes nothing. See jit/build/text/preprocessed.py.
 #undef VORTEX_ENTRY
 #define VORTEX_ENTRY _Pragma("GCC diagnostic ignored \"-Wendif-labels\"")
 

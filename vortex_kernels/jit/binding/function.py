@@ -15,8 +15,8 @@ from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.jit import target
 from vortex_kernels.jit.binding import custom_op, launcher, parameters
 from vortex_kernels.jit.binding.parameters import NativeParameter, Refusal
-from vortex_kernels.jit.build.bindings import EntryPoint
 from vortex_kernels.jit.build.job import Job
+from vortex_kernels.jit.build.text.bindings import EntryPoint
 
 Dims = int | Sequence[int]
 

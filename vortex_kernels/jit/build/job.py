@@ -1,19 +1,24 @@
-"""One compile: the text that the compiler gets, its flags, and the keys that stand for them."""
+"""A template's compile: the compiler's text and flags, and the keys that stand for them."""
 
 from __future__ import annotations
 
 import hashlib
 import json
-import os
 import platform
+import re
+import shlex
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.jit.build import bindings, directives, toolchain
-from vortex_kernels.jit.build.directives import Edit
-from vortex_kernels.jit.build.source import TEMPLATE_ALIAS, Snapshot
+from vortex_kernels.jit.build import diagnostics, toolchain
+from vortex_kernels.jit.build.folder import CUDA_UNIT, Build, BuildFailed, Folder, Unit
+from vortex_kernels.jit.build.source import KERNELS_DIR, TEMPLATE_ALIAS, Snapshot
+from vortex_kernels.jit.build.text import bindings, directives, shadows
+from vortex_kernels.jit.build.text.directives import Edit, edited
+from vortex_kernels.jit.build.text.preprocessed import Preprocessed
 from vortex_kernels.jit.constants import Constant, label, prelude
 
 _NVCC_FLAGS = (
@@ -28,8 +33,8 @@ _NVCC_FLAGS = (
     "-U__CUDA_NO_HALF2_OPERATORS__",
     "-U__CUDA_NO_BFLOAT16_CONVERSIONS__",
 )
-# nvcc adds these to every command.
-_NVCC_VARIABLES = ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")
+# What `nvcc --keep` leaves of the preprocessor's pass for the host, and of those for the GPU.
+_HOST_PASS, _GPU_PASSES = "*.cpp4.ii", "*.cpp1.ii"
 
 
 @dataclass(frozen=True)
@@ -42,6 +47,7 @@ class Job:
     arch: str
     user_flags: tuple[str, ...]
     title: str | None = None  # for messages, in place of the name and the constants
+    root = fallback = None  # See `lookup.Buildable`.
 
     def __post_init__(self) -> None:
         prelude(self.constants)  # Refuses a bad name or value.
@@ -54,8 +60,7 @@ class Job:
 
     @property
     def flags(self) -> list[str]:
-        target = f"-gencode=arch={self.arch.replace('sm', 'compute')},code={self.arch}"
-        return [target, *_NVCC_FLAGS, *self.user_flags]
+        return [toolchain.target_flag(self.arch), *_NVCC_FLAGS, *self.user_flags]
 
     def unit(self, exact_bindings: str | None = None) -> str:
         """The translation unit: constants, the template, and a binding for each entry point."""
@@ -68,20 +73,53 @@ class Job:
     def headers(self) -> dict[str, str]:
         """The text of each, under the path that the compiler looks for."""
         pairs = zip(self.snapshot.headers.items(), self._edits[1:], strict=True)
-        return {path: _edited(file.scan.text, edits) for (path, file), edits in pairs}
+        return {path: edited(file.scan.text, edits) for (path, file), edits in pairs}
 
     def key(self) -> str:
         """Of the cache entry."""
-        return _hash(self.code_key(), self.snapshot.prelude_digest, self.unit(), platform.machine())
+        return digest(
+            self.code_key(), self.snapshot.prelude_digest, self.unit(), platform.machine()
+        )
 
     def code_key(self) -> str:
         """Of the user's code alone, whatever the loader's version and the CPU.
 
         The names of custom operators hold it, and exported programs hold those: it must not change.
         """
-        added_flags = [os.environ.get(name, "") for name in _NVCC_VARIABLES]
         text, major = self._around(*self._guess), toolchain.cuda_major()
-        return _hash(1, text, self.snapshot.digest, self.flags, added_flags, major)
+        return digest(1, text, self.snapshot.digest, self.flags, toolchain.added_flags(), major)
+
+    def compile(self, toolkit: toolchain.Toolkit, path: Path) -> Build:
+        """Builds in the empty folder at `path`, and checks what the compiler saw."""
+        folder = Folder(path, toolkit, self.snapshot, self.headers())
+        flags = [*self.flags, *folder.cuda_includes]
+
+        def library_of(unit: str) -> Path:
+            cuda = Unit(unit, [*flags, "--keep"])
+            return folder.compile(cuda, Unit("", ()), ["-Wl,--no-undefined"])
+
+        def preprocessed(file: Path) -> Preprocessed:
+            return Preprocessed(file.read_text("utf-8", "replace"), folder.is_users)
+
+        unit = self.unit()
+        try:
+            library = library_of(unit)
+        except BuildFailed as failure:
+            if not re.search(r"bindings\(\d+\)|of bindings", failure.summary):
+                raise
+            library = None
+        source = preprocessed(next(path.glob(_HOST_PASS)))
+        found, left_out = bindings.find(source, self.snapshot.template.scan)
+        if library is None or set(found) != source.bound:
+            unit = self.unit(bindings.exact(found))
+            library = library_of(unit)
+        for each in [source, *map(preprocessed, path.glob(_GPU_PASSES))]:
+            if errors := folder.renamed("\n".join(shadows.errors(each, self.constants))):
+                raise BuildFailed(f"\n{errors}", f"{errors}\n")
+        command, log = shlex.join(["nvcc", *flags, "-c", CUDA_UNIT]), folder.log()
+        is_shipped = Path(self.snapshot.template.name).is_relative_to(KERNELS_DIR)
+        warnings = [] if is_shipped else diagnostics.warnings(log)
+        return Build(library, unit, command, log, bindings.exports(found, left_out), warnings)
 
     @cached_property
     def _guess(self) -> tuple[list[Edit], str]:
@@ -95,19 +133,10 @@ class Job:
         return [file.redirections + edits for file, edits in pairs]
 
     def _around(self, edits: Iterable[Edit], bound: str) -> str:
-        body = _edited(self.snapshot.template.scan.text, edits)
+        body = edited(self.snapshot.template.scan.text, edits)
         head = prelude(self.constants)
         return f'{head}#line 1 "{TEMPLATE_ALIAS}"\n{body}\n\n#line 1 "bindings"\n{bound}'
 
 
-def _edited(text: str, edits: Iterable[Edit]) -> str:
-    for start, end, new in sorted(edits, reverse=True):
-        old = text[start:end]
-        # A comment that starts in a directive may end on a later line.
-        opened = " /*" if old.rfind("/*") > old.rfind("*/") else ""
-        text = text[:start] + new + "\n" * old.count("\n") + opened + text[end:]
-    return text
-
-
-def _hash(*parts: object) -> str:
+def digest(*parts: object) -> str:
     return hashlib.sha256(json.dumps(parts).encode()).hexdigest()

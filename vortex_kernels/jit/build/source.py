@@ -14,7 +14,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 
 from vortex_kernels.errors import CompileError, UnsupportedInput
-from vortex_kernels.jit.build.scan import IDENTIFIER, Include, Scan
+from vortex_kernels.jit.build.text.scan import IDENTIFIER, Include, Scan
 from vortex_kernels.jit.constants import prelude
 
 _PACKAGE = Path(__file__).resolve().parents[2]
@@ -100,9 +100,19 @@ class Snapshot:
     """The text of a template and its headers at one moment."""
 
     def __init__(
-        self, origin: str | Path, name: str, folder: Path, include_dirs: Sequence[Path]
+        self,
+        origin: str | Path,
+        name: str,
+        folder: Path,
+        include_dirs: Sequence[Path],
+        macro_includes: bool = False,
     ) -> None:
-        """`origin` is the template's text or its file; quoted includes start at `folder`."""
+        """`origin` is the template's text or its file; quoted includes start at `folder`.
+
+        `macro_includes` lets a macro name a header. The compiler will find it only if it is the
+        toolkit's or the system's, since no copy is made.
+        """
+        self._macro_includes = macro_includes
         self.folder = folder
         self.include_dirs = (*include_dirs, _OUR_HEADERS)
         self.headers: dict[str, File] = {}  # under the paths of their copies
@@ -167,6 +177,8 @@ class Snapshot:
     def _find(self, file: File, include: Include, folder: _Folder) -> tuple[str, str] | None:
         """The header's path and that of its copy. None for the toolkit's and the system's."""
         directive = include.directive
+        if include.name is None and self._macro_includes:
+            return None
         if include.name is None:
             raise CompileError(
                 f"{file.place(directive.start)}: a macro names this #include, so an edit to the "

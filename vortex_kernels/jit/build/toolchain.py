@@ -66,6 +66,15 @@ def cuda_major() -> int:
     return torch_cuda_major() or find_toolkit().major
 
 
+def target_flag(arch: str) -> str:
+    return f"-gencode=arch={arch.replace('sm', 'compute')},code={arch}"
+
+
+def added_flags() -> list[str]:
+    """What nvcc adds to every command."""
+    return [os.environ.get(name, "") for name in ("NVCC_PREPEND_FLAGS", "NVCC_APPEND_FLAGS")]
+
+
 def candidates() -> list[Path]:
     """Every nvcc in order of preference, found without running one."""
     if home := os.environ.get("CUDA_HOME"):

@@ -14,11 +14,11 @@ import time
 import warnings
 from collections.abc import Iterator
 from pathlib import Path
+from typing import Protocol
 
 from vortex_kernels.errors import CompileError
-from vortex_kernels.jit.build import compiler, diagnostics, toolchain
-from vortex_kernels.jit.build.job import Job
-from vortex_kernels.jit.build.source import KERNELS_DIR
+from vortex_kernels.jit.build import diagnostics, toolchain
+from vortex_kernels.jit.build.folder import Build, BuildFailed
 from vortex_kernels.jit.cache import entries
 from vortex_kernels.log import logger
 
@@ -35,19 +35,48 @@ _stand_ins_lock = threading.Lock()
 _quiet = contextvars.ContextVar("quiet", default=False)
 
 
-def find(job: Job) -> Path | None:
+class Buildable(Protocol):
+    """A template with its constants, or a call of `load_inline`. Its `str` is for messages."""
+
+    @property
+    def name(self) -> str: ...
+
+    @property
+    def arch(self) -> str: ...
+
+    @property
+    def root(self) -> Path | None:
+        """The cache that holds it, if that is not the usual one."""
+
+    @property
+    def fallback(self) -> Buildable | None:
+        """What `compile` may ask for in its place."""
+
+    def key(self) -> str: ...
+
+    def compile(self, toolkit: toolchain.Toolkit, path: Path) -> Build: ...
+
+
+class BuildInstead(Exception):
+    """Asks for a job's fallback. The job stays locked, so that others wait and do not try it."""
+
+    def __init__(self, job: Buildable) -> None:
+        self.job = job
+
+
+def find(job: Buildable) -> Path | None:
     """The path of a checked binary for `job`, if there is one without a compile."""
-    root, key = entries.cache_root(), job.key()
+    root, key = job.root or entries.cache_root(), job.key()
     roots = [root, Path(_stand_ins[root].name)] if root in _stand_ins else [root]
     slots = (entries.Slot(each, job.arch, job.name, key) for each in roots)
-    return next(filter(None, map(_look_up, slots)), None)
+    return next(filter(None, map(_look_up, slots)), None) or _find_fallback(job)
 
 
-def library_for(job: Job) -> Path:
+def library_for(job: Buildable) -> Path:
     """The same, built if need be."""
     if library := find(job):
         return library
-    root = entries.cache_root()
+    root = job.root or entries.cache_root()
     slot_under = functools.partial(entries.Slot, arch=job.arch, name=job.name, key=job.key())
     if never_compile():
         raise CompileError(
@@ -62,7 +91,12 @@ def library_for(job: Job) -> Path:
             own = slot_under(_stand_in_for(root))
             own.create()
         with _locked(own, job):
-            return own.find(compiler=toolkit.version) or _build(job, toolkit, own)
+            try:
+                found = own.find(compiler=toolkit.version) or _find_fallback(job)
+                return found or _build(job, toolkit, own)
+            except BuildInstead as instead:
+                fallback = instead.job
+            return library_for(fallback)
 
     try:
         for _ in range(_TRIES - 1):
@@ -97,6 +131,10 @@ def quietly() -> Iterator[None]:
 
 def never_compile() -> bool:
     return os.environ.get("VORTEX_NO_COMPILE", "").lower() not in ("", "0", "false")
+
+
+def _find_fallback(job: Buildable) -> Path | None:
+    return find(job.fallback) if job.fallback else None
 
 
 def _look_up(slot: entries.Slot) -> Path | None:
@@ -142,7 +180,7 @@ def _stand_in_for(root: Path) -> Path:
 
 
 @contextlib.contextmanager
-def _locked(slot: entries.Slot, job: Job) -> Iterator[None]:
+def _locked(slot: entries.Slot, job: Buildable) -> Iterator[None]:
     lock = entries.lock(slot.folder / entries.LOCK)
     try:
         lock.acquire(timeout=0)
@@ -155,7 +193,7 @@ def _locked(slot: entries.Slot, job: Job) -> Iterator[None]:
         lock.release()
 
 
-def _build(job: Job, toolkit: toolchain.Toolkit, slot: entries.Slot) -> Path:
+def _build(job: Buildable, toolkit: toolchain.Toolkit, slot: entries.Slot) -> Path:
     prefix = f"{_BUILD_PREFIX}{hashlib.sha256(bytes(slot.folder)).hexdigest()[:12]}-"
     entries.remove_all(_abandoned_builds(prefix))
     _say(f"compiling {job}")
@@ -165,8 +203,8 @@ def _build(job: Job, toolkit: toolchain.Toolkit, slot: entries.Slot) -> Path:
         prefix=prefix, dir=_build_root(), ignore_cleanup_errors=True
     ) as folder:
         try:
-            build = compiler.run(job, toolkit, Path(folder))
-        except compiler.BuildFailed as failure:
+            build = _compile(job, toolkit, Path(folder))
+        except BuildFailed as failure:
             message = f"could not compile {job}: {failure.summary}"
             try:
                 log.write_text(failure.output, encoding="utf-8", errors="replace")
@@ -183,10 +221,18 @@ def _build(job: Job, toolkit: toolchain.Toolkit, slot: entries.Slot) -> Path:
     log.unlink(missing_ok=True)
     built.append(library)
     logger.debug("compiled %s in %.1f s: %s", job, time.perf_counter() - started, library)
-    is_shipped = Path(job.snapshot.template.name).is_relative_to(KERNELS_DIR)
-    if not is_shipped and (lines := diagnostics.warnings(build.report)):
-        warnings.warn("\n".join([f"in {job.name}:", *lines]), RuntimeWarning, stacklevel=1)
+    if build.warnings:
+        warnings.warn("\n".join([f"in {job.name}:", *build.warnings]), RuntimeWarning, stacklevel=1)
     return library
+
+
+def _compile(job: Buildable, toolkit: toolchain.Toolkit, folder: Path) -> Build:
+    try:
+        return job.compile(toolkit, folder)
+    except OSError as error:
+        if error.errno not in (errno.ENOSPC, errno.EDQUOT):
+            raise
+        raise BuildFailed(diagnostics.FULL_DISK, str(error)) from None
 
 
 def _build_root() -> Path:

@@ -6,8 +6,8 @@ import bisect
 import re
 from collections.abc import Callable
 
-from vortex_kernels.jit.build.scan import Scan
 from vortex_kernels.jit.build.source import TEMPLATE_ALIAS
+from vortex_kernels.jit.build.text.scan import Scan
 
 # `# line "file" flags`, where a flag of 1 enters a file and 2 returns to one.
 _LINE_MARKER = re.compile(r'\n# (\d+) "(.*)"( [12])?[ \d]*(?=\n)')

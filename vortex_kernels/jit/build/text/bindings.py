@@ -11,9 +11,9 @@ from collections import Counter
 from collections.abc import Mapping, Sequence
 from typing import TypedDict
 
-from vortex_kernels.jit.build.directives import Edit
-from vortex_kernels.jit.build.preprocessed import Preprocessed
-from vortex_kernels.jit.build.scan import Definition, Scan
+from vortex_kernels.jit.build.text.directives import Edit
+from vortex_kernels.jit.build.text.preprocessed import Preprocessed
+from vortex_kernels.jit.build.text.scan import Definition, Scan
 
 
 class EntryPoint(TypedDict):

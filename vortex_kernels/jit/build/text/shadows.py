@@ -11,7 +11,7 @@ from collections.abc import Iterator, Mapping
 
 import torch
 
-from vortex_kernels.jit.build.preprocessed import Preprocessed
+from vortex_kernels.jit.build.text.preprocessed import Preprocessed
 from vortex_kernels.jit.constants import Constant, spelling
 
 _TOKEN = re.compile(r"[\w.]*\d[\w.']*[eEpP][+-]\d\w*|\d[\w.']*|\w+|::|->|[=!<>]=|&&|\S")

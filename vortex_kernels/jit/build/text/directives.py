@@ -8,11 +8,11 @@ into the conditions that read it, and into the macros that those use. No edit mo
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.jit.build.scan import IDENTIFIER, Directive
 from vortex_kernels.jit.build.source import File
+from vortex_kernels.jit.build.text.scan import IDENTIFIER, Directive
 from vortex_kernels.jit.constants import Constant, spelling
 
 _DEFINED = re.compile(r"\bdefined\s*\(?\s*(\w+)")
@@ -116,3 +116,12 @@ def _refuse_existence_tests(
                 f"{file.place(directive.start)}: this asks whether {name} is defined, and a "
                 f"constant is, even when it is False. Write `#if {name}`."
             )
+
+
+def edited(text: str, edits: Iterable[Edit]) -> str:
+    for start, end, new in sorted(edits, reverse=True):
+        old = text[start:end]
+        # A comment that starts in a directive may end on a later line.
+        opened = " /*" if old.rfind("/*") > old.rfind("*/") else ""
+        text = text[:start] + new + "\n" * old.count("\n") + opened + text[end:]
+    return text
