@@ -10,6 +10,7 @@ from vortex_kernels.integrations.model_new import ModelNew
 from vortex_kernels.integrations.sdpa import override_sdpa, sdpa
 from vortex_kernels.jit import Template
 from vortex_kernels.jit.background import wait_for_builds
+from vortex_kernels.jit.extension import load_inline, override_load_inline
 from vortex_kernels.jit.tuning import autotune
 from vortex_kernels.ops.attention import (
     attention,
@@ -32,8 +33,10 @@ __all__ = [
     "compare",
     "concat_mla_absorb_q",
     "concat_mla_k",
+    "load_inline",
     "merge_attention",
     "mla_attention",
+    "override_load_inline",
     "override_sdpa",
     "probes",
     "sdpa",

@@ -49,10 +49,14 @@ class Toolkit:
     def major(self) -> int:
         return self.release[0]
 
+    def library_folders(self) -> list[Path]:
+        places = ("lib64", "lib", "targets/*/lib", "lib/*-linux-gnu")
+        return [folder for place in places for folder in self.home.glob(place)]
+
     def cudart(self) -> Path:
         """The runtime library. NVIDIA's wheels hold it under its versioned name only."""
-        for folder in ("lib64", "lib", "targets/*/lib", "lib/*-linux-gnu"):
-            for path in self.home.glob(f"{folder}/libcudart.so.{self.major}"):
+        for folder in self.library_folders():
+            for path in folder.glob(f"libcudart.so.{self.major}"):
                 return path
         raise CompileError(f"{self.home} has no libcudart.so.{self.major}. {_remedy()}")
 

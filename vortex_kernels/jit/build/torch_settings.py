@@ -31,7 +31,7 @@ def applied(temporary_root: Path) -> Iterator[Any]:
     try:
         with _lock:
             _builds += 1
-            cpp_extension = _import_cpp_extension()
+            cpp_extension = import_cpp_extension()
             if _builds == 1:
                 _apply(cpp_extension, temporary_root)
         yield cpp_extension
@@ -74,7 +74,7 @@ def _script(command: str, variable: str, temporary_root: Path) -> str:
     return str(script)
 
 
-def _import_cpp_extension() -> Any:
+def import_cpp_extension() -> Any:
     """It is slow to import, and a warm load has no use for it.
 
     With no GPU, the import warns about torch's guess at CUDA_HOME, which is not the one used here.

@@ -1,0 +1,163 @@
+"""What the lean headers call in Python. Their side is in kernels_cu/lean/runtime."""
+
+from __future__ import annotations
+
+import builtins
+import functools
+import operator
+import reprlib
+import sys
+import types
+from collections.abc import Callable, ItemsView, KeysView, Mapping, ValuesView
+from typing import Any
+
+import torch
+
+from vortex_kernels.errors import UnsupportedInput
+
+# These lead to torch's C++, past anything that a program has patched into `torch` or `Tensor`.
+_ROOTS = {
+    "Tensor": torch._C.TensorBase,
+    "torch": torch._C._VariableFunctions,
+    "torch_c": torch._C,
+    "torch_nn": torch._C._nn,
+    "torch_ops": torch.ops.aten,
+    "runtime": sys.modules[__name__],
+}
+_FORMATS = (
+    torch.contiguous_format,
+    torch.preserve_format,
+    torch.channels_last,
+    torch.channels_last_3d,
+)
+_READ_ONCE = (types.GeneratorType, set, frozenset, KeysView, ValuesView, ItemsView, map, zip)
+
+
+def for_native_code() -> tuple[object, ...]:
+    """The members of `Given`, in python.cuh."""
+    return (
+        *(torch.Tensor.__dlpack_c_exchange_api__, resolve, None, True, False),
+        *(torch.Tensor, torch.nn.Parameter, int, float),
+        *(torch._C._is_torch_function_mode_enabled, without_overrides),
+    )
+
+
+def resolve(what: str) -> tuple[Callable[..., Any], tuple[str, ...]]:
+    """A function and keywords, from text such as "torch.ones dtype device"."""
+    path, *keywords = what.split()
+    root, _, rest = path.partition(".")
+    return operator.attrgetter(rest)(_ROOTS[root]), tuple(map(sys.intern, keywords))
+
+
+def without_overrides(
+    function: Callable[..., Any], positional: tuple[Any, ...], named: Mapping[str, Any] = {}
+) -> Any:
+    with torch._C.DisableTorchFunction():
+        return function(*positional, **named)
+
+
+def dtype(name: str) -> torch.dtype:
+    return getattr(torch, name)
+
+
+def device(is_cuda: bool, index: int) -> torch.device:
+    return torch.device("cuda" if is_cuda else "cpu", None if index == -1 else index)
+
+
+def memory_format(number: int) -> torch.memory_format:
+    return _FORMATS[number]
+
+
+def converted(number: Any, kind: torch.dtype) -> Any:
+    """As `Scalar::to` converts it, which is how `fill_` does too."""
+    with torch._C.DisableTorchFunction():
+        return torch.empty((), dtype=kind, device="cpu").fill_(number).item()
+
+
+def exception(kind: str, message: bytes) -> Exception:
+    home = torch if kind == "AcceleratorError" else builtins
+    return getattr(home, kind)(message.decode(errors="replace"))
+
+
+def message(error: BaseException) -> bytes:
+    return str(error).encode(errors="replace")
+
+
+def refusal(tensor: torch.Tensor) -> Exception:
+    layout = "nested" if tensor.is_nested else tensor.layout
+    return UnsupportedInput(
+        f"the lean headers cannot read a {layout} tensor of {tensor.dtype} on {tensor.device}; "
+        "pass lean=False to load_inline"
+    )
+
+
+def wrong_argument(function: str, at: int, value: object) -> Exception:
+    shown = "a tensor" if isinstance(value, torch.Tensor) else reprlib.repr(value)
+    return _incompatible(function, f"Argument {at + 1} is {shown}, which its type cannot hold.")
+
+
+def wrong_count(function: str, given: int, wanted: int) -> Exception:
+    return _incompatible(function, f"It takes {wanted}, and was given {given}.")
+
+
+def _incompatible(function: str, why: str) -> Exception:
+    return TypeError(f"{function}(): incompatible function arguments. {why}")
+
+
+# Each function below converts an argument as pybind11 does, or returns None.
+
+
+def _or_none(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
+    @functools.wraps(convert)
+    def attempt(value: Any) -> Any:
+        try:
+            return convert(value)
+        except Exception:
+            return None
+
+    return attempt
+
+
+def _has(value: object, *methods: str) -> bool:
+    return any(hasattr(type(value), f"__{name}__") for name in methods)
+
+
+@_or_none
+def as_int(value: Any) -> int | None:
+    is_number = _has(value, "index", "int") and not isinstance(value, float)
+    return int(value) if is_number else None
+
+
+@_or_none
+def as_float(value: Any) -> float | None:
+    return float(value) if _has(value, "index", "float") else None
+
+
+@_or_none
+def as_bool(value: Any) -> bool | None:
+    return bool(value) if _has(value, "bool") else None
+
+
+@_or_none
+def as_bytes(value: Any) -> bytes | None:
+    if isinstance(value, str):
+        return value.encode()
+    return bytes(value) if isinstance(value, bytes | bytearray) else None
+
+
+@_or_none
+def as_sequence(value: Any) -> tuple[Any, ...] | None:
+    is_sequence = _has(value, "getitem") and _has(value, "len") and not isinstance(value, dict)
+    return tuple(value) if is_sequence else None
+
+
+def as_items(value: Any) -> tuple[Any, ...] | None:
+    if isinstance(value, (list, tuple, *_READ_ONCE)):
+        return tuple(value)
+    return None if isinstance(value, str | bytes) else as_sequence(value)
+
+
+def as_sizes(value: Any) -> tuple[Any, ...] | None:
+    if isinstance(value, tuple | list) and all(isinstance(x, int | torch.Tensor) for x in value):
+        return tuple(value)
+    return None
