@@ -47,10 +47,13 @@ class Scalar {
 };
 
 // Each of these is a method and a function.
-#define VORTEX_UNARY(_)                                                                    \
-  _(abs)                                                                                   \
-  _(cos) _(detach) _(erf) _(exp) _(log) _(max) _(mean) _(min) _(neg) _(reciprocal) _(relu) \
-      _(rsqrt) _(sigmoid) _(sin) _(sqrt) _(square) _(squeeze) _(sum) _(t) _(tanh)
+#define VORTEX_UNARY(_)                                                                       \
+  _(abs)                                                                                      \
+  _(cos)                                                                                      \
+  _(detach)                                                                                   \
+  _(erf)                                                                                      \
+  _(exp) _(log) _(max) _(mean) _(min) _(neg) _(reciprocal) _(relu) _(rsqrt) _(sigmoid) _(sin) \
+      _(sqrt) _(square) _(squeeze) _(sum) _(t) _(tanh)
 #define VORTEX_BINARY(_) _(bmm) _(matmul) _(max) _(maximum) _(min) _(minimum) _(mm)
 #define VORTEX_ARITHMETIC(_) _(add) _(sub) _(mul) _(div) _(pow)
 
@@ -86,9 +89,9 @@ class Tensor {
   bool is_cuda() const { return defined() && device().is_cuda(); }
   bool is_cpu() const { return defined() && device().is_cpu(); }
   TensorOptions options() const { return TensorOptions(device()).dtype(scalar_type()); }
-  bool is_floating_point() const { return ask("Tensor.is_floating_point").truth(); }
+  bool is_floating_point() const { return defined() && ask("Tensor.is_floating_point").truth(); }
   bool requires_grad() const { return defined() && ask("Tensor.requires_grad.__get__").truth(); }
-  int64_t storage_offset() const { return ask("Tensor.storage_offset").integer(); }
+  int64_t storage_offset() const { return defined() ? ask("Tensor.storage_offset").integer() : 0; }
 
   void* data_ptr() const;
   void* mutable_data_ptr() const { return data_ptr(); }
@@ -160,7 +163,8 @@ class Tensor {
                          vortex_python::device_in(options));
   }
   Tensor new_zeros(IntArrayRef sizes, TensorOptions options = {}) const {
-    return new_empty(sizes, options).zero_();
+    return VORTEX_METHOD("new_zeros dtype device", sizes, vortex_python::dtype_in(options),
+                         vortex_python::device_in(options));
   }
 
   // Views.
@@ -176,7 +180,7 @@ class Tensor {
     return VORTEX_METHOD("transpose", one, other);
   }
   Tensor flatten(int64_t first = 0, int64_t last = -1) const {
-    return VORTEX_METHOD("flatten", first, last);
+    return dim() == 1 && first == 0 && last == -1 ? *this : VORTEX_METHOD("flatten", first, last);
   }
   Tensor squeeze(int64_t axis) const { return VORTEX_METHOD("squeeze", axis); }
   Tensor squeeze(IntArrayRef axes) const { return VORTEX_METHOD("squeeze", axes); }

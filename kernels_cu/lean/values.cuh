@@ -109,11 +109,13 @@ struct Half;  // These two are in half.cuh.
 struct BFloat16;
 
 // The dtypes whose elements have a C++ type here.
-#define VORTEX_ELEMENTS(_)                                                                         \
-  _(Byte, uint8_t)                                                                                 \
-  _(Char, int8_t) _(Short, int16_t) _(Int, int32_t) _(Long, int64_t) _(Half, Half) _(Float, float) \
-      _(Double, double) _(Bool, bool) _(BFloat16, BFloat16) _(UInt16, uint16_t)                    \
-          _(UInt32, uint32_t) _(UInt64, uint64_t)
+#define VORTEX_ELEMENTS(_)                                                       \
+  _(Byte, uint8_t)                                                               \
+  _(Char, int8_t)                                                                \
+  _(Short, int16_t)                                                              \
+  _(Int, int32_t)                                                                \
+  _(Long, int64_t) _(Half, Half) _(Float, float) _(Double, double) _(Bool, bool) \
+      _(BFloat16, BFloat16) _(UInt16, uint16_t) _(UInt32, uint32_t) _(UInt64, uint64_t)
 
 template <typename Element>
 struct CppTypeToScalarType;
@@ -137,7 +139,7 @@ class TypeMeta {
  public:
   explicit TypeMeta(ScalarType type) : type_(type) {}
   ScalarType toScalarType() const { return type_; }
-  size_t itemsize() const { return elementSize(type_); }
+  size_t itemsize() const { return type_ == ScalarType::Undefined ? 0 : elementSize(type_); }
 
   friend bool operator==(TypeMeta left, TypeMeta right) { return left.type_ == right.type_; }
   friend bool operator!=(TypeMeta left, TypeMeta right) { return left.type_ != right.type_; }
@@ -183,7 +185,9 @@ class TensorOptions {
   TensorOptions(TypeMeta type) : dtype_(type.toScalarType()) {}
 
   [[nodiscard]] TensorOptions device(Device device) const {
-    return TensorOptions(device).dtype(dtype_);
+    TensorOptions changed = device;
+    changed.dtype_ = dtype_;
+    return changed;
   }
   [[nodiscard]] TensorOptions device(DeviceType type, DeviceIndex index) const {
     return device(Device(type, index));
@@ -198,12 +202,12 @@ class TensorOptions {
   Device device() const { return device_; }
   TypeMeta dtype() const;  // torch's default, if it has none
   bool has_device() const { return has_device_; }
-  bool has_dtype() const { return dtype_ != ScalarType::Undefined; }
+  bool has_dtype() const { return dtype_.has_value(); }
 
  private:
   Device device_ = kCPU;
   bool has_device_ = false;
-  ScalarType dtype_ = ScalarType::Undefined;
+  optional<ScalarType> dtype_;
 };
 
 inline TensorOptions dtype(ScalarType type) { return type; }

@@ -25,6 +25,7 @@ KnownDtype& about(vortex_lean::ScalarType type) {
 }
 
 Object::Object(vortex_lean::ScalarType type) {
+  TORCH_CHECK(type != vortex_lean::ScalarType::Undefined, "an undefined tensor has no dtype");
   KnownDtype& known = about(type);
   if (!known.object) known.object = call("runtime.dtype", {known.python_name}).release();
   Py_IncRef(object_ = known.object);
@@ -43,12 +44,15 @@ Object device_in(const vortex_lean::TensorOptions& options) {
 namespace vortex_lean {
 
 const char* toString(ScalarType type) { return vortex_python::about(type).name; }
-size_t elementSize(ScalarType type) { return vortex_python::about(type).bits / 8; }
+
+size_t elementSize(ScalarType type) {
+  TORCH_CHECK(type != ScalarType::Undefined, "an undefined tensor has no dtype");
+  return vortex_python::about(type).bits / 8;
+}
 
 TypeMeta TensorOptions::dtype() const {
-  return TypeMeta(has_dtype()
-                      ? dtype_
-                      : vortex_python::operation("torch.empty", {IntArrayRef()}).scalar_type());
+  return TypeMeta(dtype_ ? *dtype_
+                         : vortex_python::operation("torch.empty", {IntArrayRef()}).scalar_type());
 }
 
 }  // namespace vortex_lean

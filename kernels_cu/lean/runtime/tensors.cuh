@@ -83,7 +83,8 @@ IntArrayRef Tensor::strides() const {
 
 bool Tensor::is_contiguous(MemoryFormat format) const {
   if (format != MemoryFormat::Contiguous)
-    return vortex_python::call("Tensor.is_contiguous memory_format", {*this, format}).truth();
+    return defined() &&
+           vortex_python::call("Tensor.is_contiguous memory_format", {*this, format}).truth();
   const auto view = viewed(object_);
   bool packed = true;
   int64_t elements = 1;
@@ -115,7 +116,8 @@ void* Tensor::data_ptr() const {
 
 void* Tensor::data_of(ScalarType type) const {
   TORCH_CHECK(scalar_type() == type, "expected scalar type ", type, " but found ", scalar_type());
-  return data_ptr();
+  void* const address = data_ptr();
+  return address ? address : reinterpret_cast<void*>(ask("runtime.address_of_empty").integer());
 }
 
 Scalar Tensor::item() const {

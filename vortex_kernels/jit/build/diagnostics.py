@@ -33,7 +33,7 @@ def summary(log: str, driver_output: str, folder: Path) -> str:
             "this nvcc does not know that architecture. sm_100 and sm_120 need CUDA 12.8 or "
             "later; install it, and point CUDA_HOME at it."
         )
-    problem = re.compile(r"\berror\b|\bfatal\b|undefined reference")
+    problem = re.compile(r"\berror\b|\bfatal\b|undefined reference|ld: cannot|multiple definition")
     for output in (log, driver_output.partition("\n")[2]):
         lines = [line for line in output.splitlines() if line.strip() and "ptxas info" not in line]
         for at, line in enumerate(lines):

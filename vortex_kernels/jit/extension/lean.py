@@ -84,7 +84,7 @@ def obstacle(sources: Iterable[File]) -> str | None:
     """The first name that rules them out, as far as the text shows."""
     scans = [file.scan for file in sources]
     code = "\n".join(scan.code for scan in scans)
-    macros = {*_DEFINED.findall(code), *_DEFINED.findall(_our_code())}
+    macros = {"TORCH_EXTENSION_NAME", *_DEFINED.findall(code), *_DEFINED.findall(_our_code())}
     names = set(IDENTIFIER.findall(_our_code()))
     found = [name for name in _MACRO.findall(code) if name not in macros]
     for match in _QUALIFIED.finditer(code):
@@ -110,7 +110,7 @@ def obstacle_in(summary: str, sources: Iterable[File]) -> str | None:
     if undefined := _UNDEFINED.search(message):
         name = undefined[1] or undefined[2]
         is_variable = re.fullmatch(r"[a-z]\w*(?<!_t)", name) and not re.search(
-            rf"{name}\s*[(<]", lines
+            rf"\b{name}(\s*[(<]|\s+\w)", lines
         )
         is_users = place.startswith("functions") or (is_variable and not opens_namespace)
         return None if is_users and "lean/" not in place else name

@@ -51,5 +51,5 @@ def _load(name: str, library: Path, is_python_module: bool) -> ModuleType | str:
         for function in functions():
             function.__module__ = name
             setattr(module, function.__name__, function)
-    module.__name__, module.__file__ = name, str(library)
+    module.__name__, module.__file__, module.__spec__ = name, str(library), None
     return module

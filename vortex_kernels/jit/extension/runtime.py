@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import builtins
+import ctypes
 import functools
 import operator
 import reprlib
@@ -61,7 +62,8 @@ def dtype(name: str) -> torch.dtype:
 
 
 def device(is_cuda: bool, index: int) -> torch.device:
-    return torch.device("cuda" if is_cuda else "cpu", None if index == -1 else index)
+    kind = "cuda" if is_cuda else "cpu"
+    return torch.device(kind) if index == -1 else torch.device(kind, index)
 
 
 def memory_format(number: int) -> torch.memory_format:
@@ -72,6 +74,13 @@ def converted(number: Any, kind: torch.dtype) -> Any:
     """As `Scalar::to` converts it, which is how `fill_` does too."""
     with torch._C.DisableTorchFunction():
         return torch.empty((), dtype=kind, device="cpu").fill_(number).item()
+
+
+def address_of_empty(tensor: torch.Tensor) -> int:
+    """Unlike the untyped one, `data_ptr<T>()` of an empty slice points into its storage."""
+    if tensor.numel():
+        raise RuntimeError(f"this {type(tensor).__name__} has elements, but no memory of its own")
+    return tensor.untyped_storage().data_ptr() + int(tensor.storage_offset()) * tensor.itemsize
 
 
 def exception(kind: str, message: bytes) -> Exception:
@@ -147,8 +156,7 @@ def as_bytes(value: Any) -> bytes | None:
 
 @_or_none
 def as_sequence(value: Any) -> tuple[Any, ...] | None:
-    is_sequence = _has(value, "getitem") and _has(value, "len") and not isinstance(value, dict)
-    return tuple(value) if is_sequence else None
+    return tuple(value) if ctypes.pythonapi.PySequence_Check(ctypes.py_object(value)) else None
 
 
 def as_items(value: Any) -> tuple[Any, ...] | None:
@@ -159,5 +167,5 @@ def as_items(value: Any) -> tuple[Any, ...] | None:
 
 def as_sizes(value: Any) -> tuple[Any, ...] | None:
     if isinstance(value, tuple | list) and all(isinstance(x, int | torch.Tensor) for x in value):
-        return tuple(value)
+        return tuple([x if isinstance(x, int) else int(x.item()) for x in value])
     return None
