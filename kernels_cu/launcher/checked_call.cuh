@@ -12,7 +12,18 @@
 
 namespace launcher {
 
-enum Kind { kUnsupported, kSwitch, kInteger, kReal, kPointer, kView, kOptionalView };
+enum Kind {
+  kUnsupported,
+  kSwitch,
+  kInteger,
+  kReal,
+  kVector,
+  kStruct,
+  kPointer,
+  kDense,
+  kView,
+  kOptionalView
+};
 enum Refusal {
   kAccepted,
   // Of the call. The detail is a parameter, a device, or the entry point's status.
@@ -33,6 +44,10 @@ enum Refusal {
   kNotPlain,
   kRank,
   kNotContiguous,
+  kNotDense,
+  kOtherOrder,
+  kPartVector,
+  kMisaligned,
 };
 
 struct Parameter {
@@ -41,6 +56,8 @@ struct Parameter {
   int64_t element_bytes;  // 0 for any
   int64_t rank;
   int64_t writable;
+  int64_t lanes;
+  int64_t alignment;
   int64_t lowest;
   uint64_t highest;
   double largest;
@@ -113,6 +130,57 @@ inline Refusal read_scalar(const Parameter& parameter, PyObject* value, int64_t&
                                                                                 : kAccepted;
 }
 
+// Python has packed a vector or a struct.
+inline Refusal read_bytes(const Parameter& parameter, PyObject* value, int64_t*& word) {
+  char* bytes;
+  int64_t count;
+  if (PyBytes_AsStringAndSize(value, &bytes, &count) != 0 || count != parameter.element_bytes)
+    return kValue;
+  std::memcpy(word, bytes, count);
+  word += (count + 7) / 8;
+  return kAccepted;
+}
+
+inline int64_t elements_of(const Tensor& tensor) {
+  int64_t count = 1;
+  for (int axis = 0; axis < tensor.rank; ++axis) count *= tensor.size[axis];
+  return count;
+}
+
+// Whether the axes can be put in an order that makes it contiguous.
+inline bool is_dense(const Tensor& tensor) {
+  for (int64_t covered = 1, all = elements_of(tensor); covered < all;) {
+    int axis = 0;
+    while (axis < tensor.rank && (tensor.size[axis] == 1 || tensor.stride[axis] != covered)) ++axis;
+    if (axis == tensor.rank) return false;
+    covered *= tensor.size[axis];
+  }
+  return true;
+}
+
+inline bool differ_in_order_alone(const Tensor& one, const Tensor& other) {
+  bool differ = false;
+  if (one.rank != other.rank || elements_of(one) == 0) return false;
+  for (int axis = 0; axis < one.rank; ++axis) {
+    if (one.size[axis] != other.size[axis]) return false;
+    differ |= one.size[axis] > 1 && one.stride[axis] != other.stride[axis];
+  }
+  return differ;
+}
+
+// The arguments before `index` have been checked.
+inline bool has_another_order(const Function& function, PyObject* values, int index,
+                              const Tensor& tensor) {
+  for (int i = 0; i < index; ++i) {
+    PyObject* const value = PyTuple_GetItem(values, i);
+    Tensor earlier;
+    if (function.parameters[i].kind == kDense && value != given.none &&
+        read_plain(value, earlier) && differ_in_order_alone(tensor, earlier))
+      return true;
+  }
+  return false;
+}
+
 inline bool is_contiguous(const Tensor& tensor) {
   bool dense = true;
   int64_t step = 1;
@@ -129,8 +197,12 @@ inline Refusal read_tensor(const Parameter& parameter, PyObject* value, Tensor& 
   if (!read_plain(value, tensor)) return kNotPlain;
   const int bytes = tensor.dtype_bits * tensor.dtype_lanes / 8;
   if (parameter.element_bytes && parameter.element_bytes != bytes) return kDtype;
-  if (parameter.kind == kPointer) return is_contiguous(tensor) ? kAccepted : kNotContiguous;
-  return tensor.rank == parameter.rank ? kAccepted : kRank;
+  if (parameter.kind >= kView) return tensor.rank == parameter.rank ? kAccepted : kRank;
+  if (parameter.kind == kPointer && !is_contiguous(tensor)) return kNotContiguous;
+  if (parameter.kind == kDense && !is_dense(tensor)) return kNotDense;
+  if (parameter.lanes == 1) return kAccepted;
+  if (elements_of(tensor) % parameter.lanes) return kPartVector;
+  return tensor.address() % parameter.alignment ? kMisaligned : kAccepted;
 }
 
 inline PyObject* refuse(Refusal refusal, int64_t detail = 0) {
@@ -150,8 +222,8 @@ inline bool mark_written(const Function& function, PyObject* values) {
   return true;
 }
 
-// call(function, values, grid, block, shared_bytes, only_pack). Returns None, or (refusal, detail),
-// or with `only_pack` the fixed words.
+// call(function, values, grid, block, shared_bytes, only_pack, extras). Returns None, or
+// (refusal, detail), or with `only_pack` the fixed words. `extras` are as in vortex/bind.cuh.
 inline PyObject* call(PyObject*, PyObject* const* arguments, int64_t) {
   Function& function = *static_cast<Function*>(PyLong_AsVoidPtr(arguments[0]));
   PyObject* const values = arguments[1];
@@ -163,18 +235,23 @@ inline PyObject* call(PyObject*, PyObject* const* arguments, int64_t) {
           read_geometry(function, arguments[2], arguments[3], arguments[4], fixed)) {
     return refuse(refusal);
   }
+  fixed[7] |= PyLong_AsLongLong(arguments[6]);
 
   int64_t *word = fixed + kHeadWords, *address = live + 1, device = -1, elsewhere = -1;
   for (int i = 0; i < function.count; ++i) {
     const Parameter& parameter = function.parameters[i];
     PyObject* const value = PyTuple_GetItem(values, i);
     if (parameter.kind < kPointer) {
-      if (const Refusal refusal = read_scalar(parameter, value, *word++)) return refuse(refusal, i);
+      const Refusal refusal = parameter.kind < kVector ? read_scalar(parameter, value, *word++)
+                                                       : read_bytes(parameter, value, word);
+      if (refusal) return refuse(refusal, i);
       continue;
     }
-    if (value != given.none || parameter.kind != kOptionalView) {
+    if (value != given.none || parameter.kind == kView) {
       Tensor tensor;
       if (const Refusal refusal = read_tensor(parameter, value, tensor)) return refuse(refusal, i);
+      if (parameter.kind == kDense && has_another_order(function, values, i, tensor))
+        return refuse(kOtherOrder, i);
       if (device < 0) device = tensor.device;
       if (elsewhere < 0 && (tensor.device_type != kCuda || tensor.device != device)) elsewhere = i;
       *address = tensor.address();

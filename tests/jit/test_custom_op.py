@@ -74,7 +74,7 @@ def test_the_same_code_is_one_operator_and_other_code_another(module):
 def test_refusals(module):
     with pytest.raises(vk.UnsupportedInput, match=r"reads_only\(in\) writes no tensor"):
         module.reads_only.custom_op()
-    with pytest.raises(vk.UnsupportedInput, match=r"pair has a C\+\+ type"):
+    with pytest.raises(vk.UnsupportedInput, match="pair is a struct"):
         module.takes_struct.custom_op()
     with pytest.raises(vk.UnsupportedInput, match="out is on cpu"):
         module.clear.custom_op().op(torch.zeros(3), 3)

@@ -97,7 +97,7 @@ BAD_CALLS = {
     "x is torch.float32; accepted: torch.bfloat16": lambda m: m.scale(
         X, X.float(), 1, 1, **GEOMETRY
     ),
-    "out is a NoneType": lambda m: m.scale(None, X, 1, 1, **GEOMETRY),
+    "out is a list": lambda m: m.scale([], X, 1, 1, **GEOMETRY),
     "a pointer takes a contiguous tensor": lambda m: m.scale(X.T, X, 1, 1, **GEOMETRY),
     "out is on cpu": lambda m: m.scale(X, X, 1, 1, **GEOMETRY),
     "n is 1.5": lambda m: m.scale(X, X, 1, 1.5, **GEOMETRY),
@@ -114,7 +114,7 @@ BAD_CALLS = {
     "a is 128; accepted: an integer from -128 to 127": lambda m: m.show(128, 0, 0, 0, True),
     "b is -1": lambda m: m.show(0, -1, 0, 0, True),
     "e is 1; accepted: True or False": lambda m: m.show(0, 0, 0, 0, 1),
-    r"pair has a C\+\+ type that Python cannot pass": lambda m: m.takes_struct(1, **GEOMETRY),
+    "accepted: a ctypes.Structure of 8 bytes": lambda m: m.takes_struct(1, **GEOMETRY),
 }
 
 

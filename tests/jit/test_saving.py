@@ -69,7 +69,7 @@ def test_another_process_with_an_empty_cache_specialises_again(tmp_path):
 def test_a_template_from_a_later_release_is_refused():
     template = vk.Template(ECHO)
     with pytest.raises(vk.UnsupportedInput, match="upgrade"):
-        copy.copy(template).__setstate__(template.__getstate__() | {"version": 2})
+        copy.copy(template).__setstate__(template.__getstate__() | {"version": 3})
 
 
 def test_a_template_that_6ac7290_pickled():

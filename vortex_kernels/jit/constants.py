@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import contextlib
+import ctypes
 import math
 import re
 import struct
@@ -13,7 +14,7 @@ import torch
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.jit.dtypes import C_TYPES
 
-Constant = int | float | bool | torch.dtype
+Constant = int | float | bool | ctypes.c_double | torch.dtype
 
 _NAME = re.compile(r"[A-Z][A-Z0-9_]*")
 _WORDS: dict[str, Constant] = {
@@ -31,6 +32,9 @@ def from_text(name: str, text: str) -> Constant:
     """Reads a value as it is typed on a command line, or as `str` writes it."""
     if (word := _WORDS.get(text.lower().removeprefix("torch."))) is not None:
         return word
+    if double := re.fullmatch(r"c_double\((.*)\)", text):
+        with contextlib.suppress(ValueError):
+            return ctypes.c_double(float(double[1]))
     for number in (int, float):
         with contextlib.suppress(ValueError):
             return number(text)
@@ -55,6 +59,8 @@ def spelling(value: Constant) -> str:
         return C_TYPES[value].name
     if isinstance(value, bool):
         return "true" if value else "false"
+    if isinstance(value, ctypes.c_double):
+        return str(value.value)
     return _integer("", int.__index__(value))[1] if isinstance(value, int) else f"{value}f"
 
 
@@ -74,9 +80,13 @@ def _declare(name: str, value: object) -> str:
         kind, literal = _integer(name, int.__index__(value))
     elif isinstance(value, float):
         kind, literal = "float", _float(name, value)
+    elif isinstance(value, ctypes.c_double):
+        kind = "double"
+        literal = value.value.hex() if math.isfinite(value.value) else _float(name, value.value)
     else:
         raise UnsupportedInput(
-            f"constant {name} is a {type(value).__name__}; accepted: int, float, bool, torch.dtype"
+            f"constant {name} is a {type(value).__name__}; accepted: int, float, bool, "
+            "torch.dtype, ctypes.c_double"
         )
     return f"[[maybe_unused]] constexpr {kind} {name} = {literal};"
 

@@ -14,6 +14,7 @@ from vortex_kernels.errors import CompileError
 from vortex_kernels.jit import listing, report
 from vortex_kernels.jit.binding import launcher
 from vortex_kernels.jit.binding.function import Function
+from vortex_kernels.jit.build import libraries
 from vortex_kernels.jit.build.job import Job
 from vortex_kernels.jit.build.text.bindings import Exports
 from vortex_kernels.jit.cache import entries, lookup
@@ -39,9 +40,11 @@ class Module(Displayed):
     def __init__(self, path: Path, origin: Origin) -> None:
         try:
             launcher.load(origin.job.arch)
+            manifest = entries.read_manifest(path)
+            libraries.load(manifest.get("libraries", {}))
             library = ctypes.CDLL(str(path))
             ptxas = report.read_report(path)  # Now, because a prune may remove it.
-            exports: Exports = entries.read_manifest(path)
+            exports: Exports = manifest
         except OSError as error:
             raise CompileError(
                 f"could not load {error}. If the cache is on a noexec file system, "
@@ -113,6 +116,7 @@ class Module(Displayed):
         return [self._title(), *table, f"Entry points: {entry_points}", f"Library: {self._path}"]
 
     def _occupancy(self, kernel: str) -> str:
+        kernel = kernel.partition("<")[0]
         function = self._functions.get(kernel) or self._functions.get(kernel.rpartition("::")[2])
         if function is None or not function._is_kernel:
             return "not an entry point"

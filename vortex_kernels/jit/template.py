@@ -17,6 +17,7 @@ from vortex_kernels.jit import target
 from vortex_kernels.jit.binding import launcher
 from vortex_kernels.jit.build import toolchain
 from vortex_kernels.jit.build.job import Job
+from vortex_kernels.jit.build.libraries import NAMES as LIBRARY_NAMES
 from vortex_kernels.jit.build.source import Snapshot, check_size, clean_text
 from vortex_kernels.jit.cache import lookup
 from vortex_kernels.jit.constants import Constant, prelude
@@ -31,8 +32,12 @@ _RESERVED_FLAG = re.compile(
 
 # More than a sweep over tile sizes or head dims takes.
 _MANY_VALUES = 32
-_PICKLE_VERSION = 1
-_PICKLED = ("name", "_origin", "_folder", "_include_dirs", "_flags", "_allow_spills")
+_NOT_IN_A_GRAPH = (
+    "Template.specialize() may compile, so it cannot be part of a graph. Call it in __init__ for "
+    "each dtype, keep each kernel's custom_op() in a dict, and pick from that in forward."
+)
+_PICKLE_VERSION = 2
+_PICKLED = ("name", "_origin", "_folder", "_include_dirs", "_flags", "_libraries", "_allow_spills")
 
 StrPath = str | os.PathLike[str]
 
@@ -45,6 +50,7 @@ class Template:
         name: Labels messages and cache entries.
         include_dirs: More folders of headers. Editing a header that is used causes a rebuild.
         flags: More nvcc flags, one argument each.
+        libraries: NVIDIA libraries to link, such as "cublas", from the toolkit or from pip.
         allow_spills: Do not warn when a kernel spills registers.
     """
 
@@ -55,6 +61,7 @@ class Template:
         *,
         include_dirs: Iterable[StrPath] = (),
         flags: Iterable[str] = (),
+        libraries: Iterable[str] = (),
         allow_spills: bool = False,
     ) -> None:
         if not isinstance(source, str):
@@ -73,6 +80,7 @@ class Template:
         self._folder = Path.cwd()
         self._include_dirs = _checked_folders(include_dirs)
         self._flags = _checked_flags(flags)
+        self._libraries = _checked_libraries(libraries)
         self._allow_spills = allow_spills
         self._start_afresh()
 
@@ -84,6 +92,7 @@ class Template:
         *,
         include_dirs: Iterable[StrPath] = (),
         flags: Iterable[str] = (),
+        libraries: Iterable[str] = (),
         allow_spills: bool = False,
     ) -> Template:
         """A template that follows edits to the file. Quoted includes start at its folder."""
@@ -92,7 +101,14 @@ class Template:
             raise UnsupportedInput(f"path is {str(path)!r}, which is not a file")
         if name is None:
             name = re.sub(r"[^A-Za-z0-9_]", "_", file.stem)[:64]
-        template = cls("", name, include_dirs=include_dirs, flags=flags, allow_spills=allow_spills)
+        template = cls(
+            "",
+            name,
+            include_dirs=include_dirs,
+            flags=flags,
+            libraries=libraries,
+            allow_spills=allow_spills,
+        )
         template._origin, template._folder = file, file.parent.resolve()
         return template
 
@@ -103,6 +119,9 @@ class Template:
 
         Each call checks whether the source files have changed. In a hot loop, keep the module.
         """
+        if torch.compiler.is_dynamo_compiling():
+            torch._dynamo.graph_break(msg=_NOT_IN_A_GRAPH)
+            return torch.compiler.disable(self.specialize)(device=device, **constants)
         return self._module(device, constants, warn=True)
 
     def build(self, arch: str | None = None, **constants: Constant) -> Path:
@@ -123,6 +142,7 @@ class Template:
     def __setstate__(self, state: dict[str, Any]) -> None:
         if state.get("version", 1) > _PICKLE_VERSION:
             raise UnsupportedInput("a later vortex_kernels saved this template; upgrade to load it")
+        state = {"_libraries": (), **state}  # Version 1 has none.
         vars(self).update({name: state[name] for name in _PICKLED})
         self._start_afresh()
 
@@ -142,11 +162,19 @@ class Template:
         return self._snapshot
 
     def _job(self, arch: str, constants: Mapping[str, Constant], title: str | None = None) -> Job:
-        return Job(self.name, self._current_snapshot(), dict(constants), arch, self._flags, title)
+        return Job(
+            self.name,
+            self._current_snapshot(),
+            dict(constants),
+            arch,
+            self._flags,
+            title,
+            self._libraries,
+        )
 
     def _fingerprint(self) -> list[object]:
         """What decides the code, apart from the constants and the target."""
-        return [self._current_snapshot().digest, self._flags]
+        return [self._current_snapshot().digest, self._flags, *self._libraries]
 
     def _module(
         self, device: torch.device | str | int | None, constants: Mapping[str, Constant], warn: bool
@@ -215,6 +243,15 @@ def _checked_folders(include_dirs: Iterable[StrPath]) -> tuple[Path, ...]:
         if not folder.is_dir():
             raise UnsupportedInput(f"include_dirs holds {folder}, which is not a folder")
     return folders
+
+
+def _checked_libraries(libraries: Iterable[str]) -> tuple[str, ...]:
+    names = [libraries] if isinstance(libraries, str) else list(libraries)
+    if isinstance(libraries, str) or any(name not in LIBRARY_NAMES for name in names):
+        raise UnsupportedInput(
+            f"libraries is {libraries!r}; accepted: a list of {', '.join(LIBRARY_NAMES)}"
+        )
+    return tuple(sorted(set(names)))
 
 
 def _checked_flags(flags: Iterable[str]) -> tuple[str, ...]:

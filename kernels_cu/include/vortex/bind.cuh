@@ -2,7 +2,7 @@
 //
 // Each entry point exports two functions. vortex_describe_N reports its parameter types, so that
 // Python can check a call. vortex_call_N takes two arrays of 64-bit words:
-// - fixed: device, grid[3], block[3], shared bytes, then the scalars and views' sizes and strides
+// - fixed: device, grid[3], block[3], Extras, then the values and the views' sizes and strides
 // - live: stream, then each tensor's address
 // A kernel also exports vortex_fit_N, which reports how it fits a GPU.
 // The Python half is vortex_kernels/jit/binding.
@@ -10,120 +10,23 @@
 
 #include <cxxabi.h>
 
+#include <cassert>
 #include <cstdio>
 #include <cstdlib>
-#include <cstring>
 #include <exception>
 #include <type_traits>
 #include <typeinfo>
 #include <utility>
 
+#include <vortex/bind_parameters.cuh>
 #include <vortex/launch.cuh>
-#include <vortex/view.cuh>
 
 // The loader finds entry points in the preprocessed text, so this must leave a trace there that
 // changes nothing. See jit/build/text/preprocessed.py.
 #undef VORTEX_ENTRY
 #define VORTEX_ENTRY _Pragma("GCC diagnostic ignored \"-Wendif-labels\"")
 
-// Declared here because their headers take longer to compile than a small kernel does.
-struct __half;
-struct __nv_bfloat16;
-struct __nv_fp8_e4m3;
-struct __nv_fp8_e5m2;
-
 namespace vortex::bind {
-
-enum Kind { kUnsupported, kScalar, kPointer, kView, kOptionalView };
-
-struct Description {
-  const char* dtype;  // torch's name for it, or null for any
-  int kind;
-  int element_bytes;  // 0 for any
-  int rank;
-  int writable;
-};
-
-template <typename Type>
-constexpr const char* dtype_name() {
-  if constexpr (std::is_same_v<Type, bool>) {
-    return "bool";
-  } else if constexpr (std::is_integral_v<Type> && sizeof(Type) <= 8) {
-    constexpr const char* kNames[2][4] = {{"uint8", "uint16", "uint32", "uint64"},
-                                          {"int8", "int16", "int32", "int64"}};
-    return kNames[std::is_signed_v<Type>][sizeof(Type) == 8 ? 3 : sizeof(Type) / 2];
-  } else {
-    return std::is_same_v<Type, float>           ? "float32"
-           : std::is_same_v<Type, double>        ? "float64"
-           : std::is_same_v<Type, __half>        ? "float16"
-           : std::is_same_v<Type, __nv_bfloat16> ? "bfloat16"
-           : std::is_same_v<Type, __nv_fp8_e4m3> ? "float8_e4m3fn"
-           : std::is_same_v<Type, __nv_fp8_e5m2> ? "float8_e5m2"
-                                                 : nullptr;
-  }
-}
-
-template <typename Type>
-constexpr int kOpaqueBytes = 0;
-template <int Size>
-constexpr int kOpaqueBytes<Bytes<Size>> = Size;
-
-template <typename Element>
-constexpr Description describe_tensor(Kind kind, int rank) {
-  using Plain = std::remove_cv_t<Element>;
-  const bool known = dtype_name<Plain>() || kOpaqueBytes<Plain> || std::is_void_v<Plain>;
-  return {dtype_name<Plain>(), known ? kind : kUnsupported, kOpaqueBytes<Plain>, rank,
-          !std::is_const_v<Element>};
-}
-
-struct Words {
-  const int64_t* fixed;
-  const int64_t* live;
-};
-
-template <typename Type>
-struct Parameter {
-  static constexpr Description kDescription = {dtype_name<Type>(),
-                                               dtype_name<Type>() ? kScalar : kUnsupported};
-  static Type read(Words& words) {
-    if constexpr (std::is_integral_v<Type>) {
-      return static_cast<Type>(*words.fixed++);
-    } else {
-      double value;
-      std::memcpy(&value, words.fixed++, sizeof(value));
-      return static_cast<Type>(value);
-    }
-  }
-};
-
-template <typename Element>
-struct Parameter<Element*> {
-  static constexpr Description kDescription = describe_tensor<Element>(kPointer, 0);
-  static Element* read(Words& words) { return reinterpret_cast<Element*>(*words.live++); }
-};
-
-template <typename Element, int Rank>
-struct Parameter<View<Element, Rank>> {
-  static constexpr Description kDescription = describe_tensor<Element>(kView, Rank);
-  static View<Element, Rank> read(Words& words) {
-    View<Element, Rank> view;
-    view.data = Parameter<Element*>::read(words);
-    for (int64_t& size : view.size) size = *words.fixed++;
-    for (int64_t& stride : view.stride) stride = *words.fixed++;
-    return view;
-  }
-};
-
-template <typename Element, int Rank>
-struct Parameter<OptionalView<Element, Rank>> {
-  static constexpr Description kDescription = describe_tensor<Element>(kOptionalView, Rank);
-  static OptionalView<Element, Rank> read(Words& words) {
-    return {Parameter<View<Element, Rank>>::read(words)};
-  }
-};
-
-template <typename Type>
-using ParameterFor = Parameter<std::remove_cv_t<std::remove_reference_t<Type>>>;
 
 // The status of a call that threw, and what it threw. An exception would abort Python.
 constexpr int kThrew = INT32_MIN;
@@ -187,6 +90,38 @@ int fit(int device, int threads, int shared_bytes, Fit* out) {
   });
 }
 
+// The last word of a call's head. All but the shared bytes are zero in an ordinary launch.
+struct Extras {
+  int32_t shared_bytes;
+  uint8_t cluster[3];
+  bool cooperative;
+};
+
+template <auto Kernel, typename... Values>
+cudaError_t launch_from(const int64_t* head, cudaStream_t stream, const Values&... values) {
+  Extras extras;
+  std::memcpy(&extras, head + 7, sizeof(extras));
+  const dim3 grid(head[1], head[2], head[3]), block(head[4], head[5], head[6]);
+  if (grid.x == 0 || grid.y == 0 || grid.z == 0) return cudaSuccess;
+  VORTEX_TRY(allow_shared_memory<Kernel>(extras.shared_bytes));
+  cudaLaunchAttribute attributes[2] = {};
+  unsigned count = 0;
+  if (const auto [x, y, z] = extras.cluster; x != 0) {
+    constexpr int kPortableBlocks = 8;
+    if (x * y * z > kPortableBlocks)
+      VORTEX_TRY(cudaFuncSetAttribute(Kernel, cudaFuncAttributeNonPortableClusterSizeAllowed, 1));
+    attributes[count].id = cudaLaunchAttributeClusterDimension;
+    attributes[count++].val.clusterDim = {x, y, z};
+  }
+  if (extras.cooperative) {
+    attributes[count].id = cudaLaunchAttributeCooperative;
+    attributes[count++].val.cooperative = 1;
+  }
+  const cudaLaunchConfig_t config = {grid,   block,      static_cast<size_t>(extras.shared_bytes),
+                                     stream, attributes, count};
+  return cudaLaunchKernelEx(&config, Kernel, values...);
+}
+
 template <auto Function, bool IsKernel, typename... Types>
 struct Binding {
   static int describe(Description* out) {
@@ -213,9 +148,7 @@ struct Binding {
     template <typename... Values>
     Invoke(const int64_t* fixed, cudaStream_t stream, Values... values) {
       if constexpr (IsKernel) {
-        const LaunchShape shape = {dim3(fixed[1], fixed[2], fixed[3]),
-                                   dim3(fixed[4], fixed[5], fixed[6]), static_cast<int>(fixed[7])};
-        status = launch<Function>(shape, stream, values...);
+        status = launch_from<Function>(fixed, stream, values...);
       } else {
         status = Function(values..., stream);
       }

@@ -13,14 +13,14 @@ from torch.compiler import is_dynamo_compiling
 
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.jit import target
-from vortex_kernels.jit.binding import custom_op, launcher, parameters
+from vortex_kernels.jit.binding import custom_op, keywords, launcher, parameters
 from vortex_kernels.jit.binding.parameters import NativeParameter, Refusal
 from vortex_kernels.jit.build.job import Job
 from vortex_kernels.jit.build.text.bindings import EntryPoint
 
 Dims = int | Sequence[int]
 
-HEAD_WORDS = 8  # the device, the grid, the block and the shared bytes
+HEAD_WORDS = 8  # the device, the grid, the block, and the shared bytes with the extras
 _WARP = 32
 _THREW = -(2**31)  # As in vortex/bind.cuh.
 
@@ -93,31 +93,46 @@ class Function:
             devices=sum(1 << gpu for gpu in gpus if target.device_arch(gpu) == job.arch),
         )
         self._address = ctypes.addressof(self._native)
+        self._packs = any(each.needs_packing for each in found)
         self._operator: custom_op.CustomOp | None = None
 
     def __call__(
         self,
+        /,
         *arguments: Any,
         grid: Dims | None = None,
         block: Dims | None = None,
         shared_bytes: int = 0,
+        **named: Any,
     ) -> None:
-        """Runs on the tensors' GPU and its current stream, without waiting for the result."""
+        """Runs on the tensors' GPU and its current stream, without waiting for the result.
+
+        Arguments may be given by their names. A kernel also takes `cluster`, the blocks in each
+        cluster, and `cooperative=True`, which lets its whole grid synchronise.
+        """
         if is_dynamo_compiling():  # It cannot trace the launcher.
             again = torch.compiler.disable(self.__call__)
-            return again(*arguments, grid=grid, block=block, shared_bytes=shared_bytes)
-        if refusal := launcher.call(self._address, arguments, grid, block, shared_bytes, False):
+            return again(*arguments, grid=grid, block=block, shared_bytes=shared_bytes, **named)
+        extras = 0
+        if named or self._packs:
+            arguments, extras = self._for_the_launcher(arguments, named, grid)
+        if refusal := launcher.call(
+            self._address, arguments, grid, block, shared_bytes, False, extras
+        ):
             raise self._error(*refusal, arguments, grid, block, shared_bytes)
 
     def prepare(
         self,
+        /,
         *arguments: Any,
         grid: Dims | None = None,
         block: Dims | None = None,
         shared_bytes: int = 0,
+        **named: Any,
     ) -> Launch:
         """Checks a call once, for code that repeats it on tensors of the same layout."""
-        result = launcher.call(self._address, arguments, grid, block, shared_bytes, True)
+        arguments, extras = self._for_the_launcher(arguments, named, grid)
+        result = launcher.call(self._address, arguments, grid, block, shared_bytes, True, extras)
         if isinstance(result, bytes):
             return Launch(self, result)
         raise self._error(*result, arguments, grid, block, shared_bytes)
@@ -130,7 +145,7 @@ class Function:
             raise UnsupportedInput(f"{self.name} is a host function; only a kernel has occupancy")
         # The launcher checks the geometry first. Whatever it says of the stand-ins is ignored.
         stand_ins = (None,) * len(self._parameters)
-        result = launcher.call(self._address, stand_ins, 1, block, shared_bytes, True)
+        result = launcher.call(self._address, stand_ins, 1, block, shared_bytes, True, 0)
         if isinstance(result, tuple) and result[0] <= Refusal.THREADS:
             raise self._error(result[0], 0, stand_ins, 1, block, shared_bytes)
         if not target.has_gpu():
@@ -155,6 +170,14 @@ class Function:
 
     def __deepcopy__(self, memo: object) -> Function:
         return self
+
+    def _for_the_launcher(
+        self, arguments: Sequence[Any], named: dict[str, Any], grid: Dims | None
+    ) -> tuple[tuple[Any, ...], int]:
+        arguments, cluster, cooperative = keywords.in_order(self, arguments, named)
+        if len(arguments) == len(self._parameters):
+            arguments = tuple(map(parameters.Parameter.packed, self._parameters, arguments))
+        return arguments, keywords.extras(cluster, cooperative, grid, self._job.arch)
 
     def _unpickle_launch(self, fixed: bytes) -> Launch:
         """Saved launches name this method."""
@@ -212,9 +235,8 @@ class Function:
     def _failure(self, status: int, head: Sequence[int] = ()) -> Exception:
         """CUDA refuses a launch that is past a limit, but does not say which."""
         if self._is_kernel and head[0] >= 0:
-            device, *_, x, y, z, shared_bytes = head
             try:
-                self._checked_fit(device, x * y * z, shared_bytes)
+                self._checked_fit(*_launched(head))
             except UnsupportedInput as error:
                 return error
             except RuntimeError:
@@ -249,12 +271,17 @@ class Function:
 
     def _describe_occupancy(self, device: int) -> str:
         """At the latest call's block and shared memory, or else at a typical block."""
-        latest_device, *_, x, y, z, shared_bytes = self._native.latest
+        latest_device, threads, shared_bytes = _launched(self._native.latest)
         most = self._fit(device, 1, 0)
-        threads = x * y * z
         if 0 < threads <= most.max_threads and shared_bytes <= most.max_shared_bytes:
             device = latest_device
         else:
             threads, shared_bytes = min(256, most.max_threads), 0
         shared = f" and {shared_bytes:,} shared bytes" if shared_bytes else ""
         return f"{self.occupancy(threads, shared_bytes, device):.0%} at {threads} threads{shared}"
+
+
+def _launched(head: Sequence[int]) -> tuple[int, int, int]:
+    """The device, the threads in a block and the shared bytes."""
+    device, *_, x, y, z, extras = head
+    return device, x * y * z, extras % 2**32

@@ -13,7 +13,7 @@ from functools import cached_property
 from pathlib import Path
 
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.jit.build import diagnostics, toolchain
+from vortex_kernels.jit.build import diagnostics, libraries, toolchain
 from vortex_kernels.jit.build.folder import CUDA_UNIT, Build, BuildFailed, Folder, Unit
 from vortex_kernels.jit.build.source import KERNELS_DIR, TEMPLATE_ALIAS, Snapshot
 from vortex_kernels.jit.build.text import bindings, directives, shadows
@@ -33,6 +33,7 @@ _NVCC_FLAGS = (
     "-U__CUDA_NO_HALF2_OPERATORS__",
     "-U__CUDA_NO_BFLOAT16_CONVERSIONS__",
 )
+_IMPLIED_HEADERS = {"cuda_fp16.h": r"half2?|__\w*half\w*", "cuda_bf16.h": r"(nv_|__\w*)bfloat16\w*"}
 # What `nvcc --keep` leaves of the preprocessor's pass for the host, and of those for the GPU.
 _HOST_PASS, _GPU_PASSES = "*.cpp4.ii", "*.cpp1.ii"
 
@@ -47,6 +48,7 @@ class Job:
     arch: str
     user_flags: tuple[str, ...]
     title: str | None = None  # for messages, in place of the name and the constants
+    libraries: tuple[str, ...] = ()
     root = fallback = None  # See `lookup.Buildable`.
 
     def __post_init__(self) -> None:
@@ -65,6 +67,7 @@ class Job:
     def unit(self, exact_bindings: str | None = None) -> str:
         """The translation unit: constants, the template, and a binding for each entry point."""
         marks, guessed = self._guess
+        guessed += bindings.guess_instances(self.snapshot.template.scan, self.constants)
         text = self._around(
             [*marks, *self._edits[0]], guessed if exact_bindings is None else exact_bindings
         )
@@ -87,21 +90,43 @@ class Job:
         The names of custom operators hold it, and exported programs hold those: it must not change.
         """
         text, major = self._around(*self._guess), toolchain.cuda_major()
-        return digest(1, text, self.snapshot.digest, self.flags, toolchain.added_flags(), major)
+        return digest(
+            1,
+            text,
+            self.snapshot.digest,
+            self.flags,
+            toolchain.added_flags(),
+            major,
+            *self.libraries,
+        )
 
     def compile(self, toolkit: toolchain.Toolkit, path: Path) -> Build:
         """Builds in the empty folder at `path`, and checks what the compiler saw."""
         folder = Folder(path, toolkit, self.snapshot, self.headers())
-        flags = [*self.flags, *folder.cuda_includes]
+        needed = libraries.link(self.libraries, folder, toolkit)
+        wheels = libraries.header_folders(folder) if self.libraries else []
+        flags = [
+            *self.flags,
+            *folder.cuda_includes,
+            *(f"-Xcompiler=-idirafter,{x}" for x in wheels),
+        ]
+        link_flags = ["-Wl,--no-undefined", *(f"-l{name}" for name in self.libraries)]
+        unit, includes = self.unit(), ""
 
         def library_of(unit: str) -> Path:
-            cuda = Unit(unit, [*flags, "--keep"])
-            return folder.compile(cuda, Unit("", ()), ["-Wl,--no-undefined"])
+            nonlocal includes
+            try:
+                return folder.compile(
+                    Unit(includes + unit, [*flags, "--keep"]), Unit("", ()), link_flags
+                )
+            except BuildFailed as failure:
+                if includes or not (includes := self._forgotten_includes(failure.summary)):
+                    raise
+            return library_of(unit)
 
         def preprocessed(file: Path) -> Preprocessed:
             return Preprocessed(file.read_text("utf-8", "replace"), folder.is_users)
 
-        unit = self.unit()
         try:
             library = library_of(unit)
         except BuildFailed as failure:
@@ -109,17 +134,29 @@ class Job:
                 raise
             library = None
         source = preprocessed(next(path.glob(_HOST_PASS)))
-        found, left_out = bindings.find(source, self.snapshot.template.scan)
+        found, left_out = bindings.find(source, self.snapshot.template.scan, self.constants)
         if library is None or set(found) != source.bound:
             unit = self.unit(bindings.exact(found))
             library = library_of(unit)
+        filled = {name for each in found.values() for name in each.template_parameters}
         for each in [source, *map(preprocessed, path.glob(_GPU_PASSES))]:
-            if errors := folder.renamed("\n".join(shadows.errors(each, self.constants))):
+            if errors := folder.renamed("\n".join(shadows.errors(each, self.constants, filled))):
                 raise BuildFailed(f"\n{errors}", f"{errors}\n")
         command, log = shlex.join(["nvcc", *flags, "-c", CUDA_UNIT]), folder.log()
         is_shipped = Path(self.snapshot.template.name).is_relative_to(KERNELS_DIR)
         warnings = [] if is_shipped else diagnostics.warnings(log)
-        return Build(library, unit, command, log, bindings.exports(found, left_out), warnings)
+        exports = {**bindings.exports(found, left_out), "libraries": needed}
+        return Build(library, includes + unit, command, log, exports, warnings)
+
+    def _forgotten_includes(self, summary: str) -> str:
+        """Added only once a build has failed: they are slow, and `half` may be the user's name."""
+        if not re.search(r"is undefined|incomplete|not declared", summary):
+            return ""
+        return "".join(
+            f"#include <{header}>\n"
+            for header, names in _IMPLIED_HEADERS.items()
+            if any(map(re.compile(names).fullmatch, self.snapshot.mentioned))
+        )
 
     @cached_property
     def _guess(self) -> tuple[list[Edit], str]:

@@ -6,14 +6,19 @@ compiler's own preprocessed text then shows the true entry points, and a wrong g
 
 from __future__ import annotations
 
+import dataclasses
 import itertools
+import re
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import TypedDict
 
 from vortex_kernels.jit.build.text.directives import Edit
 from vortex_kernels.jit.build.text.preprocessed import Preprocessed
 from vortex_kernels.jit.build.text.scan import Definition, Scan
+
+# The names of custom operators hold an index, so instances must not move those of other entries.
+_FIRST_INSTANCE = 100_000
 
 
 class EntryPoint(TypedDict):
@@ -44,7 +49,37 @@ def guess(scan: Scan) -> tuple[list[Edit], str]:
     return marks, "".join(lines)
 
 
-def find(source: Preprocessed, template: Scan) -> tuple[dict[int, Definition], dict[str, str]]:
+def guess_instances(scan: Scan, constants: Collection[str]) -> str:
+    """The same for the kernels that are C++ templates."""
+    found = [x for x in instances(scan, constants) if not scan.is_conditional(x.offset)]
+    return exact(dict(enumerate(found, _FIRST_INSTANCE)))
+
+
+def instances(scan: Scan, constants: Collection[str]) -> list[Definition]:
+    """The template kernels whose parameters are constants, or else have defaults at the end.
+
+    A kernel that a host entry point may launch is left to it, as it may choose other arguments.
+    """
+    if not constants or "template" not in scan.code:
+        return []
+    definitions, found = list(scan.definitions()), []
+    has_host_entry = not all(each.is_kernel for each in definitions)
+    counts = Counter(each.qualified_name for each in definitions if each.template_parameters)
+    for each in definitions:
+        parameters = each.template_parameters
+        given = list(itertools.takewhile(constants.__contains__, parameters))
+        rest = list(parameters)[len(given) :]
+        fits = given and all(parameters[name] and name not in constants for name in rest)
+        is_launched = has_host_entry and len(re.findall(rf"\b{each.name}\b", scan.code)) > 1
+        if fits and not is_launched and counts[each.qualified_name] == 1:
+            arguments = f"<{', '.join(given)}>"
+            found.append(dataclasses.replace(each, obstacle=None, template_arguments=arguments))
+    return found
+
+
+def find(
+    source: Preprocessed, template: Scan, constants: Collection[str]
+) -> tuple[dict[int, Definition], dict[str, str]]:
     """The true entry points, under the index that each was guessed with; and what is left out."""
     guessed = template.likely_entry_points()
     indices = {_identity(guessed[i]): i for i in source.bound if i < len(guessed)}
@@ -60,7 +95,8 @@ def find(source: Preprocessed, template: Scan) -> tuple[dict[int, Definition], d
             left_out[each.name] = "is overloaded"
         else:
             found[indices[_identity(each)] if _identity(each) in indices else next(unused)] = each
-    return found, left_out
+    filled = (x for x in instances(source.scan, constants) if source.is_in_template(x.offset))
+    return found | dict(enumerate(filled, _FIRST_INSTANCE)), left_out
 
 
 def exact(found: Mapping[int, Definition]) -> str:
@@ -68,6 +104,12 @@ def exact(found: Mapping[int, Definition]) -> str:
     lines = []
     for index, entry in found.items():
         like, pointer = f"vortex_like_{index}", f"vortex_entry_{index}"
+        if entry.template_arguments:
+            lines.append(
+                f"constexpr auto {pointer} = &{entry.qualified_name}{entry.template_arguments};\n"
+            )
+            lines.append(_binding(index, entry, pointer))
+            continue
         lines += [f"namespace {name} {{\n" for name in entry.namespaces]
         result = "__global__ void" if entry.is_kernel else "cudaError_t"
         lines.append(f"{result} {like}({entry.parameters});\n")

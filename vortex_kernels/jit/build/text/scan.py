@@ -59,6 +59,8 @@ class Definition:
     parameters: str  # as written
     offset: int
     obstacle: str | None  # why Python cannot call it
+    template_head: str = ""  # from after `template <`, for a kernel outside any class
+    template_arguments: str = ""  # such as `<T, N>`, for an instance of a template
 
     @property
     def qualified_name(self) -> str:
@@ -66,11 +68,16 @@ class Definition:
 
     @property
     def parameter_names(self) -> list[str]:
-        previous, text = None, self.parameters
-        while previous != text:
-            previous, text = text, re.sub(r"<[^<>]*>|\([^()]*\)|\[[^\[\]]*\]|\{[^{}]*\}", " ", text)
-        words = (IDENTIFIER.findall(part.split("=")[0]) for part in text.split(","))
+        words = (
+            IDENTIFIER.findall(part.split("=")[0]) for part in _flat(self.parameters).split(",")
+        )
         return [w[-1] if len(w) > 1 else f"#{i + 1}" for i, w in enumerate(words)]
+
+    @property
+    def template_parameters(self) -> dict[str, bool]:
+        """Whether each has a default."""
+        parts = (each.partition("=") for each in _flat(self.template_head).split(">")[0].split(","))
+        return {IDENTIFIER.findall(x)[-1]: bool(has) for x, has, _ in parts if IDENTIFIER.search(x)}
 
 
 class Scan:
@@ -113,11 +120,17 @@ class Scan:
             elif signature := _signature(code, token.end()):
                 *owners, name = "".join(signature[0].split()).split("::")
                 opened = ["".join(scope[1].split()) for scope in scopes if scope[1] is not None]
+                head = re.search(
+                    r"(?s)\btemplate\b\s*<?(.*)", code[statement_start : token.start()]
+                )
                 obstacle = None
-                if re.search(r"\btemplate\b", code[statement_start : token.start()]):
-                    obstacle = "is a C++ template; launch it from a VORTEX_ENTRY function"
-                elif any(scope[0] == "{" for scope in scopes):
-                    obstacle = "is defined inside a class"
+                if any(scope[0] == "{" for scope in scopes):
+                    head, obstacle = None, "is defined inside a class"
+                elif head:
+                    obstacle = (
+                        "is a C++ template; give a constant for each of a kernel's template "
+                        "parameters, or launch it from a VORTEX_ENTRY function"
+                    )
                 yield Definition(
                     name,
                     (*opened, *owners),
@@ -125,6 +138,7 @@ class Scan:
                     self.text[signature[1]],
                     token.start(),
                     obstacle,
+                    head[1] if head and token[0] == "__global__" else "",
                 )
 
     def likely_entry_points(self) -> list[Definition]:
@@ -139,6 +153,14 @@ class Scan:
     def is_conditional(self, offset: int) -> bool:
         before = [directive.word for directive in self.directives if directive.start < offset]
         return sum(word.startswith("if") for word in before) > before.count("endif")
+
+
+def _flat(text: str) -> str:
+    """Without whatever stands in brackets."""
+    previous = None
+    while previous != text:
+        previous, text = text, re.sub(r"<[^<>]*>|\([^()]*\)|\[[^\[\]]*\]|\{[^{}]*\}", " ", text)
+    return text
 
 
 def _blank(match: re.Match[str]) -> str:

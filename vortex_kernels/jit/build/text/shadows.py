@@ -7,7 +7,7 @@ code, as in `template <typename T>`, so it is an error only if nothing is left t
 from __future__ import annotations
 
 import re
-from collections.abc import Iterator, Mapping
+from collections.abc import Collection, Iterator, Mapping
 
 import torch
 
@@ -23,13 +23,15 @@ _BEFORE_A_USE = {
 _BUILT_IN_TYPE = re.compile(r"bool|char|short|int|long|(un)?signed|float|double|auto|void|\w+_t")
 
 
-def errors(source: Preprocessed, constants: Mapping[str, Constant]) -> Iterator[str]:
-    """One line for each, in the compiler's form."""
+def errors(
+    source: Preprocessed, constants: Mapping[str, Constant], filled: Collection[str]
+) -> Iterator[str]:
+    """One line for each, in the compiler's form. `filled` are used as template arguments."""
     code = source.scan.statements()
     tokens = [*_TOKEN.findall(code), *";;;;"]  # The padding serves both ends.
     mentions = [at for at, token in enumerate(tokens) if token in constants]
     for name, value in constants.items():
-        if (at := _hiding(tokens, mentions, name, value)) is not None:
+        if (at := _hiding(tokens, mentions, name, value, name in filled)) is not None:
             offset = list(_TOKEN.finditer(code))[at].start()
             yield (
                 f"{source.place(offset)}: error: constant {name} was given as "
@@ -38,13 +40,17 @@ def errors(source: Preprocessed, constants: Mapping[str, Constant]) -> Iterator[
             )
 
 
-def _hiding(tokens: list[str], mentions: list[int], name: str, value: Constant) -> int | None:
+def _hiding(
+    tokens: list[str], mentions: list[int], name: str, value: Constant, is_filled: bool
+) -> int | None:
     """The position of a declaration that is an error."""
     is_type = isinstance(value, torch.dtype)
-    parameter, hidden_until, used = None, -1, False
+    parameter, hidden_until, used = None, -1, is_filled
     for at in (at for at in mentions if tokens[at] == name):
         before, after = tokens[at - 1], tokens[at + 1]
         if before in (".", "->") or (before == "::" and _is_owner(tokens[at - 2])):
+            continue
+        if is_filled and _is_in_a_kernels_head(tokens, at):
             continue
         if after == "=" and before != "::":
             given = "".join(tokens[at + 2 : at + 5])
@@ -59,6 +65,11 @@ def _hiding(tokens: list[str], mentions: list[int], name: str, value: Constant) 
         else:
             used = used or at > hidden_until or before == "::"
     return None if used else parameter
+
+
+def _is_in_a_kernels_head(tokens: list[str], at: int) -> bool:
+    ends = (tokens[i] for i in range(at, len(tokens)) if tokens[i] in ("__global__", "{", ";"))
+    return "template" in _statement_before(tokens, at) and next(ends) == "__global__"
 
 
 def _is_owner(token: str) -> bool:
