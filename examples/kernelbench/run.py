@@ -1,4 +1,4 @@
-"""Checks and times the three answers as KernelBench loads them. Without a GPU, inputs are small."""
+"""Checks and times the answers as KernelBench loads them. Without a GPU, some run small."""
 
 import sys
 from pathlib import Path
@@ -8,6 +8,7 @@ import torch
 import vortex_kernels as vk
 
 SMALL = {"sdpa": {"batch": 1}, "mingpt": {"batch": 1}, "vision": {"side": 16}}
+OWN_CUDA = ("rms_norm", "linear_gelu")  # These need a GPU.
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 1e-2}
 
 
@@ -26,7 +27,7 @@ def load(name, dtype, device):
 
 def main():
     device, failures = "cuda" if torch.cuda.is_available() else "cpu", 0
-    for name in SMALL:
+    for name in [*SMALL, *OWN_CUDA] if device == "cuda" else SMALL:
         for dtype, tolerance in TOLERANCES.items():
             found = vk.compare(*load(name, dtype, device), rtol=tolerance, atol=tolerance)
             times = f"{found.model_time.median:.2f} ms to {found.model_new_time.median:.2f} ms"

@@ -2,15 +2,26 @@
 #pragma once
 
 #include <exception>
-#include <iosfwd>
-#include <string>
 
 #include "object.cuh"
 
 namespace vortex_python {
 
-// Prints as a std::ostringstream does, whose header takes as long to compile as all the rest.
-struct Text {
+// Prints as a std::ostringstream does, whose header is slow to compile.
+class Text {
+ public:
+  Text();
+  Text(const Text&) = delete;
+  ~Text();
+  const char* c_str() const;
+  const std::string& written() const { return *written_; }
+
+  template <typename... Parts>
+  Text& add(const char* if_none, const Parts&... parts) {
+    if constexpr (sizeof...(parts) == 0) *this << if_none;
+    return (*this << ... << parts);
+  }
+
   Text& operator<<(const char* value);
   Text& operator<<(const std::string& value);
   Text& operator<<(char value);
@@ -30,16 +41,9 @@ struct Text {
   Text& operator<<(vortex_lean::Device device);
   Text& operator<<(const std::vector<int64_t>&) = delete;  // torch prints it unlike sizes.
 
-  std::string written;
+ private:
+  std::string* written_;
 };
-
-template <typename... Parts>
-Text message(const char* if_none, const Parts&... parts) {
-  Text text;
-  if constexpr (sizeof...(parts) == 0) text << if_none;
-  (void)(text << ... << parts);
-  return text;
-}
 
 // `kind` names one of Python's exception classes, or torch's AcceleratorError.
 [[noreturn]] void fail(const char* kind, const Text& message);
@@ -57,25 +61,24 @@ namespace vortex_lean {
 class Error : public std::exception {
  public:
   explicit Error(vortex_python::Object exception);
-  const char* what() const noexcept override { return message_.c_str(); }
+  const char* what() const noexcept override;
   const char* what_without_backtrace() const noexcept { return what(); }
   void restore_in_python() const;
 
  private:
-  vortex_python::Object exception_;
-  std::string message_;
+  vortex_python::Object exception_, message_;
 };
 
-template <typename... Parts>
-std::string str(const Parts&... parts) {
-  return vortex_python::message("", parts...).written;
+template <typename... Parts, typename String = std::string>
+String str(const Parts&... parts) {
+  return String(vortex_python::Text().add("", parts...).c_str());
 }
 
 #define VORTEX_PRINTED(Value)                                                         \
   template <typename Traits>                                                          \
   std::basic_ostream<char, Traits>& operator<<(std::basic_ostream<char, Traits>& out, \
                                                Value value) {                         \
-    return out << str(value);                                                         \
+    return out << (vortex_python::Text() << value).c_str();                           \
   }
 VORTEX_PRINTED(IntArrayRef)
 VORTEX_PRINTED(ScalarType)
@@ -87,9 +90,9 @@ VORTEX_PRINTED(Device)
 }  // namespace vortex_lean
 
 // A bare `if`, as torch's is, so that it compiles without its semicolon too.
-#define VORTEX_CHECK(kind, condition, if_none, ...)                                \
-  if (!(condition)) {                                                              \
-    ::vortex_python::fail(kind, ::vortex_python::message(if_none, ##__VA_ARGS__)); \
+#define VORTEX_CHECK(kind, condition, if_none, ...)                                   \
+  if (!(condition)) {                                                                 \
+    ::vortex_python::fail(kind, ::vortex_python::Text().add(if_none, ##__VA_ARGS__)); \
   }
 #define VORTEX_EXPECTED(text)                                                           \
   "Expected " text                                                                      \

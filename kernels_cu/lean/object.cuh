@@ -1,7 +1,7 @@
 // A reference to a Python object, and the one way in which the lean headers reach torch.
 #pragma once
 
-#include <string>
+#include <iosfwd>  // for the name std::string, whose own header takes a second to compile
 
 #include "values.cuh"
 

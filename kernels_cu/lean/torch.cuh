@@ -13,7 +13,6 @@
 #include <cstdio>
 #include <cstring>
 #include <limits>
-#include <stdexcept>
 
 #include "dispatch.cuh"
 #include "functions.cuh"

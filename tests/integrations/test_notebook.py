@@ -83,6 +83,23 @@ def test_variables_dtypes_headers_and_flags(cell, kernel):
     assert cell("echoed(größe)")["text/plain"] == "125"
 
 
+def test_a_cell_of_tensor_functions(cell):
+    source = """
+    using torch::Tensor;
+    __global__ void kernel(torch::PackedTensorAccessor32<float, 1> x) {}
+    static Tensor helper(Tensor x, const float* unused) { return x * FACTOR; }
+    // Tensor commented(Tensor x) {
+    std::vector<torch::Tensor> both(const Tensor& x, std::string label = "};") {
+      return {helper(x, nullptr), x + label.size()};
+    }"""
+    assert not cell(f"%%cuda tensors -DFACTOR=3\n{source}")["error"]
+    shown = cell("import torch; tensors.both(torch.ones(1), 'four'), hasattr(tensors, 'helper')")
+    assert shown["text/plain"] == "([tensor([3.]), tensor([5.])], False)"
+    assert "write -DFACTOR=VALUE" in cell(f"%%cuda tensors FACTOR=3\n{source}")["error"]
+    assert "cuda_sources(5)" in cell(f"%%cuda tensors -DFACTOR=absent\n{source}")["error"]
+    assert "no function to call" in cell("%%cuda tensors\ntorch::Tensor kept;")["error"]
+
+
 def test_an_error_is_short_and_has_the_cells_own_line(cell):
     shown = cell("%%cuda broken\n\n__global__ void f() {\n  missing();\n}")
     assert 'broken.cu(4): error: identifier "missing" is undefined' in shown["error"]

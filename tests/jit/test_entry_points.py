@@ -50,9 +50,11 @@ KERNELS = ["branches", "exp", "a::twin", "b::twin", "max", "made", "outside"]
 
 @pytest.mark.parametrize(
     ("how", "message"),
-    enumerate(
-        ["std::invalid_argument: rows must be even", "std::out_of_range", "plain text", "int"]
-    ),
+    [
+        *enumerate(
+            ["std::invalid_argument: rows must be even", "std::out_of_range", "plain text", "int"]
+        )
+    ],
 )
 def test_an_exception_becomes_pythons(how, message):
     module = vk.Template(THROWS).specialize()

@@ -135,8 +135,12 @@ GROUPS: dict[str, dict[str, Case]] = {
     },
     "toolkit": {
         **{
-            f"{stage}-{peer}": functools.partial(startup.against_peer, stage, peer)
+            f"{stage}-{peer}": functools.partial(startup.against_peer, "ours", stage, peer)
             for peer in startup.PEERS
+            for stage in ("cold", "warm", "call")
+        },
+        **{
+            f"{stage}-load-inline": functools.partial(startup.against_peer, "lean", stage, "torch")
             for stage in ("cold", "warm", "call")
         },
         "autotune-16": startup.sixteen_candidates,

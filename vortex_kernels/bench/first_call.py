@@ -36,8 +36,10 @@ def _small_kernel(loader: str, warm: bool) -> dict[str, Any]:
     found: dict[str, Any] = {"first_ms": _ms(lambda: load()())}
     if not torch.equal(out, 2 * x):
         raise WrongResult(f"the kernel that {loader} loaded did not double its input")
-    if warm and loader != "ours":
-        found["call"] = dataclasses.asdict(timing.compare_host(loaders.ours(out, x)(), load()))
+    if warm and loader not in ("ours", "lean"):
+        for ours in ("ours", "lean") if loader == "torch" else ("ours",):
+            work = loaders.LOADERS[ours](out, x)()
+            found[f"call_{ours}"] = dataclasses.asdict(timing.compare_host(work, load()))
     return found
 
 

@@ -1,4 +1,4 @@
-"""One small kernel, `out = 2 * x`, through our loader and through three others.
+"""One small kernel, `out = 2 * x`, through our two loaders and through three others.
 
 Each function imports its library and returns `load`, which builds the kernel and returns the call.
 """
@@ -8,11 +8,13 @@ from __future__ import annotations
 import contextlib
 import os
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from vortex_kernels.jit import Template
 from vortex_kernels.jit.build import toolchain
+from vortex_kernels.jit.extension import load_inline
 from vortex_kernels.timing import Work
 
 ELEMENTS, _GRID, _BLOCK = 1024, 4, 256
@@ -40,20 +42,29 @@ def ours(out: torch.Tensor, x: torch.Tensor) -> Load:
     return load
 
 
+def lean(out: torch.Tensor, x: torch.Tensor) -> Load:
+    return _extension(load_inline, out, x)
+
+
+def _extension(
+    loader: Callable[..., Any], out: torch.Tensor, x: torch.Tensor, **options: Any
+) -> Load:
+    def load() -> Work:
+        sources = f"{_DECLARATION};", _PLAIN_SOURCE + _LAUNCHER
+        module = loader("plain", *sources, functions=["run"], **options)
+        return lambda: module.run(out, x, 2.0, ELEMENTS)
+
+    return load
+
+
 def _torch(out: torch.Tensor, x: torch.Tensor) -> Load:
-    from torch.utils.cpp_extension import load_inline
+    from torch.utils import cpp_extension
 
     # NVIDIA's wheels have no libcudart.so for torch's -lcudart to find.
     links = os.environ["TORCH_EXTENSIONS_DIR"]
     with contextlib.suppress(FileExistsError):
         os.symlink(toolchain.find_toolkit().cudart(), os.path.join(links, "libcudart.so"))
-
-    def load() -> Work:
-        sources = f"{_DECLARATION};", _PLAIN_SOURCE + _LAUNCHER
-        module = load_inline("plain", *sources, functions=["run"], extra_ldflags=[f"-L{links}"])
-        return lambda: module.run(out, x, 2.0, ELEMENTS)
-
-    return load
+    return _extension(cpp_extension.load_inline, out, x, extra_ldflags=[f"-L{links}"])
 
 
 def _cupy(out: torch.Tensor, x: torch.Tensor) -> Load:
@@ -75,4 +86,4 @@ def _triton(out: torch.Tensor, x: torch.Tensor) -> Load:
     return lambda: lambda: scale[(_GRID,)](out, x, 2.0, ELEMENTS, BLOCK=_BLOCK)
 
 
-LOADERS = {"ours": ours, "torch": _torch, "cupy": _cupy, "triton": _triton}
+LOADERS = {"ours": ours, "lean": lean, "torch": _torch, "cupy": _cupy, "triton": _triton}

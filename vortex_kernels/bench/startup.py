@@ -34,13 +34,15 @@ def warm_load(operation: str, name: str, ceilings: Ceilings) -> Result:
     return Result(name, "cold compile", warm, cold, cold / warm)
 
 
-def against_peer(stage: str, peer: str, name: str, ceilings: Ceilings) -> Result:
-    """One small kernel, through our loader and through another."""
+def against_peer(loader: str, stage: str, peer: str, name: str, ceilings: Ceilings) -> Result:
+    """One small kernel, through one of our loaders and through another."""
     if importlib.util.find_spec(peer) is None:
         raise UnsupportedInput(f"{PEERS[peer]} is not installed")
     if stage == "call":
-        return timed(name, PEERS[peer], timing.Comparison(**_cold_and_warm(peer)[1]["call"]))
-    ours, theirs = (_cold_and_warm(each)[stage == "warm"]["first_ms"] for each in ("ours", peer))
+        return timed(
+            name, PEERS[peer], timing.Comparison(**_cold_and_warm(peer)[1][f"call_{loader}"])
+        )
+    ours, theirs = (_cold_and_warm(each)[stage == "warm"]["first_ms"] for each in (loader, peer))
     return Result(name, PEERS[peer], ours, theirs, theirs / ours)
 
 

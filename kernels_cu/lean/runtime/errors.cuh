@@ -14,9 +14,13 @@ Text& print(Text& text, const char* format, Number value) {
   return text << digits;
 }
 
-Text& Text::operator<<(const char* value) { return written += value, *this; }
-Text& Text::operator<<(const std::string& value) { return written += value, *this; }
-Text& Text::operator<<(char value) { return written += value, *this; }
+Text::Text() : written_(new std::string) {}
+Text::~Text() { delete written_; }
+const char* Text::c_str() const { return written_->c_str(); }
+
+Text& Text::operator<<(const char* value) { return *written_ += value, *this; }
+Text& Text::operator<<(const std::string& value) { return *written_ += value, *this; }
+Text& Text::operator<<(char value) { return *written_ += value, *this; }
 Text& Text::operator<<(long long value) { return print(*this, "%lld", value); }
 Text& Text::operator<<(unsigned long long value) { return print(*this, "%llu", value); }
 Text& Text::operator<<(double value) { return print(*this, "%g", value); }
@@ -43,13 +47,15 @@ Object exception_of(const char* kind, const std::string& message) {
 }
 
 void fail(const char* kind, const Text& message) {
-  throw vortex_lean::Error(exception_of(kind, message.written));
+  throw vortex_lean::Error(exception_of(kind, message.written()));
 }
 
 }  // namespace vortex_python
 
 vortex_lean::Error::Error(vortex_python::Object exception)
-    : exception_(exception), message_(vortex_python::call("runtime.message", {exception}).text()) {}
+    : exception_(exception), message_(vortex_python::call("runtime.message", {exception})) {}
+
+const char* vortex_lean::Error::what() const noexcept { return PyBytes_AsString(message_.get()); }
 
 void vortex_lean::Error::restore_in_python() const {
   PyErr_SetObject(vortex_python::class_of(exception_.get()), exception_.get());

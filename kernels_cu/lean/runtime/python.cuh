@@ -2,6 +2,8 @@
 // by the host compiler, while nvcc works on the kernels.
 #pragma once
 
+#include <string>
+
 #include "../../python/abi.cuh"
 #include "../tensor.cuh"
 

@@ -42,6 +42,8 @@ _BROUGHT_ALONG = {
     "mutex": "mutex|call_once",
     "numeric": "accumulate|iota|gcd|lcm",
     "sstream": "o?stringstream",
+    "stdexcept": r"\w+_error|invalid_argument|out_of_range",
+    "string": "str|string|to_string",
     "unordered_map": "unordered_map",
 }
 
