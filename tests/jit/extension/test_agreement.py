@@ -173,6 +173,23 @@ def test_torchs_settings_have_the_same_effect(lean, real, setting):
         assert facts[0] == facts[1]
 
 
+@pytest.mark.filterwarnings("ignore:Dynamo does not know")
+def test_torch_compile_sees_the_same_graphs(lean, real):
+    case = CASES["text"].index("x.sum().item<double>()")
+
+    def graphs_with(module):
+        def forward(x):
+            first, _ = module.same_tensors([x.sin(), x])
+            return first.cos(), module.text_case(case, x, x, False), module.same_sizes([1, 2])
+
+        torch.compiler.reset()
+        graphs, x = [], torch.arange(3.0)
+        found = torch.compile(forward, backend=lambda g, _: graphs.append(g) or g)(x)
+        return described(found), [len(each.graph.nodes) for each in graphs]
+
+    assert graphs_with(lean) == graphs_with(real)
+
+
 def test_a_global_tensor(lean, real):
     for module in (lean, real):
         x = torch.zeros(3)

@@ -36,6 +36,12 @@ _READ_ONCE = (types.GeneratorType, set, frozenset, KeysView, ValuesView, ItemsVi
 
 def for_native_code() -> tuple[object, ...]:
     """The members of `Given`, in python.cuh."""
+    # Inside torch.compile, these would be traced as if the model had called them.
+    frames: Any = torch._C._dynamo.eval_frame
+    never = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
+    for function in globals().values():
+        if isinstance(function, types.FunctionType):
+            frames.set_code_exec_strategy(function.__code__, never)
     return (
         *(torch.Tensor.__dlpack_c_exchange_api__, resolve, None, True, False),
         *(torch.Tensor, torch.nn.Parameter, int, float),
