@@ -11,6 +11,7 @@ FULL_DISK = "the disk that holds the temporary folder is full. Free some space, 
 _DIAGNOSTIC_LINES = 16
 # Less than the preprocessed text of any source takes.
 _NEARLY_FULL_BYTES = 2**20
+_NOISE = re.compile(r"^\s*$|ptxas info|^(In file included|\s+) from .*:\d+[,:]$")
 _WARNING = re.compile(r"^(?:(.+?)(?:\(\d+\)|:\d+:\d+): |ptxas )warning\b.*", re.MULTILINE)
 
 
@@ -35,7 +36,7 @@ def summary(log: str, driver_output: str, folder: Path) -> str:
         )
     problem = re.compile(r"\berror\b|\bfatal\b|undefined reference|ld: cannot|multiple definition")
     for output in (log, driver_output.partition("\n")[2]):
-        lines = [line for line in output.splitlines() if line.strip() and "ptxas info" not in line]
+        lines = [line for line in output.splitlines() if not _NOISE.search(line)]
         for at, line in enumerate(lines):
             if problem.search(line):
                 return "\n" + "\n".join(lines[at : at + _DIAGNOSTIC_LINES])

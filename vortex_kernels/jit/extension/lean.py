@@ -58,6 +58,7 @@ _OTHER_THREADS = re.compile(
     r"|cudaStreamAddCallback)\b|#\s*pragma\s+omp\b"
 )
 
+_OPENS_NAMESPACE = re.compile(r"\busing\s+namespace\s+(::)?(std|torch|at|c10|caffe2|py\w*)\b")
 _ERROR = re.compile(r"^(.*?)\b(?:error|fatal)\b[^:\n]*: (.*)((?:\n[ \t].*)*)", re.MULTILINE)
 _UNDEFINED = re.compile(r"""identifier "(\w+)" is undefined|[‘'](\w+)[’'] was not declared""")  # noqa: RUF001
 _QUOTED = re.compile(r"""["‘'`]([A-Za-z_][\w:]*)["’']""")  # noqa: RUF001
@@ -108,7 +109,7 @@ def obstacle_in(summary: str, sources: Iterable[File]) -> str | None:
     place, message, lines = error.groups()
     if re.match(r"ptxas|nvcc|cc1plus|[cg]\+\+|gcc", place) or "No such file" in message:
         return None
-    opens_namespace = any(re.search(r"\busing\s+namespace\b", x.scan.code) for x in sources)
+    opens_namespace = any(_OPENS_NAMESPACE.search(x.scan.code) for x in sources)
     if undefined := _UNDEFINED.search(message):
         name = undefined[1] or undefined[2]
         is_variable = re.fullmatch(r"[a-z]\w*(?<!_t)", name) and not re.search(
