@@ -47,14 +47,11 @@ class Scalar {
 };
 
 // Each of these is a method and a function.
-#define VORTEX_UNARY(_)                                                                        \
-  _(abs)                                                                                       \
-  _(cos)                                                                                       \
-  _(detach)                                                                                    \
-  _(erf)                                                                                       \
-  _(exp)                                                                                       \
-  _(log) _(max) _(mean) _(min) _(neg) _(reciprocal) _(relu) _(rsqrt) _(sigmoid) _(sin) _(sqrt) \
-      _(square) _(squeeze) _(sum) _(t) _(tanh)
+// clang-format off
+#define VORTEX_UNARY(_)                                                                   \
+  _(abs) _(cos) _(detach) _(erf) _(exp) _(log) _(max) _(mean) _(min) _(neg) _(reciprocal) \
+  _(relu) _(rsqrt) _(sigmoid) _(sin) _(sqrt) _(square) _(squeeze) _(sum) _(t) _(tanh)
+// clang-format on
 #define VORTEX_BINARY(_) _(bmm) _(matmul) _(max) _(maximum) _(min) _(minimum) _(mm)
 #define VORTEX_ARITHMETIC(_) _(add) _(sub) _(mul) _(div) _(pow)
 

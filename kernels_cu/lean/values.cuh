@@ -109,14 +109,12 @@ struct Half;  // These two are in half.cuh.
 struct BFloat16;
 
 // The dtypes whose elements have a C++ type here.
+// clang-format off
 #define VORTEX_ELEMENTS(_)                                                            \
-  _(Byte, uint8_t)                                                                    \
-  _(Char, int8_t)                                                                     \
-  _(Short, int16_t)                                                                   \
-  _(Int, int32_t)                                                                     \
-  _(Long, int64_t)                                                                    \
+  _(Byte, uint8_t) _(Char, int8_t) _(Short, int16_t) _(Int, int32_t) _(Long, int64_t) \
   _(Half, Half) _(Float, float) _(Double, double) _(Bool, bool) _(BFloat16, BFloat16) \
-      _(UInt16, uint16_t) _(UInt32, uint32_t) _(UInt64, uint64_t)
+  _(UInt16, uint16_t) _(UInt32, uint32_t) _(UInt64, uint64_t)
+// clang-format on
 
 template <typename Element>
 struct CppTypeToScalarType;
