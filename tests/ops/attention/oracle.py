@@ -27,22 +27,16 @@ def random_qkv(
     return [torch.randn(batch, *shape, device=device).to(dtype) for shape in shapes]
 
 
-def exact(
-    q,
-    k,
-    v,
-    *,
-    causal=False,
-    scale=None,
-    mask=None,
-    window=None,
-    softcap=None,
-    sinks=None,
-    weights_dtype=torch.float64,
+def for_each_head(x, q):
+    """K or V in float64, with a copy for each of the query heads that share it."""
+    return x.double().repeat_interleave(q.shape[1] // x.shape[1], 1)
+
+
+def exact_weights(
+    q, k, *, causal=False, scale=None, mask=None, window=None, softcap=None, sinks=None
 ):
-    """The output and LSE. `weights_dtype` rounds the weights, as any 16-bit kernel must."""
-    queries, keys, group = q.shape[2], k.shape[2], q.shape[1] // k.shape[1]
-    k, v = (x.double().repeat_interleave(group, 1) for x in (k, v))
+    """The weight of each key for each query, and the LSE."""
+    queries, keys, k = q.shape[2], k.shape[2], for_each_head(k, q)
     logits = q.double() @ k.mT * (q.shape[3] ** -0.5 if scale is None else scale)
     if softcap:
         logits = softcap * (logits / softcap).tanh()
@@ -67,7 +61,13 @@ def exact(
     logits = torch.cat([logits, extra], -1)
     lse = logits.logsumexp(-1)
     weights = logits.softmax(-1).masked_fill((lse == -math.inf)[..., None], 0)[..., :-1]
-    return weights.to(weights_dtype).double() @ v, lse
+    return weights, lse
+
+
+def exact(q, k, v, **options):
+    """The output and LSE."""
+    weights, lse = exact_weights(q, k, **options)
+    return weights @ for_each_head(v, q), lse
 
 
 def error(out, expected):
@@ -76,18 +76,20 @@ def error(out, expected):
 
 def assert_matches(out, lse, q, k, v, **options):
     """In 16 bits, the error is at most twice that of rounding the weights and the output."""
-    expected, expected_lse = exact(q, k, v, **options)
+    weights, expected_lse = exact_weights(q, k, **options)
+    v = for_each_head(v, q)
+    expected = weights @ v
     assert (out.shape, out.dtype, out.device) == (expected.shape, q.dtype, q.device)
     assert out.isfinite().all()
     if lse is not None:
         assert lse.dtype == torch.float32
         torch.testing.assert_close(lse.double(), expected_lse, atol=2e-4, rtol=1e-5)
-    reach = exact(q, k, v.abs(), **options)[0]
+    reach = weights @ v.abs()
     if q.dtype == torch.float32:
         assert (out - expected).norm() <= FP32_ERROR * expected.norm()
         assert ((out - expected).abs() <= 10 * FP32_ERROR * reach).all()
         return
-    rounded = exact(q, k, v, **options, weights_dtype=q.dtype)[0].to(q.dtype)
+    rounded = (weights.to(q.dtype).double() @ v).to(q.dtype)
     error, floor = out.double() - expected, rounded.double() - expected
     # With one key or a few elements, the floor can be zero by luck.
     step = torch.finfo(q.dtype).eps
