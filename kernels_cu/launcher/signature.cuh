@@ -25,6 +25,21 @@ inline int64_t stride_class(const Tensor& tensor, int axis, int granule) {
          (stride >= kHugeStride) << 3 | outer << 4;
 }
 
+// From a tensor's first byte to the end of its last. As `extent` in ops/overlap.py.
+struct Extent {
+  int64_t begin, end;
+};
+
+inline Extent extent_of(const Tensor& tensor) {
+  int64_t last = 0;
+  for (int axis = 0; axis < tensor.rank; ++axis) {
+    if (tensor.size[axis] == 0) return {};
+    last += (tensor.size[axis] - 1) * tensor.stride[axis];
+  }
+  const int bytes = tensor.dtype_bits * tensor.dtype_lanes / 8;
+  return {tensor.address(), tensor.address() + (last + 1) * bytes};
+}
+
 inline bool needs_gradient(PyObject* tensor) {
   return Owned(PyObject_GetAttr(tensor, given.requires_grad)) != given.no &&
          Owned(PyObject_CallFunctionObjArgs(given.is_grad_enabled, nullptr)) != given.no;
@@ -43,8 +58,9 @@ inline bool write_types(PyObject* value, int64_t*& word, const int64_t* end) {
 }
 
 // signature(tensors, live_axes, options) returns (key, lengths), or (None, None) if a tensor is not
-// plain. With None for `live_axes`, all sizes and strides are exact. Otherwise the first axis that
-// has each length gives it, and the key only says that the others agree. `options` is a dict.
+// plain. With None for `live_axes`, all sizes and strides are exact, and the key says which extents
+// meet. Otherwise the first axis that has each length gives it, and the key only says that the
+// others agree. `options` is a dict.
 inline PyObject* signature(PyObject*, PyObject* const* arguments, int64_t) {
   const int count = PyTuple_Size(arguments[0]);
   const auto* live = arguments[1] == given.none
@@ -52,6 +68,7 @@ inline PyObject* signature(PyObject*, PyObject* const* arguments, int64_t) {
                          : reinterpret_cast<const LiveAxes*>(PyBytes_AsString(arguments[1]));
   int64_t words[kMostTensors * (2 + 2 * kMostAxes) + kMostTypes], *word = words;
   int64_t lengths[kMostLengths] = {-1, -1, -1, -1};
+  Extent extents[kMostTensors] = {};
   int known = 0;
   for (int i = 0; i < count; ++i) {
     PyObject* const value = PyTuple_GetItem(arguments[0], i);
@@ -62,9 +79,14 @@ inline PyObject* signature(PyObject*, PyObject* const* arguments, int64_t) {
       PyErr_Clear();
       return PyTuple_Pack(2, given.none, given.none);
     }
+    int64_t meets = 0;
+    if (!live) {
+      const auto [begin, end] = extents[i] = extent_of(tensor);
+      for (int j = 0; j < i; ++j) meets |= (begin < extents[j].end && extents[j].begin < end) << j;
+    }
     *word++ = i | tensor.rank << 8 | (tensor.address() & 15) << 16 | needs_gradient(value) << 20 |
               !has_class(value, given.tensor_class) << 21 | int64_t{tensor.dtype_code} << 24 |
-              int64_t{tensor.dtype_bits} << 32;
+              int64_t{tensor.dtype_bits} << 32 | meets << 40;
     *word++ = int64_t{tensor.device_type} << 32 | uint32_t(tensor.device);
     for (int axis = 0; axis < tensor.rank; ++axis) {
       int64_t size = tensor.size[axis];

@@ -20,6 +20,11 @@ def extent(tensor: torch.Tensor) -> int:
     return (sum(stride * last for stride, last in _axes(tensor)) + 1) * tensor.element_size()
 
 
+def meet(a: torch.Tensor, b: torch.Tensor) -> bool:
+    """Whether their extents meet. An exact signature tells this too, so a plan can rely on it."""
+    return -extent(b) < b.data_ptr() - a.data_ptr() < extent(a)
+
+
 def overlaps(a: torch.Tensor, b: torch.Tensor) -> bool:
     """Whether two tensors share a byte. True if that is too hard to tell."""
     if a.numel() == 0 or b.numel() == 0:

@@ -148,6 +148,16 @@ def test_bad_arguments_change_nothing(device, message):
     assert same_bits(k, before)
 
 
+def test_an_overlap_is_noticed_in_a_layout_that_has_a_plan(device, loaded_launcher):
+    memory = torch.randn(4 * 2 * 24 + 2 * 4 * 8, device=device)
+    k, k_nope = memory[32:-32].view(4, 2, 24), torch.randn(4, 2, 16, device=device)
+    for apart in (memory[:32], memory[-32:]):
+        check(k, k_nope, apart.view(4, 1, 8))
+    for touching in (memory[4:36], memory[-36:-4]):
+        with pytest.raises(vk.UnsupportedInput, match="k overlaps k_rope"):
+            vk.concat_mla_k(k, k_nope, touching.view(4, 1, 8))
+
+
 @pytest.mark.gpu
 def test_two_devices():
     k, k_nope, k_rope = deepseek("cuda")

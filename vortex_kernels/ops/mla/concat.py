@@ -24,6 +24,7 @@ Scale = float | torch.Tensor | None
 _Join = Callable[[tuple[Any, ...]], Any]
 
 _plans: dict[Hashable, _Join] = {}
+_increment_version = torch._C._increment_version
 
 
 def concat_mla_k(
@@ -96,6 +97,7 @@ def _concat_keys(k: torch.Tensor, k_nope: torch.Tensor, k_rope: torch.Tensor, sc
     except TypeError:  # The scale cannot be hashed, and will be refused.
         plan = None
     (plan or remember(_plans, key, _plan_keys(k, k_nope, k_rope, scale)))(tensors)
+    _increment_version((k,))
 
 
 def _concat_queries(q_nope: torch.Tensor, q_rope: torch.Tensor) -> torch.Tensor:
@@ -105,29 +107,25 @@ def _concat_queries(q_nope: torch.Tensor, q_rope: torch.Tensor) -> torch.Tensor:
 
 def _plan_keys(k: torch.Tensor, k_nope: torch.Tensor, k_rope: torch.Tensor, scale: Scale) -> _Join:
     arguments.check_keys(k, k_nope, k_rope, scale)
-    k_bytes, nope_bytes, rope_bytes = map(overlap.extent, (k, k_nope, k_rope))
     number = None if isinstance(scale, torch.Tensor) else scale
-    join: _Join | None = None
+
+    def in_pytorch(tensors: tuple[Any, ...]) -> None:
+        k_nope, k_rope, k, scale = tensors
+        _reference(k, k_nope, k_rope, number if scale is None else scale)
+
+    join: _Join = in_pytorch
     if _needs_a_kernel(k):
         step = _step(View.of_input(2, 3, k.dtype), k, k_nope, k_rope, scale)
-        join = shipped.bind([step], [], k.device)
+        join = shipped.bind([step], [], k.device).__call__  # Quicker to call than the object.
+    if not any(isinstance(x, torch.Tensor) and overlap.meet(k, x) for x in (k_nope, k_rope, scale)):
+        return join
 
-    def run(tensors: tuple[Any, ...]) -> None:
+    def checked(tensors: tuple[Any, ...]) -> None:
         k_nope, k_rope, k, scale = tensors
-        to = k.data_ptr()
-        if (
-            -nope_bytes < k_nope.data_ptr() - to < k_bytes
-            or -rope_bytes < k_rope.data_ptr() - to < k_bytes
-            or (scale is not None and -4 < scale.data_ptr() - to < k_bytes)
-        ):
-            arguments.refuse_overlap(k, {"k_nope": k_nope, "k_rope": k_rope, "scale": scale})
-        if join:
-            join(tensors)
-        else:
-            _reference(k, k_nope, k_rope, number if scale is None else scale)
-        torch._C._increment_version((k,))
+        arguments.refuse_overlap(k, {"k_nope": k_nope, "k_rope": k_rope, "scale": scale})
+        join(tensors)
 
-    return run
+    return checked
 
 
 def _plan_queries(q_nope: torch.Tensor, q_rope: torch.Tensor) -> _Join:
