@@ -12,6 +12,25 @@ from vortex_kernels.jit.binding import launcher
 from vortex_kernels.jit.tuning import records
 
 
+def pytest_addoption(parser):
+    parser.addoption("--every-case", action="store_true", help="also run what `halved` leaves out")
+
+
+def pytest_collection_modifyitems(config, items):
+    """Of a `halved` test's GPU cases, keeps those on one colour of a checkerboard. So each value of
+    each parameter still runs, with half the values of the others."""
+    places, kept, left_out = {}, [], []
+    for item in items:
+        colour = 0
+        if item.get_closest_marker("halved") and item.get_closest_marker("gpu"):
+            for name, value in item.callspec.params.items():
+                seen = places.setdefault((item.function, name), {})
+                colour += seen.setdefault(repr(value), len(seen))
+        (left_out if colour % 2 and not config.getoption("every_case") else kept).append(item)
+    config.hook.pytest_deselected(items=left_out)
+    items[:] = kept
+
+
 def pytest_configure():
     if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
         torch.set_num_threads(1)

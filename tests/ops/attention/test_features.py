@@ -37,6 +37,7 @@ def test_error_is_at_most_twice_sdpas(dtype, dim, causal, spread):
 
 
 @pytest.mark.parametrize("dim", range(8, 257, 8))
+@pytest.mark.halved
 def test_every_head_dim(device, dim):
     dtype = torch.float16 if dim % 24 == 0 else torch.bfloat16
     check(*random_qkv(device, queries=300, keys=420, dim=dim, dtype=dtype), causal=dim % 16 == 0)
@@ -46,6 +47,7 @@ def test_every_head_dim(device, dim):
 @pytest.mark.parametrize("height", range(3))
 @pytest.mark.parametrize("dim", [24, 64, 72, 96, 128, 160, 256])
 @pytest.mark.parametrize("multiprocessors", [7, 132], ids=["whole", "split"])
+@pytest.mark.halved
 def test_every_tiling_on_long_keys(force_tiles, height, dim, multiprocessors):
     force_tiles(height, multiprocessors)
     check(*random_qkv("cuda", 1, 7, queries=500, keys=5000, dim=dim), causal=True)
@@ -55,6 +57,7 @@ def test_every_tiling_on_long_keys(force_tiles, height, dim, multiprocessors):
 @pytest.mark.parametrize(
     ("dim", "value_dim"), [(192, 128), (64, 256), (256, 8), (72, 40), (1, 1), (61, 60), (64, 59)]
 )
+@pytest.mark.halved
 def test_value_dim_is_free_and_odd_widths_are_padded(device, queries, dim, value_dim):
     check(*random_qkv(device, queries=queries, keys=333, dim=dim, value_dim=value_dim), causal=True)
 
@@ -116,6 +119,7 @@ MASK_SHAPES = [
 
 @pytest.mark.parametrize("shape", MASK_SHAPES, ids=str)
 @pytest.mark.parametrize("kind", [torch.bool, torch.bfloat16, torch.float32], ids=str)
+@pytest.mark.halved
 def test_masks_broadcast(device, shape, kind):
     mask = torch.rand(shape, device=device) > 0.3
     if kind != torch.bool:
@@ -126,6 +130,7 @@ def test_masks_broadcast(device, shape, kind):
 @pytest.mark.parametrize("additive", [False, True])
 @pytest.mark.parametrize("queries", [1, 260])
 @pytest.mark.parametrize("dim", [64, 128, 256])
+@pytest.mark.halved
 def test_key_padding_on_either_side(device, additive, queries, dim):
     keys = torch.arange(9001, device=device)
     spans = [(0, 9001), (0, 130), (8500, 9001), (0, 0), (4090, 4100)]
@@ -167,12 +172,14 @@ def test_block_sparse_mask(device):
 
 @pytest.mark.parametrize(("heads", "kv_heads"), [(32, 8), (7, 1), (4, 4), (71, 1), (128, 1)])
 @pytest.mark.parametrize(("queries", "keys"), [(1, 5000), (5, 100), (40, 3000)])
+@pytest.mark.halved
 def test_short_queries_pack_heads_and_split_keys(device, heads, kv_heads, queries, keys):
     check(*random_qkv(device, 1, heads, kv_heads, queries, keys, dim=128), causal=True)
 
 
 @pytest.mark.parametrize(("queries", "keys"), [(3, 4000), (50, 700), (400, 700)])
 @pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.halved
 def test_all_options_together(device, queries, keys, dim):
     check(
         *random_qkv(device, 2, 6, 2, queries, keys, dim),

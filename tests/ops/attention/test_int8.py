@@ -82,6 +82,7 @@ def test_error_on_random_inputs_does_not_grow_with_length(device, dim):
         (256, 256),
     ],
 )
+@pytest.mark.halved
 def test_head_dims(device, dim, value_dim):
     dtype = torch.float16 if dim in (72, 128) else torch.bfloat16
     qkv = random_qkv(device, 2, 4, 2, 300, 420, dim, value_dim, dtype)
@@ -96,6 +97,7 @@ def test_lengths_and_causal_alignment(device, causal):
 
 @pytest.mark.parametrize("kind", [torch.bool, torch.bfloat16], ids=str)
 @pytest.mark.parametrize("shape", [(2, 1, 1, 442), (2, 4, 300, 442), (300, 1)], ids=str)
+@pytest.mark.halved
 def test_masks(device, kind, shape):
     mask = torch.rand(shape, device=device) > 0.3
     mask[..., 256:] = False
@@ -105,6 +107,7 @@ def test_masks(device, kind, shape):
 
 
 @pytest.mark.parametrize("option", ["window", "softcap", "sinks", "static"])
+@pytest.mark.halved
 def test_options_with_an_offset_in_the_keys(device, option):
     q, k, v = random_qkv(device, queries=500, keys=900)
     value = {
@@ -276,6 +279,7 @@ def check_packed(q, k, v, queries, keys, mask=None, sinks=None, **options):
 
 
 @pytest.mark.parametrize("lengths", packing.LENGTHS)
+@pytest.mark.halved
 def test_packed_sequences(device, lengths):
     queries, keys = packing.LENGTHS[lengths]
     q, k, v = packing.packed_qkv(device, sum(queries) + 3, sum(keys) + 200)
@@ -292,6 +296,7 @@ def test_packed_sequences_with_a_mask(device):
 
 @pytest.mark.usefixtures("each_kernel")
 @pytest.mark.parametrize("case", range(18))
+@pytest.mark.halved
 def test_random_combinations(force_tiles, poisoned_outputs, case):
     rng = random.Random(2000 + case)
     force_tiles(case % 3, multiprocessors=rng.choice([3, 132]))

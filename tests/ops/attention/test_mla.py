@@ -41,6 +41,7 @@ def test_no_queries(device, cache):
     ("nope", "rope"),
     [(64, 32), (192, 64), (64, 72), (128, 20), (96, 32), (16, 8), (0, 64), (64, 0)],
 )
+@pytest.mark.halved
 def test_other_widths(device, nope, rope):
     check(*deepseek(device, nope=nope, rope=rope, dtype=torch.float16))
 

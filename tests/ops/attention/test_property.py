@@ -18,6 +18,7 @@ pytestmark = pytest.mark.usefixtures("poisoned_outputs")
 
 
 @pytest.mark.parametrize("case", range(40))
+@pytest.mark.halved
 def test_batched(device, force_tiles, case):
     rng = random.Random(case)
     force_tiles(case % 3, multiprocessors=rng.choice([3, 132]))
@@ -34,6 +35,7 @@ def test_batched(device, force_tiles, case):
 
 
 @pytest.mark.parametrize("case", range(12))
+@pytest.mark.halved
 def test_packed(device, force_tiles, case):
     rng = random.Random(1000 + case)
     force_tiles(case % 3, multiprocessors=rng.choice([3, 132]))

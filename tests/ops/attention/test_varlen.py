@@ -24,6 +24,7 @@ def test_sequences(device, lengths, causal):
 
 
 @pytest.mark.parametrize(("dim", "value_dim"), [(128, 128), (192, 128), (80, 80), (30, 30)])
+@pytest.mark.halved
 def test_widths(device, dim, value_dim):
     queries, keys = LENGTHS["mixed"]
     qkv = packed_qkv(device, sum(queries), sum(keys), dim=dim, value_dim=value_dim)

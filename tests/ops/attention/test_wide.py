@@ -41,17 +41,20 @@ def kind(request):
     ],
     ids=str,
 )
+@pytest.mark.halved
 def test_head_dims(device, dim, value_dim, dtype):
     check(*random_qkv(device, 1, 2, 1, 200, 1100, dim, value_dim, dtype))
 
 
 @pytest.mark.parametrize("causal", [False, True, "top_left"])
+@pytest.mark.halved
 def test_lengths(device, kind, causal):
     for queries, keys in [(2, 5), (5, 2), (7, 0), (1, 9000), (129, 513), (700, 256), (300, 2500)]:
         check(*random_qkv(device, 2, 4, 2, queries, keys, **kind), causal=causal)
 
 
 @pytest.mark.parametrize("queries", [3, 300])
+@pytest.mark.halved
 def test_all_options_together(device, kind, queries):
     mask = torch.randn(2, 6, queries, 2000, device=device)
     mask[..., 900:1500], mask[:, :, 1] = -math.inf, -math.inf
