@@ -12,24 +12,25 @@ WIDTH, HEADS, LENGTH, WORDS, STEPS = 128, 2, 64, 16, 60
 
 
 class Block(nn.Module):
-    def __init__(self):
+    def __init__(self, dropout_p):
         super().__init__()
+        self.dropout_p = dropout_p
         self.qkv = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 3 * WIDTH))
         self.out = nn.Linear(WIDTH, WIDTH)
         self.mlp = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, WIDTH), nn.GELU())
 
     def forward(self, x):
         q, k, v = self.qkv(x).unflatten(2, (3, HEADS, -1)).permute(2, 0, 3, 1, 4)
-        mixed = F.scaled_dot_product_attention(q, k, v, is_causal=True)
+        mixed = F.scaled_dot_product_attention(q, k, v, dropout_p=self.dropout_p, is_causal=True)
         x = x + self.out(mixed.transpose(1, 2).flatten(2))
         return x + self.mlp(x)
 
 
-def losses(device, context):
+def losses(device, context, dropout_p=0.0):
     """Each token is to repeat the one three places back, which only attention can find."""
     torch.manual_seed(0)
     words, places = nn.Embedding(WORDS, WIDTH), nn.Embedding(LENGTH, WIDTH)
-    layers = nn.Sequential(Block(), Block(), nn.Linear(WIDTH, WORDS))
+    layers = nn.Sequential(Block(dropout_p), Block(dropout_p), nn.Linear(WIDTH, WORDS))
     model = nn.ModuleList([words, places, layers]).to(device)
     optimiser, found = torch.optim.Adam(model.parameters(), 3e-3), []
     with context as report:
@@ -50,3 +51,12 @@ def test_the_loss_curve_is_sdpas(device, ours):
     assert report.kernels == {ours: 2 * STEPS}
     assert expected[-1] < 0.1 * expected[0]
     torch.testing.assert_close(found, expected, atol=0.02, rtol=0.02)
+
+
+def test_with_dropout_it_reaches_sdpas_loss(device, ours):
+    """The masks differ, so the curves only agree on average."""
+    expected, _ = losses(device, contextlib.nullcontext(), 0.1)
+    found, report = losses(device, vk.override_sdpa(), 0.1)
+    assert report.kernels == {ours: 2 * STEPS}
+    assert expected[-10:].mean() < 0.3 * expected[0]
+    torch.testing.assert_close(found[-10:].mean(), expected[-10:].mean(), atol=0.03, rtol=0.1)

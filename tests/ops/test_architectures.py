@@ -12,13 +12,14 @@ from tests.ops.attention.problems import (
     SHARED_KIB,
     assert_compiles_cleanly,
     assert_kernel_compiles_cleanly,
+    backward_steps,
     choose,
     sizes_of,
 )
 from vortex_kernels.bench.shapes import concat_tensors
 from vortex_kernels.jit import KERNELS_DIR
 from vortex_kernels.jit.build import toolchain
-from vortex_kernels.ops.attention.kernels import KERNELS, HopperWide
+from vortex_kernels.ops.attention.kernels import BACKWARD_KERNELS, KERNELS, HopperWide
 from vortex_kernels.ops.attention.steps import fp32_parts, mask_summary, split_keys
 from vortex_kernels.ops.mla.concat import CONCAT_SOURCE, concat_constants
 
@@ -51,6 +52,19 @@ def test_the_portable_kernels_fit_and_do_not_spill(arch, problem):
     assert_kernel_compiles_cleanly(chosen, arch=arch)
 
 
+@pytest.mark.parametrize(
+    ("arch", "name"),
+    [
+        *(("sm_90a", name) for name in ("llama", "cogvideo", "mla", "d256")),
+        *((arch, "llama") for arch in SHARED_KIB if arch != "sm_90a"),
+        ("sm_86", "d256"),
+    ],
+)
+def test_the_backward_kernels_fit_and_hardly_spill(arch, name):
+    for step in backward_steps(name, arch=arch, right=0)[0]:
+        assert_compiles_cleanly(step.source, step.constants, 0 if arch == "sm_90a" else 64, arch)
+
+
 @pytest.mark.parametrize("name", ["4k", "d1024"])
 def test_fp32_on_hopper_does_not_spill(name):
     chosen = choose(sizes_of(name), dtype=torch.float32)
@@ -75,7 +89,10 @@ def test_no_source_is_left_out():
     probes = {
         path for path in shipped if path.startswith(("probes/", "launcher/"))
     }  # Tested apart.
-    assert shipped - probes == {*PASSES, *(kernel.source for kernel in KERNELS)}
+    assert shipped - probes == {
+        *PASSES,
+        *(kernel.source for kernel in [*KERNELS, *BACKWARD_KERNELS]),
+    }
 
 
 @pytest.fixture(params=os.environ.get("VORTEX_TEST_TOOLKITS", "").split(os.pathsep))
@@ -95,6 +112,12 @@ def test_the_attention_kernels_compile_with_cuda_12(other_toolkit, problem, port
     arch = "sm_89" if portable else "sm_90a"
     chosen = choose(sizes_of(name), arch=arch, **options)
     assert_kernel_compiles_cleanly(chosen, most_spilled=math.inf, arch=arch)
+
+
+@pytest.mark.parametrize("arch", ["sm_89", "sm_90a"])
+def test_the_backward_kernels_compile_with_cuda_12(other_toolkit, arch):
+    (step,), _ = backward_steps("llama", arch=arch, right=0)
+    assert_compiles_cleanly(step.source, step.constants, math.inf, arch)
 
 
 @pytest.mark.parametrize("source", PASSES)

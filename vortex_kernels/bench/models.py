@@ -12,15 +12,14 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-import torch.nn.functional as F
 
 from vortex_kernels import timing
+from vortex_kernels.bench import training
 from vortex_kernels.bench.results import Ceilings, Result
-from vortex_kernels.bench.rows import Case, check_close, timed
-from vortex_kernels.bench.shapes import ATTENTION
-from vortex_kernels.errors import UnsupportedInput, WrongResult
+from vortex_kernels.bench.rows import Case, check_close, on_our_kernels, timed
+from vortex_kernels.bench.shapes import document_lengths
+from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.integrations import transformers as integration
-from vortex_kernels.integrations.sdpa import override_sdpa, sdpa
 from vortex_kernels.ops.attention.options import Precision
 
 _PROMPT, _NEW_TOKENS = 1024, 16
@@ -34,16 +33,6 @@ def _optional(module: str) -> Any:
         raise UnsupportedInput(f"it needs pip install 'vortex-kernels[{extra}]'") from error
 
 
-def _on_our_kernels(
-    name: str, work: Callable[[], torch.Tensor], precision: Precision
-) -> torch.Tensor:
-    with override_sdpa(precision) as report:
-        out = work()
-    if list(report.kernels) != [precision]:
-        raise WrongResult(f"{name}: not every call took our {precision} kernel:\n{report}")
-    return out
-
-
 @torch.no_grad()
 def _wan_block(precision: Precision, name: str, ceilings: Ceilings) -> Result:
     """One of the 30 in Wan 2.1's 1.3B model, on 81 frames of 480p."""
@@ -54,7 +43,7 @@ def _wan_block(precision: Precision, name: str, ceilings: Ceilings) -> Result:
         video, text, time = (torch.randn(1, n, width).bfloat16() for n in (tokens, 512, 6))
         angles = (7 * torch.rand(1, tokens, 1, width // heads // 2)).repeat_interleave(2, -1)
     theirs = functools.partial(block, video, text, time, (angles.cos(), angles.sin()))
-    ours = functools.partial(_on_our_kernels, name, theirs, precision)
+    ours = functools.partial(on_our_kernels, name, theirs, precision)
     check_close(name, ours(), theirs(), precision)
     return timed(name, "the block with SDPA", timing.compare(ours, theirs))
 
@@ -84,7 +73,7 @@ def _with(model: Any, implementation: str, work: Callable[[], Any]) -> Callable[
 
 
 def _check_llama(name: str, model: Any, logits: Callable[[], torch.Tensor]) -> None:
-    ours = _on_our_kernels(name, _with(model, "vortex", logits), "exact")
+    ours = on_our_kernels(name, _with(model, "vortex", logits), "exact")
     check_close(name, ours, _with(model, "sdpa", logits)(), "model")
 
 
@@ -125,28 +114,72 @@ def _llama_generation(lengths_seen: bool, name: str, ceilings: Ceilings) -> Resu
     return timed(name, 'attn_implementation="sdpa"', timing.Comparison.of(*rounds))
 
 
-def _training(name: str, ceilings: Ceilings) -> Result:
-    """Attention alone, forward and backward."""
-    shape = ATTENTION[name.removeprefix("train-")]
-    qkv = [x.requires_grad_() for x in shape.tensors()]
-    seed = torch.randn_like(qkv[0])
+def _training_step(
+    kind: str, settings: dict[str, Any], batch: int, length: int, name: str, ceilings: Ceilings
+) -> Result:
+    """Forward and backward in bf16, with the model's own dropout and no optimiser."""
+    transformers = _optional("transformers")
+    integration.register()
+    config = transformers.AutoConfig.for_model(kind, **settings)
+    task = {"bert": "MaskedLM", "vit": "ImageClassification"}.get(kind, "CausalLM")
+    with torch.device("cuda"):
+        model = getattr(transformers, f"AutoModelFor{task}").from_config(config).bfloat16()
+        inputs = _training_inputs(name, config, batch, length)
+    # "sdpa" would drop Gemma 2's softcap.
+    baseline = "eager" if kind == "gemma2" else "sdpa"
 
-    def step(attend: Callable[..., torch.Tensor]) -> torch.Tensor:
-        return torch.autograd.grad(attend(*qkv, is_causal=shape.causal), qkv, seed)[0]
+    def step() -> torch.Tensor:
+        model.zero_grad()
+        model(**inputs).loss.backward()
+        return next(x.grad for x in model.parameters() if x.dim() > 1)
 
-    ours, theirs = (
-        functools.partial(step, each) for each in (sdpa, F.scaled_dot_product_attention)
-    )
-    check_close(name, _on_our_kernels(name, ours, "exact"), theirs())
-    return timed(name, "SDPA", timing.compare(ours, theirs))
+    ours, theirs = _with(model, "vortex", step), _with(model, baseline, step)
+    model.eval()
+    check_close(name, ours(), theirs(), "model")
+    model.train()
+    on_our_kernels(name, ours, "exact")
+    return timed(name, f'attn_implementation="{baseline}"', timing.compare(ours, theirs, 5))
 
 
+def _training_inputs(name: str, config: Any, batch: int, length: int) -> dict[str, Any]:
+    if config.model_type == "vit":
+        images = torch.randn(batch, 3, length, length).bfloat16()
+        return {"pixel_values": images, "labels": torch.randint(2, (batch,))}
+    text, places = torch.randint(config.vocab_size, (batch, length)), torch.arange(length)
+    inputs: dict[str, Any] = {"input_ids": text, "labels": text}
+    if config.model_type != "bert":
+        inputs["use_cache"] = False
+    if name in ("step-llama-padded", "step-bert"):
+        inputs["attention_mask"] = places < torch.linspace(length / 2, length, batch)[:, None]
+    if name == "step-llama-packed":
+        inputs["position_ids"] = torch.cat([places[:n] for n in document_lengths(length)])[None]
+    return inputs
+
+
+_LLAMA = {
+    "num_hidden_layers": 4,
+    "hidden_size": 2048,
+    "intermediate_size": 5632,
+    "num_attention_heads": 16,
+    "num_key_value_heads": 4,
+}
+# A model type and what differs from its default, the batch, and the tokens or the image's side.
+_STEPS: dict[str, tuple[str, dict[str, Any], int, int]] = {
+    "llama": ("llama", _LLAMA, 2, 4096),
+    "llama-padded": ("llama", _LLAMA, 8, 1024),
+    "llama-packed": ("llama", _LLAMA, 1, 8192),
+    "gemma2": ("gemma2", {"num_hidden_layers": 2, "vocab_size": 32_000}, 1, 4096),
+    "bert": ("bert", {}, 32, 512),
+    "gpt2": ("gpt2", {}, 8, 1024),
+    "vit": ("vit", {}, 64, 224),
+}
 CASES: dict[str, Case] = {
     "wan-block": functools.partial(_wan_block, "exact"),
     "wan-block-int8": functools.partial(_wan_block, "int8"),
     "llama-prefill": _llama_prefill,
     "llama-generate": functools.partial(_llama_generation, True),
     "llama-new-lengths": functools.partial(_llama_generation, False),
-    "train-gpt2": _training,
-    "train-4k-causal": _training,
+    "train-gpt2": training.through_sdpa,
+    "train-4k-causal": training.through_sdpa,
+    **{f"step-{name}": functools.partial(_training_step, *step) for name, step in _STEPS.items()},
 }

@@ -4,12 +4,15 @@ from __future__ import annotations
 
 import dataclasses
 from collections.abc import Callable
+from typing import Any
 
 import torch
 
 from vortex_kernels import timing
 from vortex_kernels.bench.results import Ceilings, Result
 from vortex_kernels.errors import WrongResult
+from vortex_kernels.integrations.sdpa import override_sdpa
+from vortex_kernels.ops.attention.options import Precision
 
 Case = Callable[[str, Ceilings], Result]
 
@@ -31,6 +34,14 @@ def with_flops(result: Result, flops: float, ceilings: Ceilings) -> Result:
 def with_bytes(result: Result, moved: int, copy_gbps: float) -> Result:
     rate = moved / result.ours_ms / 1e6
     return dataclasses.replace(result, rate=rate, unit="GB/s", share_of_ceiling=rate / copy_gbps)
+
+
+def on_our_kernels(name: str, work: Callable[[], Any], precision: Precision) -> Any:
+    with override_sdpa(precision) as report:
+        out = work()
+    if list(report.kernels) != [precision]:
+        raise WrongResult(f"{name}: not every call took our {precision} kernel:\n{report}")
+    return out
 
 
 def check_close(

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import random
 from dataclasses import dataclass
 
 import torch
@@ -86,6 +87,15 @@ LENGTHS = {
 }
 
 
+def document_lengths(tokens: int, seed: int = 0) -> list[int]:
+    """Of documents that fill `tokens`, drawn evenly from 1 to 1,023."""
+    draw, lengths = random.Random(seed), []
+    while tokens:
+        lengths.append(min(tokens, draw.randint(1, 1023)))
+        tokens -= lengths[-1]
+    return lengths
+
+
 def random_bf16(*shape: int, device: str = "cuda") -> torch.Tensor:
     return torch.randn(shape, dtype=torch.bfloat16, device=device)
 
@@ -93,5 +103,5 @@ def random_bf16(*shape: int, device: str = "cuda") -> torch.Tensor:
 def concat_tensors(tokens: int, device: str = "cuda") -> list[torch.Tensor]:
     """k, k_nope and k_rope as DeepSeek-V3 has them: k_nope is half of a 256-wide projection."""
 
-    random = functools.partial(random_bf16, tokens, device=device)
-    return [random(128, 192), random(128, 256)[..., :128], random(1, 64)]
+    rows = functools.partial(random_bf16, tokens, device=device)
+    return [rows(128, 192), rows(128, 256)[..., :128], rows(1, 64)]

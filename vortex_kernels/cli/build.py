@@ -16,6 +16,8 @@ from vortex_kernels.jit.constants import Constant, from_text
 from vortex_kernels.jit.tuning import records
 from vortex_kernels.ops import shipped
 from vortex_kernels.ops.attention import gpus, layout, limits
+from vortex_kernels.ops.attention.gradients import by_kernel
+from vortex_kernels.ops.attention.gradients.problem import Backward, Wanted
 from vortex_kernels.ops.attention.options import parse
 from vortex_kernels.ops.attention.problem import describe
 from vortex_kernels.ops.attention.selection.choice import choose
@@ -87,7 +89,7 @@ def _requests(name: str, arch: str, options: argparse.Namespace) -> Iterator[bat
 def _attention(
     shape: AttentionShape, gpu: gpus.Gpu, options: argparse.Namespace
 ) -> Iterator[batch.Request]:
-    """With the table's tiles, and with those that the cache holds as tuned for any GPU."""
+    """Forward, with the table's tiles and those that the cache holds as tuned; and backward."""
     element = torch.empty((), dtype=getattr(torch, options.dtype))
     tensors = Tensors(*(element.expand(size) for size in shape.sizes))
     sizes = check(tensors, None)
@@ -101,6 +103,10 @@ def _attention(
             exact = static or model is not None
             problem = describe(copies, layout.widened(sizes, copies), given, gpu, exact)
             yield from shipped.requests(choose(problem, model).steps(), gpu.arch)
+    if options.precision != "int8" and by_kernel.takes(element.dtype, sizes, Wanted()):
+        given = parse(sizes.head_dim, causal=shape.causal)
+        backward = Backward(describe(copies, layout.widened(sizes, copies), given, gpu))
+        yield from shipped.requests(by_kernel.steps_of(backward)[0], gpu.arch)
 
 
 def _parse_constants(definitions: list[str]) -> dict[str, list[Constant]]:

@@ -16,12 +16,14 @@ constexpr bool LEFT_BOUND = false;   // a window hides keys far behind the diago
 constexpr bool RIGHT_BOUND = false;  // causality or a window hides keys ahead of it
 constexpr bool SOFTCAP = false;
 constexpr bool SCALE_FIRST = false;  // scores are scaled before their maximum is taken
+constexpr bool DROPOUT = false;
 constexpr bool SINKS = false;
 using SINK_T = float;
 constexpr bool MASK = false;
 using MASK_T = bool;
 constexpr bool MASK_PER_ROW = false;  // the rows of a tile may differ in their mask
 constexpr int MASK_RUN = 1;  // keys read at once: 2 or 1, or 0 where one value serves every key
+constexpr bool TRANSPOSED = false;  // keys and queries have changed places; see backward/pass.cuh
 
 // The division of work.
 constexpr int TILE_ROWS = 128;
@@ -46,4 +48,13 @@ constexpr int RESIDENT_BLOCKS = 2;  // thread blocks that share an SM's register
 constexpr int VALUE_CHUNK = 128;   // the columns of V in one product
 constexpr bool FP8_VALUES = true;  // 8-bit only: otherwise P and V stay in 16 bits
 constexpr int SPAN = 2;            // wide only: the key blocks whose weights are held at once
+
+// One pass of the backward kernels. STAGES is for its first operand; see backward/pass.cuh.
+constexpr bool FIRST_GRADIENT = true;    // it computes dQ, or transposed dK
+constexpr bool SECOND_GRADIENT = false;  // it computes dV
+constexpr bool SUMS_QUERIES = false;     // transposed, it also adds to dQ in fp32
+constexpr bool MASK_GRADIENT = false;
+constexpr int SECOND_STAGES = 2;
+constexpr int HELD_OPERANDS = 0;   // how many of the tile's two stay in registers
+constexpr int STAGED_COLUMNS = 0;  // of dQ, that are added through shared memory and TMA
 #endif

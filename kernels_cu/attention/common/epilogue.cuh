@@ -33,7 +33,7 @@ __device__ void finish_rows(float (&factor)[2], const RunningSoftmax& softmax,
     float sink = -vortex::kInfinity;
     if (SINKS && tile.split == 0) sink = static_cast<float>(problem.sinks(tile.head_of(row)));
     const RowTotal total = softmax.finish(half, sink);
-    factor[half] = total.factor;
+    factor[half] = DROPOUT ? total.factor * problem.dropout_scale : total.factor;
     if (problem.lse.data && first_column() == 0 && tile.has_row(row)) {
       float* to =
           &problem.lse(output_batch(problem, tile), tile.head_of(row), output_query(tile, row));
@@ -68,43 +68,51 @@ __device__ inline void transpose_among_four_lanes(uint32_t (&words)[4]) {
   }
 }
 
+// Writes one of a thread's two rows from `to`, in runs of eight columns, where `exists(column)`.
+// `pack` rounds two values, unless the row is of floats.
+template <typename Output, int Count, typename Exists, typename Pack>
+__device__ void store_row(Output* to, const float (&values)[Count], int half, const Exists& exists,
+                          const Pack& pack) {
+  constexpr int kColumns = 2 * Count;
+  constexpr bool kFloats = std::is_same_v<Output, float>;
+  // Lanes trade pairs, so that each stores 16 bytes. What is left over goes as it lies.
+  constexpr int kTraded = kFloats ? 0 : kColumns / 32 * 32;
+#pragma unroll
+  for (int column = 0; column < kTraded; column += 32) {
+    uint32_t words[4];
+#pragma unroll
+    for (int j = 0; j < 4; ++j) {
+      const int i = column / 2 + 4 * j + 2 * half;
+      words[j] = pack(values[i], values[i + 1]);
+    }
+    transpose_among_four_lanes(words);
+    if (const int own = column + 4 * first_column(); exists(own)) {
+      *reinterpret_cast<uint4*>(to + own) = {words[0], words[1], words[2], words[3]};
+    }
+  }
+#pragma unroll
+  for (int column = kTraded; column < kColumns; column += 8) {
+    const float low = values[column / 2 + 2 * half], high = values[column / 2 + 2 * half + 1];
+    Output* pair = to + column + first_column();
+    if (!exists(column)) continue;
+    if (kFloats) *reinterpret_cast<float2*>(pair) = {low, high};
+    if (!kFloats) *reinterpret_cast<uint32_t*>(pair) = pack(low, high);
+  }
+}
+
 template <typename Output, int Count>
 __device__ void store_rows(const vortex::View<Output, 4>& out, const float (&output)[Count],
                            const Problem& problem, const Tile& tile, int first_row, int first) {
-  constexpr int kColumns = 2 * Count;
-  constexpr bool kFloats = std::is_same_v<Output, float>;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + 8 * half;
     const bool has_row = tile.has_row(row);
     const auto exists = [&](int column) {
-      return has_row && (VALUE_DIM % kColumns == 0 || first + column < VALUE_DIM);
+      return has_row && (VALUE_DIM % (2 * Count) == 0 || first + column < VALUE_DIM);
     };
     Output* to =
         &out(output_batch(problem, tile), tile.head_of(row), output_query(tile, row), 0) + first;
-    // Lanes trade pairs, so that each stores 16 bytes. What is left over goes as it lies.
-    constexpr int kTraded = kFloats ? 0 : kColumns / 32 * 32;
-#pragma unroll
-    for (int column = 0; column < kTraded; column += 32) {
-      uint32_t words[4];
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const int i = column / 2 + 4 * j + 2 * half;
-        words[j] = pack_output(output[i], output[i + 1]);
-      }
-      transpose_among_four_lanes(words);
-      if (const int own = column + 4 * first_column(); exists(own)) {
-        *reinterpret_cast<uint4*>(to + own) = {words[0], words[1], words[2], words[3]};
-      }
-    }
-#pragma unroll
-    for (int column = kTraded; column < kColumns; column += 8) {
-      const float low = output[column / 2 + 2 * half], high = output[column / 2 + 2 * half + 1];
-      Output* pair = to + column + first_column();
-      if (!exists(column)) continue;
-      if (kFloats) *reinterpret_cast<float2*>(pair) = {low, high};
-      if (!kFloats) *reinterpret_cast<uint32_t*>(pair) = pack_output(low, high);
-    }
+    store_row(to, output, half, exists, [](float a, float b) { return pack_output(a, b); });
   }
 }
 

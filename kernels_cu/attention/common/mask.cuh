@@ -168,7 +168,11 @@ __device__ inline const MASK_T* mask_row(const Problem& problem, const Tile& til
 // A mask with a row for each query is too large to stay in cache, so a block of it is asked for
 // early.
 __device__ inline void prefetch_mask(const Problem& problem, const Tile& tile, int row, int block) {
-  if constexpr (MASK_PER_ROW && MASK_RUN) {
+  if constexpr (MASK_PER_ROW && MASK_RUN && TRANSPOSED) {
+    const int key = block * TILE_KEYS + threadIdx.x % TILE_KEYS;
+    const MASK_T* values = mask_row(problem, tile, row) + key * problem.mask.stride[3];
+    if (key < tile.keys()) asm volatile("prefetch.global.L1 [%0];" ::"l"(values));
+  } else if constexpr (MASK_PER_ROW && MASK_RUN) {
     const int lane = threadIdx.x % 4;
     const int key = block * TILE_KEYS + lane / 2 * (TILE_KEYS / 2);
     const MASK_T* values = mask_row(problem, tile, row + lane % 2 * 8) + key;
@@ -186,16 +190,17 @@ __device__ void apply_mask_tensor(Score (&scores)[Count], const Problem& problem
   };
   const int first_key = block * TILE_KEYS + first_column();
   const int keys_left = tile.keys() - first_key;
+  const int64_t step = !MASK_RUN ? 0 : TRANSPOSED ? problem.mask.stride[3] : 1;
   const MASK_T* rows[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
-    rows[half] = mask_row(problem, tile, row + 8 * half) + (MASK_RUN ? first_key : 0);
+    rows[half] = mask_row(problem, tile, row + 8 * half) + first_key * step;
   }
 #pragma unroll
   for (int i = 0; i < Count; i += kRun) {
     Run run = {};
     if (column_of(i) < keys_left) {
-      run = *reinterpret_cast<const Run*>(rows[half_of(i)] + (MASK_RUN ? column_of(i) : 0));
+      run = *reinterpret_cast<const Run*>(rows[half_of(i)] + column_of(i) * step);
     }
 #pragma unroll
     for (int j = 0; j < kRun; ++j) scores[i + j] = masked(scores[i + j], run.values[j]);

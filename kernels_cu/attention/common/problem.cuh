@@ -7,6 +7,7 @@
 #include <type_traits>
 
 #include <vortex/launch.cuh>
+#include <vortex/random.cuh>
 #include <vortex/view.cuh>
 
 #include "constants.cuh"
@@ -54,6 +55,10 @@ struct Problem {
   // each LSE is followed by its remainder.
   vortex::OptionalView<float, 4> partial;
 
+  const int64_t* seed;  // of dropout
+  uint32_t dropout_threshold;
+  float dropout_scale;  // of the weights that are kept
+
   __device__ bool is_split() const { return SPLIT && splits > 1; }
 };
 
@@ -70,7 +75,8 @@ struct Problem {
       vortex::OptionalView<const int32_t, 1> key_starts,                                        \
       vortex::OptionalView<uint32_t, 1> tile_counter, int left, int right, bool top_left,       \
       float scale, float softcap, int splits, int heads_per_section, int heads_in_last_section, \
-      int multiprocessors
+      int multiprocessors, vortex::OptionalView<const int64_t, 1> seed,                         \
+      uint32_t dropout_threshold, float dropout_scale
 
 // In the order of Problem's fields.
 #define ATTENTION_PROBLEM                                                                       \
@@ -79,7 +85,8 @@ struct Problem {
         /*batch=*/int(VARLEN ? query_starts.size[0] - 1 : q.size[0]), /*heads=*/int(q.size[1]), \
         /*heads_per_kv_head=*/int(q.size[1] / k.size[1]), /*query_len=*/int(q.size[2]),         \
         /*key_len=*/int(k.size[2]), left, right, top_left, scale, softcap, splits,              \
-        heads_per_section, heads_in_last_section, multiprocessors, tile_counter.data, partial   \
+        heads_per_section, heads_in_last_section, multiprocessors, tile_counter.data, partial,  \
+        seed.data, dropout_threshold, dropout_scale                                             \
   }
 
 struct Tile {
@@ -96,6 +103,7 @@ struct Tile {
   int diagonal;  // the key that query 0 is aligned with
   int first_block;
   int end_block;
+  uint32_t dropout_key[DROPOUT ? 2 : 0];
 
   __device__ int queries() const { return QUERY_LEN ? QUERY_LEN : query_len; }
   __device__ int keys() const { return KEY_LEN ? KEY_LEN : key_len; }
@@ -116,6 +124,17 @@ __device__ inline void set_sequence(const Problem& problem, int sequence, Tile& 
       VARLEN ? problem.query_starts[sequence + 1] - tile.query_start : problem.query_len;
   tile.key_len = VARLEN ? problem.key_starts[sequence + 1] - tile.key_start : problem.key_len;
   tile.diagonal = problem.top_left ? 0 : tile.keys() - tile.queries();
+}
+
+// Fills in what dropout's draws have in common in a tile's sequence and head.
+__device__ inline void set_dropout_key(const Problem& problem, Tile& tile) {
+  if constexpr (DROPOUT) {
+    const uint64_t seed = *problem.seed;
+    const uint2 key =
+        vortex::philox({uint32_t(seed >> 32) ^ tile.sequence, uint32_t(tile.head)}, seed);
+    tile.dropout_key[0] = key.x;
+    tile.dropout_key[1] = key.y;
+  }
 }
 
 // Packed sequences are cut into runs of Tokens. Each owns the slots from its first_slot to the next

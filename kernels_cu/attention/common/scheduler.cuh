@@ -1,8 +1,8 @@
 // The order in which thread blocks take tiles: one each, or many in a persistent grid.
 //
 // Heads are taken a section at a time, so that the K and V in use fit in L2. Within a section the
-// last rows go first: under a causal mask they are the longest. The last section is larger, so that
-// it has enough short tiles to bring all SMs to the end together.
+// last rows go first: under a causal mask they are the longest. (Transposed, the first are.) The
+// last section is larger, so that it has enough short tiles to bring all SMs to the end together.
 #pragma once
 
 #include "mask.cuh"
@@ -76,11 +76,13 @@ class Scheduler {
     }
     index -= first_head * rows;
     const unsigned head = heads - 1 - (first_head + index % in_section);
-    tile.first_query = index / in_section * kTileQueries;
+    const unsigned row = index / in_section;
+    tile.first_query = (TRANSPOSED ? rows - 1 - row : row) * kTileQueries;
     if (VARLEN && tile.first_query >= tile.query_len) return false;
     if (!VARLEN) set_sequence(problem, head / head_units, tile);
     tile.head = head % head_units * PACKED_HEADS;
     tile.kv_head = static_cast<unsigned>(tile.head) / problem.heads_per_kv_head;
+    set_dropout_key(problem, tile);
 
     Range blocks = blocks_of(problem, tile, 0, kTileQueries * PACKED_HEADS).touched;
     if constexpr (SPLIT) {

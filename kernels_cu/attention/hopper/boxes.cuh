@@ -23,23 +23,31 @@ __device__ inline int3 query_box(const Tile& tile) {
   return {tile.head, tile.query_start + tile.first_query, tile.batch};
 }
 
-// A block that runs past the end of a packed sequence must not read the next one: a zero weight
+// A box that runs past the end of a packed sequence must not read the next one: a zero weight
 // would not cancel a NaN there. TMA only fills with zeros past the end of an axis, so the token
-// axis is made one block long, and the batch axis slides it until it ends where the keys do.
-inline vortex::RowLayout key_rows(const Input& view) {
-  if (!VARLEN) return rows_of(view, 1, TILE_KEYS);
+// axis is made one box long, and the batch axis slides it until it ends where the sequence does.
+inline vortex::RowLayout sequence_rows(const Input& view, int rows) {
+  if (!VARLEN) return rows_of(view, 1, rows);
   const int64_t tokens = view.size[2], stride = tokens == 1 ? 8 : view.stride[2];
-  return {view.data - TILE_KEYS * stride,
-          {view.size[1], TILE_KEYS, tokens + 1},
+  return {view.data - rows * stride,
+          {view.size[1], rows, tokens + 1},
           {view.stride[1], stride, stride},
-          {1, TILE_KEYS, 1}};
+          {1, rows, 1}};
 }
 
+// From token `first` of a sequence that has `length` from `start`.
+template <int Rows>
+__device__ int3 sequence_box(int batch, int head, int first, int start, int length) {
+  if (!VARLEN) return {head, first, batch};
+  const int present = min(Rows, length - first);
+  return {head, Rows - present, start + first + present};
+}
+
+inline vortex::RowLayout key_rows(const Input& view) { return sequence_rows(view, TILE_KEYS); }
+
 __device__ inline int3 key_box(const Tile& tile, int block) {
-  const int first = block * TILE_KEYS;
-  if (!VARLEN) return {tile.kv_head, first, tile.batch};
-  const int present = min(TILE_KEYS, tile.key_len - first);
-  return {tile.kv_head, TILE_KEYS - present, tile.key_start + first + present};
+  return sequence_box<TILE_KEYS>(tile.batch, tile.kv_head, block * TILE_KEYS, tile.key_start,
+                                 tile.key_len);
 }
 
 }  // namespace attention

@@ -5,6 +5,7 @@
 
 #include <vortex/wgmma.cuh>
 
+#include "../common/dropout.cuh"
 #include "../common/problem.cuh"
 #include "../common/softmax.cuh"
 #include "kernel.cuh"
@@ -33,18 +34,10 @@ struct ExactKeys {
     value_map.prefetch();
   }
 
-  // A product takes 16 columns at a time, so it may read 8 that no load writes.
   template <typename Memory>
   __device__ static void prepare(Memory& shared) {
-    if constexpr (HEAD_DIM % 16 != 0) {
-      for (int row = threadIdx.x; row < QUERY_STAGES * TILE_ROWS; row += kThreads) {
-        shared.queries[row / TILE_ROWS].template at<uint4>(row % TILE_ROWS, HEAD_DIM) = {};
-      }
-      for (int row = threadIdx.x; row < STAGES * TILE_KEYS; row += kThreads) {
-        shared.blocks.keys[row / TILE_KEYS].template at<uint4>(row % TILE_KEYS, HEAD_DIM) = {};
-      }
-      vortex::publish_shared_writes();
-    }
+    clear_spare_columns(shared.queries, QUERY_STAGES);
+    clear_spare_columns(shared.blocks.keys, STAGES);
   }
 
   template <bool IsKeys, typename Memory>
@@ -157,8 +150,10 @@ struct ExactConsumer {
     vortex::wgmma_wait<Pending>();
     vortex::pin(scores);
     group.release_keys(blocks);
-    score_step(scores, group.place_of(block, blocks, tile));
+    const ScorePlace place = group.place_of(block, blocks, tile);
+    score_step(scores, place);
     softmax.update(scores);
+    drop_out(scores, place);
   }
 
   __device__ void start_output(Accumulator& output, Weights& weights) {

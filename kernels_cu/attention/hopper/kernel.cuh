@@ -19,6 +19,30 @@
 
 namespace attention {
 
+template <typename Keys>
+__device__ void schedule_and_load_queries(const Parameters<Keys>& parameters,
+                                          Shared<Keys>& shared) {
+  vortex::RingPosition<QUERY_STAGES> at;
+  schedule(Scheduler(), parameters.problem, shared, [&](const Tile& tile) {
+    shared.query_ring.wait_empty(at);
+    if (vortex::elect_one()) {
+      parameters.queries.template load<vortex::Reuse::kOnce>(
+          shared.queries[at.stage], kTileQueries * PACKED_HEADS, query_box(tile),
+          shared.query_ring.full[at.stage]);
+    }
+    at.advance();
+  });
+}
+
+template <bool IsKeys, typename Keys>
+__device__ void load_keys_or_values(const Parameters<Keys>& parameters, Shared<Keys>& shared) {
+  vortex::Ring<STAGES>& ring = IsKeys ? shared.key_ring : shared.value_ring;
+  load_blocks<IsKeys>(
+      parameters.problem, shared, ring, [&](const Tile& tile, int block, int stage) {
+        parameters.keys.template load<IsKeys>(shared, stage, tile, block, ring.full[stage]);
+      });
+}
+
 // `memory` points to shared_memory.
 template <typename Keys, typename Consumer>
 __device__ void run_roles(const Parameters<Keys>& parameters, void* memory) {
@@ -39,9 +63,9 @@ __device__ void run_roles(const Parameters<Keys>& parameters, void* memory) {
     if (warp == 0) {
       schedule_and_load_queries(parameters, shared);
     } else if (warp == 1) {
-      load_blocks<true>(parameters, shared);
+      load_keys_or_values<true>(parameters, shared);
     } else if (warp == 2) {
-      load_blocks<false>(parameters, shared);
+      load_keys_or_values<false>(parameters, shared);
     }
   } else {
     if constexpr (kConsumerGroups > 1) vortex::grow_warpgroup_registers<kConsumerRegisters>();

@@ -3,8 +3,7 @@
 
 #include "../common/mask.cuh"
 #include "../common/scheduler.cuh"
-#include "boxes.cuh"
-#include "shared.cuh"
+#include "roles.cuh"
 
 namespace attention {
 
@@ -12,35 +11,27 @@ namespace attention {
 // spoil the balance between SMs; later would expose the latency of the claim and of Q.
 constexpr int kClaimAhead = 3;
 
-template <typename Keys>
-__device__ void schedule_and_load_queries(const Parameters<Keys>& parameters,
-                                          Shared<Keys>& shared) {
-  Scheduler scheduler;
-  TileQueue::Position tile_at;
-  vortex::RingPosition<QUERY_STAGES> query_at;
+// Publishes the tiles, and calls `load(tile)` on each. `Memory` has `tiles` and
+// `tile_nearly_loaded`.
+template <typename Order, typename Memory, typename Load>
+__device__ void schedule(Order order, const Problem& problem, Memory& shared, const Load& load) {
+  TileQueue::Position at;
   for (int parity = 0;; parity ^= 1) {
-    const Tile& tile = shared.tiles.publish(scheduler, parameters.problem, tile_at);
+    const Tile& tile = shared.tiles.publish(order, problem, at);
     if (tile.batch < 0) return;
-    tile_at.advance();
-
-    shared.query_ring.wait_empty(query_at);
-    if (vortex::elect_one()) {
-      parameters.queries.template load<vortex::Reuse::kOnce>(
-          shared.queries[query_at.stage], kTileQueries * PACKED_HEADS, query_box(tile),
-          shared.query_ring.full[query_at.stage]);
-    }
-    query_at.advance();
+    at.advance();
+    load(tile);
     shared.tile_nearly_loaded.wait(parity);
   }
 }
 
-template <bool IsKeys, typename Keys>
-__device__ void load_blocks(const Parameters<Keys>& parameters, Shared<Keys>& shared) {
-  const Problem& problem = parameters.problem;
-  vortex::Ring<STAGES>& ring = IsKeys ? shared.key_ring : shared.value_ring;
-  vortex::RingPosition<STAGES> at;
+// One thread calls `load(tile, block, stage)` for each block. One of the warps that do so `Leads`.
+template <bool Leads, int Stages, typename Memory, typename Load>
+__device__ void load_blocks(const Problem& problem, Memory& shared, vortex::Ring<Stages>& ring,
+                            const Load& load) {
+  vortex::RingPosition<Stages> at;
   shared.tiles.for_each([&](const Tile& tile) {
-    bool announced = !IsKeys;
+    bool announced = !Leads;
     for (BlockWalk walk(problem, tile);; walk.advance(problem, tile), at.advance()) {
       if (!announced && walk.block() + kClaimAhead >= walk.end()) {
         if (vortex::elect_one()) shared.tile_nearly_loaded.arrive();
@@ -48,10 +39,7 @@ __device__ void load_blocks(const Parameters<Keys>& parameters, Shared<Keys>& sh
       }
       if (walk.done()) return;
       ring.wait_empty(at);
-      if (vortex::elect_one()) {
-        parameters.keys.template load<IsKeys>(shared, at.stage, tile, walk.block(),
-                                              ring.full[at.stage]);
-      }
+      if (vortex::elect_one()) load(tile, walk.block(), at.stage);
     }
   });
 }

@@ -2,6 +2,7 @@
 #pragma once
 
 #include <vortex/barrier.cuh>
+#include <vortex/tma.cuh>
 
 #include "../common/scheduler.cuh"
 
@@ -19,6 +20,18 @@ constexpr int kConsumerRegisters = (kBlockRegisters - kProducerRegisters) / kCon
 
 extern __shared__ __align__(1024) unsigned char shared_memory[];
 
+// A product takes 16 columns at a time, so it may read 8 that no load writes. All threads call
+// this.
+template <typename Operand>
+__device__ void clear_spare_columns(Operand* tiles, int count) {
+  if constexpr (Operand::kColumns % 16 != 0) {
+    for (int row = threadIdx.x; row < count * Operand::kRows; row += kThreads) {
+      tiles[row / Operand::kRows].template at<uint4>(row % Operand::kRows, Operand::kColumns) = {};
+    }
+    vortex::publish_shared_writes();
+  }
+}
+
 // Takes tiles from the scheduler's warp to the others. A whole warp calls each function together.
 struct TileQueue {
   static constexpr int kStages = 4;
@@ -28,7 +41,8 @@ struct TileQueue {
   vortex::Ring<kStages> ring;
 
   // Returns what it has published: the next tile, or the mark of the end.
-  __device__ const Tile& publish(Scheduler& scheduler, const Problem& problem, Position at) {
+  template <typename Order>
+  __device__ const Tile& publish(Order& scheduler, const Problem& problem, Position at) {
     ring.wait_empty(at);
     if (vortex::elect_one()) {
       scheduler.next(problem, tiles[at.stage]);

@@ -12,6 +12,7 @@
 #include <vortex/fragments.cuh>
 #include <vortex/mma.cuh>
 
+#include "../common/dropout.cuh"
 #include "../common/epilogue.cuh"
 #include "../common/scheduler.cuh"
 #include "../common/score_step.cuh"
@@ -73,9 +74,12 @@ class WarpRows {
 
   __device__ void attend(Scores& scores, const ValueTile& value_tile, const Tile& tile,
                          const Block& block, const BlockWalk& next) {
+    const auto place = [&](int slab) -> ScorePlace {
+      return {problem_, tile, first_thread_row() + 16 * slab, block, next};
+    };
 #pragma unroll
     for (int slab = 0; slab < kSlabs; ++slab) {
-      score_step(scores[slab], {problem_, tile, first_thread_row() + 16 * slab, block, next});
+      score_step(scores[slab], place(slab));
       softmax_[slab].admit(scores[slab], output_[slab]);
       if (!OVERLAP) softmax_[slab].exponentiate(scores[slab], 0, TILE_KEYS / 2);
     }
@@ -86,6 +90,7 @@ class WarpRows {
 #pragma unroll
       for (int slab = 0; slab < kSlabs; ++slab) {
         if (OVERLAP) softmax_[slab].exponentiate(scores[slab], key / 2, key / 2 + 8);
+        drop_out(scores[slab], place(slab), key / 2, key / 2 + 8);
 #pragma unroll
         for (int i = 0; i < 4; ++i) {
           const float* pair = scores[slab] + key / 2 + 2 * i;

@@ -11,6 +11,7 @@
 
 #include <vortex/tile.cuh>
 
+#include "../common/dropout.cuh"
 #include "../common/epilogue.cuh"
 #include "../common/scheduler.cuh"
 #include "../common/score_step.cuh"
@@ -176,8 +177,10 @@ class WideRows {
       Scores scores;
       engine_.score(scores);
       const Block block = blocks.take(problem_, tile_);
-      score_step(scores, {problem_, tile_, row(), block, blocks.walk});
+      const ScorePlace place = {problem_, tile_, row(), block, blocks.walk};
+      score_step(scores, place);
       softmax_.update(scores);
+      drop_out(scores, place);
       for (int half = 0; half < 2; ++half) span.shrink[at][half] = softmax_.take_shrink(half);
       Weights& weights = span.weights[at];
       round_weights(weights[0], scores);

@@ -46,6 +46,12 @@ class Barrier {
                  : "memory");
   }
 
+  // The same for further bytes, before the arrival.
+  __device__ void expect(int bytes) {
+    asm volatile("mbarrier.expect_tx.shared::cta.b64 [%0], %1;" ::"r"(address()), "r"(bytes)
+                 : "memory");
+  }
+
   // Returns when the phase of this parity has ended. A new barrier counts phase 1 as ended.
   __device__ void wait(int parity) {
     asm volatile(

@@ -118,14 +118,25 @@ class TileMap {
   }
 
   // Called by one thread. `rows` is the size of the box. The map of column 0 goes first, and gives
-  // `full` one arrival for the whole tile.
-  template <Reuse Expected>
+  // `full` one arrival for the whole tile. Without `Arrives`, a later load gives it.
+  template <Reuse Expected, bool Arrives = true>
   __device__ void load(Tile& tile, int rows, int3 at, Barrier& full) const {
     const uint64_t policy = cache_policy<Expected>();
-    if (FirstColumn == 0) full.arrive_expecting(rows * Tile::kColumns * 2);
+    const int bytes = rows * Tile::kColumns * 2;
+    if (FirstColumn == 0) Arrives ? full.arrive_expecting(bytes) : full.expect(bytes);
 #pragma unroll
     for (int column = 0; column < Columns; column += Tile::kPanelColumns) {
       load_box(panel_of(tile, column), map_for(column), column, at, full, policy);
+    }
+  }
+
+  // Brings a box into L2.
+  __device__ void prefetch_box(int3 at) const {
+#pragma unroll
+    for (int column = 0; column < Columns; column += Tile::kPanelColumns) {
+      asm volatile("cp.async.bulk.prefetch.tensor.4d.L2.global [%0, {%1, %2, %3, %4}];" ::"l"(
+                       map_for(column)),
+                   "r"(column), "r"(at.x), "r"(at.y), "r"(at.z));
     }
   }
 
@@ -164,6 +175,15 @@ __device__ inline void bulk_load(void* to, const void* from, int bytes, Barrier&
           "r"(shared_address(to)),
       "l"(from), "r"(bytes), "r"(full.address())
       : "memory");
+}
+
+// Adds floats in shared memory to those in global memory, atomically. It counts as a store.
+__device__ inline void bulk_add(void* to, const void* from, int bytes) {
+  asm volatile(
+      "cp.reduce.async.bulk.global.shared::cta.bulk_group.add.f32 [%0], [%1], %2;" ::"l"(to),
+      "r"(shared_address(from)), "r"(bytes)
+      : "memory");
+  asm volatile("cp.async.bulk.commit_group;");
 }
 
 // Returns when this thread's stores have finished reading shared memory.

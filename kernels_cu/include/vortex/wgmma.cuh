@@ -13,13 +13,14 @@ struct __nv_bfloat16;
 
 namespace vortex {
 
-// A tile in shared memory, from `row` onwards, as an operand. Not for kernels with clusters, whose
-// addresses have further bits set.
+// A tile in shared memory, from `row` and from a panel's first `column`, as an operand. Not for
+// kernels with clusters, whose addresses have further bits set.
 template <typename Tile>
 class SharedOperand {
  public:
-  __device__ explicit SharedOperand(const Tile& tile, int row = 0)
+  __device__ explicit SharedOperand(const Tile& tile, int row = 0, unsigned column = 0)
       : low_((tile.address() >> 4) + row * (Tile::kRowBytes >> 4) +
+             column / Tile::kPanelColumns * (Tile::kPanelBytes >> 4) +
              (Tile::kPanelBytes >> 4 << 16)) {}
 
   __device__ uint64_t descriptor(int row, int column) const {
@@ -42,6 +43,14 @@ __device__ void wgmma(float (&d)[Registers], const A& a, uint64_t b, bool add) {
   } else {
     detail::Wgmma<2 * Registers>::template run<kBf16, 0, TransposeB>(d, a, b);
   }
+}
+
+// The same for d = a^T * b, where the rows of both tiles are the inner axis.
+template <typename Element, int Registers>
+__device__ void wgmma_over_rows(float (&d)[Registers], uint64_t a, uint64_t b, bool add) {
+  constexpr bool kBf16 = std::is_same_v<Element, __nv_bfloat16>;
+  using Shape = detail::Wgmma<2 * Registers>;
+  add ? Shape::template run<kBf16, 1, 1, 1>(d, a, b) : Shape::template run<kBf16, 0, 1, 1>(d, a, b);
 }
 
 // The 8-bit forms of d = a * b^T take 32 of the inner axis.

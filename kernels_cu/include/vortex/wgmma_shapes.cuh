@@ -64,10 +64,10 @@ struct Wgmma;
 #define VORTEX_WGMMA(N, i0, i1, i2, i3, i4, i5, i6)                                             \
   template <>                                                                                   \
   struct Wgmma<N> {                                                                             \
-    template <bool Bf16, int Add, int TransposeB>                                               \
+    template <bool Bf16, int Add, int TransposeB, int TransposeA = 0>                           \
     __device__ static void run(float (&d)[N / 2], uint64_t a, uint64_t b) {                     \
-      VORTEX_WGMMA_EITHER_TYPE(N, "%" #i0 ", %" #i1 ", %" #i2 ", 1, 1, 0, %" #i3,               \
-                               "l"(a), "l"(b), "n"(Add), "n"(TransposeB))                       \
+      VORTEX_WGMMA_EITHER_TYPE(N, "%" #i0 ", %" #i1 ", %" #i2 ", 1, 1, %" #i3 ", %" #i4,        \
+                               "l"(a), "l"(b), "n"(Add), "n"(TransposeA), "n"(TransposeB))      \
     }                                                                                           \
     template <bool Bf16, int Add, int TransposeB>                                               \
     __device__ static void run(float (&d)[N / 2], const uint32_t (&a)[4], uint64_t b) {         \

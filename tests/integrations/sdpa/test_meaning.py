@@ -104,13 +104,20 @@ def test_autocast(device, ours):
     assert error(out, in_float64(*(x.bfloat16() for x in (q, k.half(), v, bias)))) < 0.005
 
 
-def test_dropout_goes_to_torch(device):
-    qkv = random_qkv(device)
+def test_dropout(device, ours):
+    qkv = random_qkv(device, kv_heads=2)
     torch.manual_seed(1)
-    out, route = routed(*qkv, dropout_p=0.5)
+    out, (kernel, _) = routed(*qkv, dropout_p=0.5, enable_gqa=True)
     torch.manual_seed(1)
-    assert route == ("torch", "dropout")
-    assert torch.equal(out, F.scaled_dot_product_attention(*qkv, dropout_p=0.5))
+    assert kernel == ours
+    assert torch.equal(out, vk.attention(*qkv, dropout_p=0.5))
+
+
+def test_dropout_takes_one_route_with_and_without_a_gradient(device):
+    """Reentrant checkpointing runs both, and needs the same mask."""
+    q, k, v = random_qkv(device, dtype=torch.float32)
+    routes = {routed(q.requires_grad_(each), k, v, dropout_p=0.5)[1] for each in (False, True)}
+    assert routes == {("torch", "torch's backward is faster in fp32, and on wide heads")}
 
 
 def test_nested_tensors_go_to_torch(device):
@@ -146,7 +153,7 @@ def test_int8_leaves_wide_heads_exact_and_gradients_to_torch(device, ours):
     assert error(out, in_float64(*qkv)) < 0.005
     q, k, v = random_qkv(device)
     out, route = routed(q, k, v.requires_grad_(), precision="int8")
-    assert route == ("torch", "int8 has no gradient")
+    assert route == ("torch", "int8 has no gradient and no dropout")
     assert out.requires_grad
 
 

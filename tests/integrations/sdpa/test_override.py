@@ -23,11 +23,12 @@ def test_blocks_nest_and_count(device, ours):
             assert same_bits(through_torch(*qkv), rounded)
             assert same_bits(vk.sdpa(*qkv), rounded)
         assert same_bits(through_torch(*qkv), exact)
-        F.scaled_dot_product_attention(*qkv, dropout_p=0.1)
+        F.scaled_dot_product_attention(*(x.double() for x in qkv))
     through_torch(*qkv)
     assert inner.kernels == {"int8" if device == "cuda" else ours: 2}
-    assert (outer.calls.total(), outer.calls["torch", "dropout"]) == (4, 1)
-    assert str(outer).splitlines()[-1].split() == ["1", "torch", "dropout"]
+    reason = "no kernel for torch.float64"
+    assert (outer.calls.total(), outer.calls["torch", reason]) == (4, 1)
+    assert str(outer).splitlines()[-1].split(maxsplit=2) == ["1", "torch", reason]
 
 
 def test_torch_is_left_as_it_was_found_even_after_an_error():

@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.utils.checkpoint import checkpoint
 
 import vortex_kernels as vk
 from tests.integrations.sdpa.support import in_float64, routed
@@ -75,16 +76,28 @@ def test_an_untimed_gpu_measures_once_for_similar_sizes(untimed, monkeypatch, ti
 
 
 @pytest.mark.gpu
-@pytest.mark.parametrize("how", ["first call", "with a gradient", "tune"])
+@pytest.mark.parametrize("how", ["first call", "tune", "training", "training dropout"])
 def test_a_real_measurement_is_stored(untimed, how):
     q, k, v = random_qkv("cuda")
-    if how == "tune":
-        vk.tune_attention(q, k, v)
-    else:
-        vk.sdpa(q.requires_grad_(how == "with a gradient"), k, v)
-    found = records.recall(torch.cuda.get_device_name(), KEY)
+    q.requires_grad_(how == "training")
+    options = {"dropout_p": 0.1 * ("dropout" in how)}
+    torch.manual_seed(0)
+    first = vk.tune_attention(q, k, v) if how == "tune" else vk.sdpa(q, k, v, **options)
+    found = records.recall(torch.cuda.get_device_name(), f"{KEY} {how}" if "train" in how else KEY)
     assert sorted(trial.constants["TORCH"] for trial in found.trials if trial.time) == [False, True]
-    assert routed(q, k, v)[1][0] == ("torch" if found.constants["TORCH"] else "exact")
+    torch.manual_seed(0)
+    out, (kernel, _) = routed(q, k, v, **options)
+    assert kernel == ("torch" if found.constants["TORCH"] else "exact")
+    assert how == "tune" or torch.equal(first, out)
+
+
+@pytest.mark.gpu
+def test_a_measurement_inside_a_checkpoint_is_not_part_of_it(untimed):
+    q, k, v = random_qkv("cuda")
+    checkpoint(vk.sdpa, q.requires_grad_(), k, v, use_reentrant=False).sum().backward()
+    found, q.grad = q.grad, None
+    vk.sdpa(q, k, v).sum().backward()
+    assert error(found, q.grad.double()) < 0.005
 
 
 @pytest.mark.gpu

@@ -241,5 +241,11 @@ def test_refusals():
         attend(None, q, q, q, None, block_indices=q)
     with pytest.raises(vk.UnsupportedInput, match="indices has shape"):
         attend(None, q, q, q, None, indices=q)
-    with pytest.raises(vk.UnsupportedInput, match="dropout is 0"):
-        attend(None, q, q, q, None, dropout=0.1, softcap=1.0)
+
+
+def test_dropout_with_a_softcap():
+    attend, q = transformers.AttentionInterface()["vortex"], torch.randn(1, 2, 5, 8)
+    torch.manual_seed(0)
+    out, _ = attend(None, q, q, q, None, dropout=0.5, softcap=1.0)
+    torch.manual_seed(0)
+    assert torch.equal(out.transpose(1, 2), vk.attention(q, q, q, dropout_p=0.5, softcap=1.0))

@@ -4,6 +4,7 @@ import torch
 from tests.support import DEVICES
 from vortex_kernels.ops import shipped
 from vortex_kernels.ops.attention import gpus, planner
+from vortex_kernels.ops.attention.gradients import backward
 from vortex_kernels.ops.attention.selection import cost_model
 
 TILINGS, DESCRIBE = cost_model.tilings, gpus.describe
@@ -29,6 +30,7 @@ def pretend(monkeypatch):
         changes.update(fields)
         monkeypatch.setattr(gpus, "describe", lambda device: DESCRIBE(device)._replace(**changes))
         monkeypatch.setattr(planner, "memo", {})
+        monkeypatch.setattr(backward, "memo", {})
 
     return change
 

@@ -5,6 +5,8 @@ import torch
 from vortex_kernels.bench.shapes import ATTENTION, DECODE, WIDE
 from vortex_kernels.jit import report
 from vortex_kernels.ops.attention import gpus
+from vortex_kernels.ops.attention.gradients import by_kernel
+from vortex_kernels.ops.attention.gradients.problem import Backward, Wanted
 from vortex_kernels.ops.attention.options import Options, parse
 from vortex_kernels.ops.attention.problem import Mask, Problem, describe
 from vortex_kernels.ops.attention.selection import choice
@@ -37,6 +39,12 @@ def choose(sizes, dtype=torch.bfloat16, arch="sm_90a", **fields):
     """`fields` are those of a Problem and of its Options."""
     own = {name: fields.pop(name) for name in set(fields) & set(Problem._fields)}
     return choice.choose(Problem(gpus.Gpu(arch, 132), dtype, sizes, Options(0.1, **fields), **own))
+
+
+def backward_steps(name, wanted=(), **fields):
+    """`wanted` names fields of Wanted, and `fields` are those of `choose`."""
+    problem = choose(sizes_of(name), **fields).problem
+    return by_kernel.steps_of(Backward(problem, Wanted(**dict.fromkeys(wanted, True))))
 
 
 def problem_of(q, k, v, mask=None, gpu=None, exact=True, **keywords):

@@ -79,7 +79,7 @@ def test_bad_options(device, name, value):
         vk.attention(*random_qkv(device), **{name: value})
 
 
-@pytest.mark.parametrize("keyword", ["dropout_p", "enable_gqa", "is_causal"])
+@pytest.mark.parametrize("keyword", ["attn_mask", "enable_gqa", "is_causal"])
 def test_unknown_keywords_are_not_dropped(keyword):
     with pytest.raises(TypeError, match=keyword):
         vk.attention(*random_qkv("cpu"), **{keyword: True})

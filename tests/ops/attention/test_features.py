@@ -26,6 +26,7 @@ DTYPES = pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16], ids=[
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.parametrize("causal", [False, "top_left"])
 @pytest.mark.parametrize("spread", [1, 4])
+@pytest.mark.halved
 def test_error_is_at_most_twice_sdpas(dtype, dim, causal, spread):
     q, k, v = random_qkv("cuda", heads=8, kv_heads=2, queries=1500, dim=dim, dtype=dtype)
     q *= spread
@@ -86,6 +87,7 @@ def test_more_tiles_than_multiprocessors(device, dim, causal):
 @pytest.mark.parametrize(
     ("queries", "keys", "causal"), [(512, 512, False), (300, 441, True), (1, 4096, False)]
 )
+@pytest.mark.halved
 def test_static_lengths(device, queries, keys, causal):
     check(*random_qkv(device, queries=queries, keys=keys, dim=128), causal=causal, static=True)
 
@@ -100,6 +102,7 @@ def test_window(device, causal, window, queries, keys):
 
 
 @pytest.mark.parametrize("softcap", [0.5, 30.0, 1e6])
+@pytest.mark.halved
 def test_softcap(device, softcap):
     q, k, v = random_qkv(device, dim=128, queries=300)
     check(q * 8, k, v, softcap=softcap, causal=True)
@@ -107,6 +110,7 @@ def test_softcap(device, softcap):
 
 @pytest.mark.parametrize("sink_dtype", [torch.float32, torch.bfloat16])
 @pytest.mark.parametrize(("queries", "keys"), [(300, 200), (1, 9000)])
+@pytest.mark.halved
 def test_sinks(device, sink_dtype, queries, keys):
     sinks = torch.tensor([-math.inf, -200, -1, 0, 3, 8, 12, 40], device=device, dtype=sink_dtype)
     check(*random_qkv(device, 1, 8, 2, queries, keys), sinks=sinks, causal=True)

@@ -1,6 +1,7 @@
 """Gradients against float64, and beside SDPA's."""
 
 import math
+import random
 
 import pytest
 import torch
@@ -8,57 +9,49 @@ import torch.nn.functional as F
 from torch.autograd import forward_ad
 
 import vortex_kernels as vk
-from tests.ops.attention import layouts, packing, two_part_keys
+from tests.ops.attention import draws, layouts, packing, two_part_keys
+from tests.ops.attention.derivatives import (
+    BOUNDS,
+    assert_close,
+    check,
+    gradients,
+    in_float64,
+    seed_for,
+)
 from tests.ops.attention.oracle import error, exact, offsets, random_qkv
-from tests.support import DEVICES
+from tests.support import needs_gpu_memory, same_bits
 from vortex_kernels.ops.attention import operators
-from vortex_kernels.ops.attention.gradients import backward, fused
-from vortex_kernels.ops.attention.options import Options
+from vortex_kernels.ops.attention.gradients import by_kernel
 from vortex_kernels.ops.attention.reference import backward as by_formula
 from vortex_kernels.ops.attention.tensors import Tensors
 
 GIVEN = {"causal": False, "precision": "exact"}
-BOUNDS = {torch.bfloat16: 0.008, torch.float16: 0.001, torch.float32: 3e-6}
 
 
-@pytest.fixture(params=DEVICES)
-def device(request):
-    """The backward pass is the same behind every kernel."""
-    return request.param
+@pytest.fixture
+def device(device, poisoned_outputs):
+    return device
 
 
-def gradients(function, tensors, seeds):
-    leaves = [x.detach().requires_grad_() for x in tensors]
-    results = function(*leaves)
-    results = results if isinstance(results, tuple) else (results,)
-    used = results[: len(seeds)]
-    return torch.autograd.grad(used, leaves, [s.to(r) for s, r in zip(seeds, used, strict=True)])
+@pytest.fixture(autouse=True)
+def no_stand_in(monkeypatch):
+    """The formula must not pass a test for a kernel."""
+    real = by_formula.gradients
 
+    def checked(longest, options, sinks, tensors, *rest):
+        q, k, v = tensors[:3]
+        wide = q.dtype == torch.float32 or max(q.shape[-1], v.shape[-1]) > 256
+        assert not q.is_cuda or wide or 0 in (q.numel(), k.numel())
+        return real(longest, options, sinks, tensors, *rest)
 
-def in_float64(function, tensors, seeds):
-    return gradients(function, [x.double() for x in tensors], seeds)
-
-
-def seed_for(q, v):
-    return torch.randn(*q.shape[:-1], v.shape[-1], device=q.device).to(q.dtype)
-
-
-def assert_close(found, expected, tensors):
-    for gradient, truth, x in zip(found, expected, tensors, strict=True):
-        assert (gradient.shape, gradient.dtype) == (x.shape, x.dtype)
-        assert error(gradient, truth) < BOUNDS[tensors[0].dtype]
-
-
-def check(*qkv, **options):
-    seeds = [seed_for(qkv[0], qkv[2])]
-    found = gradients(lambda *x: vk.attention(*x, **options), qkv, seeds)
-    assert_close(found, in_float64(lambda *x: exact(*x, **options), qkv, seeds), qkv)
+    monkeypatch.setattr(by_formula, "gradients", checked)
 
 
 @pytest.mark.gpu
 @pytest.mark.parametrize("dtype", BOUNDS, ids=str)
 @pytest.mark.parametrize(("dim", "kv_heads"), [(64, 8), (128, 2), (512, 8)])
 @pytest.mark.parametrize("kind", ["full", "causal", "padded"])
+@pytest.mark.halved
 def test_error_is_at_most_twice_sdpas(dtype, dim, kv_heads, kind):
     qkv = random_qkv("cuda", 2, 8, kv_heads, queries=700, dim=dim, dtype=dtype)
     mask = torch.rand(2, 1, 1, 700, device="cuda") > 0.3 if kind == "padded" else None
@@ -89,6 +82,7 @@ OPTIONS = {
 
 
 @pytest.mark.parametrize("name", OPTIONS)
+@pytest.mark.halved
 def test_options(device, name):
     for queries, keys in [(200, 200), (130, 333), (333, 130), (1, 300)]:
         if queries > 1 or OPTIONS[name].get("causal") != "top_left":  # There dq is zero.
@@ -96,7 +90,8 @@ def test_options(device, name):
 
 
 @pytest.mark.parametrize("kind", [torch.bool, torch.bfloat16, torch.float32], ids=str)
-@pytest.mark.parametrize("causal", [False, True, "top_left"])
+@pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.halved
 def test_masks_with_an_empty_row(device, kind, causal):
     mask = torch.rand(2, 1, 130, 333, device=device) > 0.3
     mask[:, :, 5] = False
@@ -106,6 +101,7 @@ def test_masks_with_an_empty_row(device, kind, causal):
 
 
 @pytest.mark.parametrize(("dim", "value_dim"), [(36, 20), (192, 128), (256, 256)])
+@pytest.mark.halved
 def test_widths_with_sinks(device, dim, value_dim):
     check(
         *random_qkv(device, dim=dim, value_dim=value_dim), sinks=4 + torch.randn(4, device=device)
@@ -120,37 +116,36 @@ def test_any_layout(device, layout):
         check(*layouts.LAYOUTS[layout](*random_qkv(device)), causal=True)
 
 
-def test_a_mask_sinks_and_the_lse_have_gradients(device, monkeypatch):
+@pytest.mark.parametrize("shape", [(4, 1, 200), (2, 1, 130, 200), (130, 1)], ids=str)
+@pytest.mark.halved
+def test_a_mask_sinks_and_the_lse_have_gradients(device, monkeypatch, shape):
     monkeypatch.setattr(by_formula, "_SCORES_AT_ONCE", 2**16)
-    tensors = random_qkv(device, kv_heads=2, dtype=torch.float32)
-    tensors += [torch.randn(4, 1, 200, device=device), 4 + torch.randn(4, device=device)]
-    seeds = [seed_for(tensors[0], tensors[2]), torch.randn(2, 4, 200, device=device)]
-
-    def ours(q, k, v, mask, sinks):
-        return vk.attention(q, k, v, mask=mask, sinks=sinks, causal=True, return_lse=True)
-
-    def truth(q, k, v, mask, sinks):
-        return exact(q, k, v, mask=mask, sinks=sinks, causal=True)
-
-    assert_close(gradients(ours, tensors, seeds), in_float64(truth, tensors, seeds), tensors)
+    qkv = random_qkv(device, 2, 4, 2, 130, 200)
+    learned = {
+        "mask": torch.randn(shape, device=device),
+        "sinks": 4 + torch.randn(4, device=device),
+    }
+    check(*qkv, learned=list(learned), through_lse=True, causal=True, **learned)
 
 
-def test_packed_sequences(device):
-    queries, keys = [5, 200, 0, 130, 40], [900, 3, 77, 0, 256]
+@pytest.mark.parametrize(
+    "lengths", ["mixed", "queries and keys differ", "many", "decode", "no keys"]
+)
+def test_packed_sequences(device, lengths):
+    queries, keys = packing.LENGTHS[lengths]
     qkv = packing.packed_qkv(device, sum(queries) + 3, sum(keys) + 9)
-    sequences = offsets(queries, device), offsets(keys, device), 1, 1
-    seeds = [seed_for(*qkv[::2])]
+    check(*qkv, lengths=(queries, keys), causal=True)
 
-    def truth(q, k, v):
-        parts = zip(q.split([*queries, 3]), k.split([*keys, 9]), v.split([*keys, 9]), strict=True)
-        outs = [
-            exact(*two_part_keys.batched(*part), causal=True)[0][0].transpose(0, 1)
-            for part in parts
-        ]
-        return torch.cat([*outs[:-1], 0 * outs[-1]])
 
-    found = gradients(lambda *x: vk.attention_varlen(*x, *sequences, causal=True), qkv, seeds)
-    assert_close(found, in_float64(truth, qkv, seeds), qkv)
+def test_nan_in_one_packed_sequence_reaches_no_other(device):
+    qkv, starts = packing.packed_qkv(device, 300, 300), offsets([70, 90, 140], device)
+    seed = seed_for(*qkv[::2])
+    for x in (*qkv, seed):
+        x[70:160] = math.nan
+    for found in gradients(
+        lambda *x: vk.attention_varlen(*x, starts, starts, 140, 140, causal=True), qkv, [seed]
+    ):
+        assert found[:70].isfinite().all() and found[160:].isfinite().all()
 
 
 def test_keys_in_two_parts(device):
@@ -166,28 +161,161 @@ def test_keys_in_two_parts(device):
     assert_close(gradients(vk.mla_attention, tensors, seeds), expected, tensors)
 
 
-@pytest.mark.hopper
-@pytest.mark.parametrize(
-    ("options", "kernel"),
-    [({}, "_cudnn"), ({"window": (9, 0)}, "_flash"), ({"mask": torch.ones(200) > 0}, "_efficient")],
-)
-def test_each_fused_kernel_is_reached(monkeypatch, options, kernel):
-    backward.memo.clear()
-    calls, real = [], getattr(fused, kernel)
-    monkeypatch.setattr(fused, kernel, lambda *x: (calls.append(1), real(*x))[1])
-    check(*random_qkv("cuda"), **{n: x.cuda() if n == "mask" else x for n, x in options.items()})
-    assert calls
+@pytest.mark.parametrize("case", range(16))
+@pytest.mark.halved
+def test_random_combinations(device, pretend, case):
+    rng = random.Random(3000 + case)
+    if device == "cuda":  # With few SMs, each takes many tiles, and a tile all its query heads.
+        pretend(multiprocessors=rng.choice([2, 132]), **{"arch": "sm_89"} if case % 4 == 1 else {})
+    batch, kv_heads = rng.randint(1, 3), rng.randint(1, 3)
+    heads, dtype = kv_heads * rng.choice([1, 2, 5]), rng.choice([torch.bfloat16, torch.float16])
+    queries, keys = (20 + draws.random_length(rng) for _ in "qk")
+    qkv = random_qkv(
+        device, batch, heads, kv_heads, queries, keys, *draws.random_widths(rng), dtype
+    )
+    options = draws.random_options(rng, heads, device)
+    options["mask"] = draws.random_mask(rng, (batch, heads, queries, keys), dtype, device)
+    options["deterministic"] = rng.random() < 0.3
+    learned = [name for name in ("mask", "sinks") if options[name] is not None]
+    if "mask" in learned and (options["mask"].dtype == torch.bool or options["deterministic"]):
+        learned.remove("mask")
+    qkv = [draws.scattered(tensor, rng) for tensor in qkv]
+    check(*qkv, learned=learned, through_lse=True, **options)
 
 
-@pytest.mark.parametrize(
-    "kernel", ["_cudnn", "_flash"]
-)  # torch's meta form of the third is broken.
-def test_the_calls_fit_this_versions_operators(kernel):
-    """On meta tensors, so that it holds for a torch that has met no GPU."""
-    q, k, v = random_qkv("meta", kv_heads=2)
-    lse, mask = q[..., 0].float(), torch.ones(200, dtype=torch.bool, device="meta")
-    found = getattr(fused, kernel)([q, q, k, v, q], lse, mask, Options(0.1, right=0))
-    assert [x.shape for x in found] == [q.shape, k.shape, v.shape]
+@pytest.mark.parametrize("bias", [torch.finfo(torch.bfloat16).min, -1e9])
+def test_a_row_whose_scores_are_lost_beside_its_bias(device, bias):
+    """The forward pass gave its keys equal weights, so those are what is differentiated."""
+    q, k, v = random_qkv(device, 2, 4, 2, 130, 333)
+    mask = torch.zeros(2, 1, 130, 333, device=device, dtype=q.dtype)
+    mask[:, :, 5:40] = bias
+    seeds, lost = [seed_for(q, v)], (mask[..., :1] != 0).double()
+    found = gradients(lambda *x: vk.attention(*x, mask=mask, causal=True), [q, k, v], seeds)
+
+    def truth(q, k, v):
+        scores = (q @ k.repeat_interleave(2, 1).mT).detach() / 8
+        return exact(q, k, v, mask=-scores * lost, causal=True)
+
+    assert_close(found, in_float64(truth, [q, k, v], seeds), [q, k, v])
+
+
+def test_long_tiles_take_their_query_heads_in_runs(device, pretend):
+    if device == "cuda":
+        pretend(multiprocessors=2)
+    check(*random_qkv(device, 1, 6, 2, 2300), causal=True)
+
+
+def test_rows_that_see_no_key_get_zeros(device):
+    dq, *_ = check(*random_qkv(device, 2, 4, 2, 256, 64), causal=True)
+    assert not dq[:, :, :192].any()
+
+
+@pytest.mark.parametrize("length", [64, 192])
+def test_scores_far_below_zero(device, length):
+    q, k, v = random_qkv(device, 2, 4, 2, length)
+    q[..., 0], k[..., 0] = 32, -32
+    seeds = [seed_for(q, v)]
+    found, expected = gradients(vk.attention, [q, k, v], seeds), in_float64(exact, [q, k, v], seeds)
+    assert all(x.isfinite().all() for x in found)
+    # The first columns are a rounding error times 32.
+    assert_close(*([x[..., 1:] for x in each] for each in (found, expected, (q, k, v))))
+
+
+@pytest.mark.usefixtures("each_kernel")
+@pytest.mark.parametrize("how", ["keyword", "torch's flag"])
+def test_deterministic_gradients_after_a_step_without(how):
+    qkv = random_qkv("cuda", 2, 4, 2, 3000)
+    seeds, options = [seed_for(*qkv[::2])], {"deterministic": True} if how == "keyword" else {}
+    usual = gradients(vk.attention, qkv, seeds)
+    try:
+        torch.use_deterministic_algorithms(how != "keyword")
+        first, *others = (
+            gradients(lambda *x: vk.attention(*x, **options), qkv, seeds) for _ in range(5)
+        )
+    finally:
+        torch.use_deterministic_algorithms(False)
+    assert all(all(map(same_bits, first, other)) for other in others)
+    assert not same_bits(first[0], usual[0])
+    assert_close(first, in_float64(exact, qkv, seeds), qkv)
+
+
+@pytest.mark.usefixtures("each_kernel")
+@pytest.mark.parametrize(("batch", "heads"), [(70_000, 1), (1, 70_000)])
+def test_a_batch_or_heads_of_70000(batch, heads):
+    needs_gpu_memory(4)
+    check(*random_qkv("cuda", batch, heads, queries=3, keys=5))
+
+
+@pytest.mark.gpu
+def test_many_queries_on_few_keys():
+    needs_gpu_memory(20)
+    shapes = (1600, 4, 10_496, 16), (1600, 4, 128, 16), (1600, 4, 128, 16)
+    qkv = [torch.randn(shape, device="cuda", dtype=torch.bfloat16) for shape in shapes]
+    seed = torch.randn_like(qkv[0])
+    found = gradients(lambda *x: vk.attention(*x, causal="top_left"), qkv, [seed])
+    *last, seed = (x[-2:] for x in (*qkv, seed))
+    expected = in_float64(lambda *x: exact(*x, causal="top_left"), last, [seed])
+    assert_close([x[-2:] for x in found], expected, last)
+
+
+@pytest.mark.gpu
+def test_beside_torchs_own_in_one_process():
+    qkv = random_qkv("cuda", queries=512)
+    seeds = [torch.randn(2, 512, 256, device="cuda").bfloat16()]
+
+    def joined(attend):
+        return lambda *x: attend(*x).transpose(1, 2).reshape(2, 512, 256)
+
+    expected = in_float64(joined(lambda *x: exact(*x)[0]), qkv, seeds)
+    for attend in (vk.attention, F.scaled_dot_product_attention, vk.attention):
+        assert_close(gradients(joined(attend), qkv, seeds), expected, qkv)
+
+
+@pytest.mark.gpu
+def test_a_graph_of_packed_sequences_follows_their_lengths(monkeypatch):
+    qkv, starts = packing.packed_qkv("cuda", 600, 600), offsets([200] * 3, "cuda")
+    seeds, graph = [seed_for(*qkv[::2])], torch.cuda.CUDAGraph()
+
+    def step():
+        attend = vk.attention_varlen
+        return gradients(lambda *x: attend(*x, starts, starts, 600, 600, causal=True), qkv, seeds)
+
+    step()
+    monkeypatch.setattr(by_kernel, "plan", None)
+    with torch.cuda.graph(graph):
+        found = step()
+    starts.copy_(offsets([1, 450, 100], "cuda"))
+    graph.replay()
+    assert_close(found, [x.double() for x in step()], qkv)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("tokens", [16_384, 163_840])
+def test_extra_memory_is_within_fp32_gradients(tokens):
+    qkv = [x.requires_grad_() for x in random_qkv("cuda", 1, 8, 2, tokens, dim=128)]
+    out = vk.attention(*qkv, causal=True)
+    seed = torch.randn_like(out)
+    extra = layouts.extra_bytes(lambda: torch.autograd.grad(out, qkv, seed, retain_graph=True)[0])
+    assert extra - 2 * qkv[1].nbytes <= 2 * sum(x.nbytes for x in qkv)
+
+
+def test_the_formula_is_linear_under_a_window(monkeypatch):
+    widths, product = [], by_formula._product
+    monkeypatch.setattr(by_formula, "_ROWS_IN_A_WINDOW", 64)
+    monkeypatch.setattr(
+        by_formula, "_product", lambda a, b: (widths.append(max(b.shape[2:])), product(a, b))[1]
+    )
+    check(*random_qkv("cpu", 1, 2, queries=900, dtype=torch.float32), window=(30, 5), softcap=3.0)
+    assert max(widths) == 64 + 35
+
+
+@pytest.mark.gpu
+def test_fp32_gradients_do_not_become_tf32():
+    try:
+        torch.set_float32_matmul_precision("high")
+        check(*random_qkv("cuda", dtype=torch.float32))
+    finally:
+        torch.set_float32_matmul_precision("highest")
 
 
 def test_auto_is_exact_for_a_gradient_and_int8_raises(device):

@@ -56,6 +56,7 @@ def check(q, k, v, bound=0.05, lse_bound=0.2, mask=None, sinks=None, static=Fals
 
 
 @pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.halved
 def test_error_on_random_inputs_does_not_grow_with_length(device, dim):
     errors = []
     for keys in (1024, 16384, 131072):
@@ -90,6 +91,7 @@ def test_head_dims(device, dim, value_dim):
 
 
 @pytest.mark.parametrize("causal", [False, True, "top_left"])
+@pytest.mark.halved
 def test_lengths_and_causal_alignment(device, causal):
     for queries, keys in [(2, 5), (5, 2), (1, 5), (129, 700), (700, 129), (256, 256), (1, 9000)]:
         check(*random_qkv(device, 3, 8, 2, queries, keys), causal=causal)
@@ -176,6 +178,7 @@ def test_no_scale_divides_by_zero(device, case):
 
 
 @pytest.mark.parametrize("scale", [0, -0.125, 1e-38, 1e-6, 1e-4, 1e-3, 0.01])
+@pytest.mark.halved
 def test_flat_scores_and_any_sign_of_scale(device, scale):
     check(*random_qkv(device, queries=300, keys=1000), scale=scale, causal=True)
 
@@ -230,6 +233,7 @@ def test_the_tail_behind_a_sink_key_is_kept(device, mean):
 
 
 @pytest.mark.parametrize("by", ["padding", "additive padding", "2-D mask", "top-left causal"])
+@pytest.mark.halved
 def test_garbage_in_hidden_keys_spoils_no_scale(device, by):
     q, k, v = random_qkv(device, queries=333, keys=500)
     shown = torch.arange(500, device=device) < 333

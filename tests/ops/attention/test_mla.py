@@ -98,6 +98,7 @@ def test_packed_sequences(device, lengths):
 
 
 @pytest.mark.parametrize("packed", [False, True])
+@pytest.mark.halved
 def test_8_bits_equal_those_of_a_whole_k(device, packed):
     tensors = deepseek(device, 400, 1500)
     tensors[2].mul_(1.2).add_(2)

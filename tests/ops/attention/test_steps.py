@@ -3,7 +3,7 @@
 import pytest
 import torch
 
-from tests.ops.attention.problems import BIAS, FEATURES, choose, sizes_of
+from tests.ops.attention.problems import BIAS, FEATURES, backward_steps, choose, sizes_of
 from vortex_kernels.jit import target
 from vortex_kernels.ops import shipped
 from vortex_kernels.ops.attention.kernels import KERNELS
@@ -41,6 +41,21 @@ def test_arguments_fit(call):
     views = Views(problem)
     steps = kernel.steps(problem, configs, views)
     assert " ".join(step.entry_point for step in steps) == CALLS[call][2]
+    shipped.bind(steps, views.results, torch.device("cpu"))
+
+
+@pytest.mark.parametrize(
+    ("wanted", "fields", "passes"),
+    [
+        (["mask_gradient"], {"mask": BIAS, "dropout_p": 0.1}, 1),
+        (["deterministic"], FEATURES["packed"], 2),
+        (["sink_gradient"], FEATURES["softcap and sinks"] | {"portable": True}, 1),
+    ],
+    ids=["bias and dropout", "packed", "portable"],
+)
+def test_the_backward_passs_arguments_fit(wanted, fields, passes):
+    steps, views = backward_steps("gpt2", wanted, **fields)
+    assert [step.entry_point for step in steps].count("differentiate") == passes
     shipped.bind(steps, views.results, torch.device("cpu"))
 
 

@@ -131,6 +131,7 @@ PROBLEMS = {
 
 @pytest.mark.hopper
 @pytest.mark.parametrize("name", PROBLEMS)
+@pytest.mark.halved
 def test_every_alternative_is_right_and_the_winner_is_used(name, launched):
     shape, given = PROBLEMS[name]
     qkv = random_qkv("cuda", **shape)

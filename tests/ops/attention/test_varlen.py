@@ -32,6 +32,7 @@ def test_widths(device, dim, value_dim):
 
 
 @pytest.mark.parametrize("lengths", ["queries and keys differ", "decode"])
+@pytest.mark.halved
 def test_all_options_together(device, lengths):
     queries, keys = LENGTHS[lengths]
     check_packed(

@@ -70,6 +70,7 @@ def test_all_options_together(device, kind, queries):
     )
 
 
+@pytest.mark.halved
 def test_key_padding_on_either_side(device, kind):
     keys = torch.arange(9001, device=device)
     spans = [(0, 9001), (0, 130), (8500, 9001), (0, 0), (3500, 4700)]
@@ -121,6 +122,7 @@ def test_any_layout(device, kind, layout):
 
 
 @pytest.mark.parametrize("lengths", packing.LENGTHS)
+@pytest.mark.halved
 def test_packed_sequences(device, kind, lengths):
     queries, keys = packing.LENGTHS[lengths]
     qkv = random_qkv(device, 1, 4, 2, sum(queries) + 3, sum(keys) + 300, **kind)
@@ -131,11 +133,13 @@ def test_packed_sequences(device, kind, lengths):
 
 
 @pytest.mark.parametrize(("nope", "dtype"), [(128, torch.float32), (512, torch.bfloat16)], ids=str)
+@pytest.mark.halved
 def test_keys_in_two_parts(device, nope, dtype):
     two_part_keys.check(*two_part_keys.deepseek(device, nope=nope, dtype=dtype))
 
 
 @pytest.mark.parametrize("case", range(8))
+@pytest.mark.halved
 def test_random_combinations(each_kernel, force_tiles, poisoned_outputs, case):
     rng = random.Random(3000 + case)
     force_tiles(case % 2, multiprocessors=rng.choice([3, 132]))

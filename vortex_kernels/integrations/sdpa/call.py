@@ -9,6 +9,7 @@ import torch
 
 from vortex_kernels import tracing
 from vortex_kernels.ops import checks
+from vortex_kernels.ops.attention.layout import WIDEST_ON_CHIP
 from vortex_kernels.ops.attention.selection.versus_torch import torch_sdpa
 from vortex_kernels.ops.attention.tensors import Tensors
 
@@ -49,6 +50,16 @@ class Call(NamedTuple):
             return "top_left" if self.attn_mask.variant.name == "UPPER_LEFT" else "bottom_right"
         return "top_left" if self.is_causal else False
 
+    @property
+    def is_training(self) -> bool:
+        """Checkpointing may run a call with and without gradients, and needs one dropout mask."""
+        return self.dropout_p != 0 or tracing.needs_gradient(self.tensors)
+
+    @property
+    def options(self) -> dict[str, Any]:
+        """As keywords of `attention`."""
+        return {"causal": self.causal, "scale": self.scale, "dropout_p": self.dropout_p}
+
     def after_autocast(self) -> Call:
         def cast(x: Any) -> Any:
             if x is None or not checks.is_plain(x) or x.dtype not in _DTYPES:
@@ -60,29 +71,29 @@ class Call(NamedTuple):
         query, key, value, mask, *rest = self
         return Call(cast(query), cast(key), cast(value), cast(mask), *rest)
 
-    def obstacle(self, precision: str) -> str | None:
+    def obstacle(self, precision: str, wait: bool = True) -> str | None:
         """Why we have no kernel for it, as far as torch.compile can follow.
 
         A malformed call goes to torch too, which raises its own error.
         """
-        q, k, v, mask = tensors = self.tensors
+        q, k, v, _ = tensors = self.tensors
         if any(isinstance(x, torch.Tensor) and x.is_nested for x in tensors):
             return "nested tensors"
         if q is None or k is None or v is None or not all(checks.is_plain(x) for x in tensors):
             return "not a plain tensor"
-        if self.dropout_p != 0:
-            return "dropout"
         if not runs_on(q.device, precision):
             return "not on a CUDA GPU"
         if q.dtype not in _DTYPES:
             return f"no kernel for {q.dtype}"
         if not self._is_well_formed():
             return "the arguments do not fit together"
-        if tracing.needs_gradient(tensors):
+        if self.is_training:
             if precision == "int8":
-                return "int8 has no gradient"
-            if q.dtype == torch.float32 or tracing.needs_gradient([mask]):
-                return "torch's backward is faster in fp32, and for a mask's gradient"
+                return "int8 has no gradient and no dropout"
+            if q.dtype == torch.float32 or max(q.shape[-1], v.shape[-1]) > WIDEST_ON_CHIP:
+                return "torch's backward is faster in fp32, and on wide heads"
+        if self.dropout_p and not wait:
+            return "dropout would change when the kernel is ready"
         return None
 
     def on_four_axes(self) -> Tensors:
@@ -125,6 +136,8 @@ class Call(NamedTuple):
     def _is_well_formed(self) -> bool:
         q, k, v, mask = self.tensors
         if not (isinstance(self.is_causal, bool) and isinstance(self.enable_gqa, bool)):
+            return False
+        if not (isinstance(self.dropout_p, int | float) and 0 <= self.dropout_p <= 1):
             return False
         if min(q.dim(), k.dim(), v.dim()) < (3 if self.enable_gqa else 2):
             return False

@@ -37,7 +37,7 @@ def run(call: Call, request: dict[str, Any]) -> torch.Tensor:
     keyed = mask is None or not call.has_causal_bias  # Its signature would not tell its kind.
     route = planner.look_up(tensors, None, given)[1] if keyed else None
     if route is None:
-        route = _choose(call, {"causal": call.causal, "scale": call.scale, **request})
+        route = _choose(call, call.options | request)
         if keyed and route.lasting:
             plans.remember(planner.memo, planner.look_up(tensors, None, given)[0], route)
     out = route.run(call, tensors)
@@ -46,7 +46,7 @@ def run(call: Call, request: dict[str, Any]) -> torch.Tensor:
 
 
 def _choose(call: Call, given: dict[str, Any]) -> _Route:
-    if reason := call.obstacle(given["precision"]):
+    if reason := call.obstacle(given["precision"], given["wait"]):
         return _in_torch(reason)
     tensors = call.on_four_axes()
     device = tensors.q.device
@@ -63,7 +63,7 @@ def _choose(call: Call, given: dict[str, Any]) -> _Route:
 
     problem = describe(tensors, sizes, options, gpus.describe(device))
     measured = "measured as faster"
-    if (torch_wins := versus_torch.recall(problem, device)) is not None:
+    if (torch_wins := versus_torch.recall(problem, device, call.is_training)) is not None:
         return _in_torch(measured) if torch_wins else _ours(call, tensors, given, measured)
     if versus_torch.is_timed(device):
         reason = versus_torch.table_prefers_torch(problem)
@@ -72,8 +72,8 @@ def _choose(call: Call, given: dict[str, Any]) -> _Route:
         return _in_torch("not yet measured, and a graph is being captured")._replace(lasting=False)
     try:
         ours = _ours(call, tensors, given, measured)
-        work = functools.partial(ours.run, call, tensors)
-        if ours.lasting and versus_torch.measure(problem, tensors, work):
+        attend = functools.partial(_attend, given)
+        if ours.lasting and versus_torch.measure(problem, tensors, attend, call.is_training):
             return _in_torch(measured)
     except torch.OutOfMemoryError:
         return _in_torch("too little memory to measure")
@@ -93,7 +93,10 @@ def _ours(call: Call, tensors: Tensors, given: dict[str, Any], reason: str) -> _
 
     def reshaped(call: Call, _: Tensors) -> torch.Tensor:
         """Whether reshaping copies depends on exact strides, so the result is looked up anew."""
-        tensors = call.on_four_axes()
-        return call.shaped(planner.plan_for(tensors, None, given).run(tensors)[0])
+        return call.shaped(_attend(given, call.on_four_axes()))
 
     return _Route(reshaped, kernel, reason)
+
+
+def _attend(given: dict[str, Any], tensors: Tensors) -> torch.Tensor:
+    return planner.plan_for(tensors, None, given).run(tensors)[0]

@@ -10,21 +10,20 @@ from vortex_kernels import tracing
 from vortex_kernels.integrations.sdpa import routes, scopes
 from vortex_kernels.integrations.sdpa.call import Call
 from vortex_kernels.ops.attention import layout, operators
-from vortex_kernels.ops.attention.limits import MAX_DIM
 from vortex_kernels.ops.attention.selection import versus_torch
 
 
 def run(call: Call, precision: str, wait: bool) -> torch.Tensor:
-    if call.has_causal_bias or call.obstacle(precision):
+    if call.has_causal_bias or call.obstacle(precision, wait):
         return scopes.call_torch(call)
     tensors = call.on_four_axes()
     q, k, v, mask, *_ = tensors
-    if not tracing.needs_gradient(tensors):
+    if not call.is_training:
         return call.shaped(_sdpa(q, k, v, mask, call.is_causal, call.scale, precision, False, wait))
     # The backward pass is fixed now, when nothing can be measured.
-    if max(q.shape[3], v.shape[3]) > MAX_DIM or not versus_torch.is_timed(q.device):
+    if not versus_torch.is_timed(q.device):
         return scopes.call_torch(call)
-    given = {"causal": call.causal, "scale": call.scale, "precision": precision, "wait": wait}
+    given = call.options | {"precision": precision, "wait": wait}
     return call.shaped(operators.attend(tensors, None, given)[0])
 
 

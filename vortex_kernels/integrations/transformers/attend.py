@@ -57,9 +57,9 @@ def attend(
     if indices is not None:  # In some versions the mask holds the same choice, and in some not.
         mask = _joined(_chosen_keys(indices, query, keys), mask, query.dtype)
     if documents:
-        plain = mask is None and position_bias is None and sinks is None and not dropout
-        if plain and query.shape[0] == 1 and not tracing.needs_gradient((query, key, value)):
-            call = Call(query, key, value, None, 0.0, causal, scaling)
+        plain = mask is None and position_bias is None and sinks is None
+        if plain and query.shape[0] == 1:
+            call = Call(query, key, value, None, dropout, causal, scaling)
             return _packed(call, documents, settings, window=window, softcap=softcap), None
         mask = _joined(documents.mask(query, key, causal, window), mask, query.dtype)
         causal, window = False, None
@@ -96,14 +96,8 @@ def _batched(
     call: Call, settings: scopes.Settings, sinks: torch.Tensor | None, **given: Any
 ) -> torch.Tensor:
     """What SDPA cannot express, and CPU tensors."""
-    if call.dropout_p:
-        raise UnsupportedInput(
-            f"dropout is {call.dropout_p}; accepted with a softcap, sinks or a bare window: 0"
-        )
     tensors = call.after_autocast().on_four_axes()
-    given |= {"causal": call.causal, "scale": call.scale}
-    if tracing.needs_gradient((*tensors, sinks)):
-        settings = settings._replace(precision="exact")
+    given |= call.options
     if sinks is None or sinks.dim() != 4:
         return _counted(tensors._replace(sinks=sinks), None, settings, given)[0]
     out, lse = _counted(tensors, None, settings, given | {"return_lse": True})  # Each query's own.
@@ -120,7 +114,7 @@ def _packed(
     starts = documents.query_starts.to(q.device), documents.key_starts.to(q.device)
     longest = Longest(int(documents.most_queries or len(q)), int(documents.most_keys or len(k)))
     tensors = Tensors(q, k, v, query_starts=starts[0], key_starts=starts[1])
-    given |= {"causal": call.is_causal, "scale": call.scale}
+    given |= call.options | {"causal": call.is_causal}
     return _counted(tensors, longest, settings, given)[0][None].contiguous()
 
 
@@ -128,7 +122,11 @@ def _counted(
     tensors: Tensors, longest: Longest | None, settings: scopes.Settings, given: dict[str, Any]
 ) -> Result:
     """A call of `attention` or `attention_varlen` that the open reports count."""
-    given = given | {"precision": settings.precision, "wait": settings.wait}
+    training = given["dropout_p"] or tracing.needs_gradient(tensors)
+    given = given | {
+        "precision": "exact" if training else settings.precision,
+        "wait": settings.wait,
+    }
     if tracing.is_traced():
         return operators.attend(tensors, longest, given)
     run, kernel = planner.plan_for(tensors, longest, given | {"host_bound": True})

@@ -28,6 +28,8 @@ class Keywords(TypedDict, total=False):
     precision: Precision
     static: bool
     kernel: KernelName
+    dropout_p: float
+    deterministic: bool | None
 
 
 class MlaKeywords(Keywords, total=False):
@@ -69,6 +71,8 @@ def attention(
     return_lse: bool = False,
     static: bool = False,
     kernel: KernelName = None,
+    dropout_p: float = 0.0,
+    deterministic: bool | None = None,
 ) -> Tensor | Pair:
     """`softmax(scale * q @ k.mT) @ v`. CUDA tensors run our kernel; CPU tensors run plain PyTorch.
 
@@ -90,6 +94,9 @@ def attention(
         return_lse: Also return the natural log of each row's denominator, float32 `[B, H, Sq]`.
         static: Bake the lengths into the kernel, at one compile for each pair of them.
         kernel: "portable" runs the kernel of other GPUs on Hopper too.
+        dropout_p: The chance that each weight is set to zero, drawn from torch's generator.
+        deterministic: Whether gradients are the same bit for bit on every run, which is slower.
+            None follows `torch.use_deterministic_algorithms`. The output always is.
 
     Returns:
         `[B, H, Sq, Dv]` in q's memory order, or `(output, lse)`. A row that sees no key is zero.
@@ -106,6 +113,8 @@ def attention(
         "return_lse": return_lse,
         "static": static,
         "kernel": kernel,
+        "dropout_p": dropout_p,
+        "deterministic": deterministic,
     }
     return _run(Tensors(q, k, v, mask, sinks), None, given)
 
@@ -168,6 +177,8 @@ def attention_varlen(
     return_lse: bool = False,
     static: bool = False,
     kernel: KernelName = None,
+    dropout_p: float = 0.0,
+    deterministic: bool | None = None,
 ) -> Tensor | Pair:
     """`attention` on sequences packed end to end, with no host synchronisation.
 
@@ -195,6 +206,8 @@ def attention_varlen(
         "return_lse": return_lse,
         "static": static,
         "kernel": kernel,
+        "dropout_p": dropout_p,
+        "deterministic": deterministic,
     }
     return _run(tensors, Longest(max_seqlen_q, max_seqlen_k), given)
 
@@ -249,6 +262,8 @@ def mla_attention(
     precision: Precision = "exact",
     static: bool = False,
     kernel: KernelName = None,
+    dropout_p: float = 0.0,
+    deterministic: bool | None = None,
 ) -> Tensor | Pair:
     """Attention on the keys `k_nope[t, h] ++ k_rope[t, 0]`, which are never built in memory.
 
@@ -281,6 +296,8 @@ def mla_attention(
         "return_lse": return_lse,
         "static": static,
         "kernel": kernel,
+        "dropout_p": dropout_p,
+        "deterministic": deterministic,
     }
     return _run(tensors, longest, given)
 

@@ -72,14 +72,16 @@ def readable(tensors: Tensors, precision: str) -> Tensors:
         (q_top, q_rest), (k_top, k_rest) = _top_and_rest(tensors.q), _top_and_rest(tensors.k)
         q, k = torch.cat([q_top, q_top, q_rest, q_rest], -1), torch.cat([k_top, k_rest] * 2, -1)
         tensors = tensors._replace(q=q, k=k)
-    q, k, v, mask, sinks, query_starts, key_starts, k_rope = tensors
+    q, k, v, mask, sinks, query_starts, key_starts, k_rope, seed = tensors
     if mask is not None and mask.numel() == 0:
         mask = None  # There is no score to hide.
     if mask is not None and not has_aligned_rows(compact_mask(mask), 1):
         mask = compact_mask(mask).contiguous()
     starts = _offsets(query_starts), _offsets(key_starts)
-    k_rope = None if k_rope is None else _rows(k_rope)
-    return Tensors(_rows(q), _rows(k), _rows(v), mask, sinks, *starts, k_rope)
+    k_rope = None if k_rope is None else readable_rows(k_rope)
+    return Tensors(
+        readable_rows(q), readable_rows(k), readable_rows(v), mask, sinks, *starts, k_rope, seed
+    )
 
 
 def _parts_fill_panels(tensors: Tensors) -> bool:
@@ -100,7 +102,7 @@ def _bf16(tensor: torch.Tensor) -> torch.Tensor:
     return without_broadcast(tensor).bfloat16().expand(tensor.shape)
 
 
-def _rows(tensor: torch.Tensor) -> torch.Tensor:
+def readable_rows(tensor: torch.Tensor) -> torch.Tensor:
     if has_aligned_rows(tensor, 8) and max(tensor.stride()) < _TMA_STRIDE_LIMIT:
         return tensor
     source = without_broadcast(tensor, -1)

@@ -13,6 +13,7 @@ from vortex_kernels.ops import checks
 from vortex_kernels.ops.attention import layout, planner
 from vortex_kernels.ops.attention.gradients import backward
 from vortex_kernels.ops.attention.options import parse
+from vortex_kernels.ops.attention.reference import dropout
 from vortex_kernels.ops.attention.reference.backward import Results
 from vortex_kernels.ops.attention.tensors import Longest, Result, Tensors
 
@@ -33,9 +34,12 @@ _OPTIONS: dict[str, tuple[str, Any]] = {
     "max_seqlen_q": ("SymInt? max_seqlen_q", None),
     "max_seqlen_k": ("SymInt? max_seqlen_k", None),
     "wait": ("bool wait=True", True),
+    "deterministic": ("bool? deterministic=None", None),
+    "dropout_p": ("float dropout_p=0.0", 0.0),
+    "seed": ("Tensor? seed=None", None),
 }
 _ARGUMENTS = ", ".join([_TENSORS, *(declared for declared, _ in _OPTIONS.values())])
-_COUNT = len(Tensors._fields)
+_COUNT = Tensors._fields.index("seed")  # The tensors that come before the options.
 
 
 def attend(tensors: Tensors, longest: Longest | None, given: dict[str, Any]) -> Result:
@@ -50,16 +54,20 @@ def attend(tensors: Tensors, longest: Longest | None, given: dict[str, Any]) -> 
         named["causal"] = "bottom_right" if causal else None
     named["left"], named["right"] = named.pop("window", None) or (None, None)
     named["max_seqlen_q"], named["max_seqlen_k"] = longest or (None, None)
+    if named.get("dropout_p"):
+        named["seed"] = dropout.new_seed(tensors.q.device)
     options = [named.pop(name, default) for name, (_, default) in _OPTIONS.items()]
     if named:
         raise UnsupportedInput(f"{', '.join(named)} cannot be traced")
-    return _attention(*tensors, *options)
+    return _attention(*tensors[:_COUNT], *options)
 
 
 def _unpack(arguments: Sequence[Any]) -> tuple[Tensors, Longest | None, dict[str, Any]]:
     """The reverse of `attend`. The dispatcher leaves out last arguments that have their default."""
-    tensors = Tensors(*arguments[:_COUNT])
     given = dict(zip(_OPTIONS, arguments[_COUNT:], strict=False))
+    tensors = Tensors(*arguments[:_COUNT])._replace(seed=given.pop("seed", None))
+    if bool(given.get("dropout_p")) != (tensors.seed is not None):
+        raise UnsupportedInput("accepted: a seed where dropout_p is above 0, and only there")
     longest = Longest(given.pop("max_seqlen_q"), given.pop("max_seqlen_k"))
     given["window"] = given.pop("left"), given.pop("right")
     given |= {"causal": given["causal"] or False, "return_lse": True, "in_operator": True}
@@ -87,7 +95,9 @@ def _backward(
     tensors, longest, given = _unpack(arguments)
     options, results = parse(tensors.q.shape[-1], **given), Results(out, lse, grad_out, grad_lse)
     pairs = zip(
-        backward.gradients(tensors, longest, options, results, wanted), tensors, strict=True
+        backward.gradients(tensors, longest, options, results, [*wanted, False]),
+        tensors,
+        strict=True,
     )
     return [_laid_out(found, x) for found, x in pairs if found is not None and x is not None]
 
@@ -109,17 +119,17 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Result) -> None:
     if _unpack(inputs)[2]["precision"] != "exact":
         raise UnsupportedInput("an input requires a gradient; accepted precision: 'exact'")
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*output, *inputs[:_COUNT])
-    ctx.options = inputs[_COUNT:]
+    ctx.save_for_backward(*output, *_unpack(inputs)[0])
+    ctx.options = inputs[_COUNT : _COUNT + list(_OPTIONS).index("seed")]
 
 
 def _differentiate(
     ctx: Any, grad_out: torch.Tensor | None, grad_lse: torch.Tensor | None
 ) -> tuple[torch.Tensor | None, ...]:
-    out, lse, *tensors = ctx.saved_tensors
+    out, lse, *tensors, seed = ctx.saved_tensors
     results = Results.of(out, lse, grad_out, grad_lse)
     wanted = list(ctx.needs_input_grad[:_COUNT])
-    found = iter(_attention_backward(*results, wanted, *tensors, *ctx.options))
+    found = iter(_attention_backward(*results, wanted, *tensors, *ctx.options, seed))
     return tuple(next(found) if want else None for want in ctx.needs_input_grad)
 
 

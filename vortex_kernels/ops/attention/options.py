@@ -17,7 +17,7 @@ KernelName = Literal["portable"] | None
 Window = Sequence[int | None] | None
 
 # Every kernel takes any value of these, or is chosen by it in some other way.
-_NOT_FEATURES = ("scale", "precision", "in_operator", "host_bound", "wait")
+_NOT_FEATURES = ("scale", "precision", "in_operator", "host_bound", "wait", "deterministic")
 # The kernel holds these in fp32, and divides by them.
 _SMALLEST, _LARGEST = 1e-30, 1e30
 
@@ -34,10 +34,12 @@ class Options:
     right: int | None = None
     top_left: bool = False
     softcap: float | None = None
+    dropout_p: float = 0.0
     return_lse: bool = False
     static: bool = False
     precision: str = "exact"
     portable: bool = False
+    deterministic: bool | None = None  # of the backward pass. None follows torch's setting.
     # torch.compile may run an operator in a CUDA graph's memory pool, where nothing may be kept.
     in_operator: bool = False
     host_bound: bool = False  # The GPU waits for the CPU, so a launch costs more than it seems to.
@@ -68,10 +70,12 @@ def parse(
     scale: Any = None,
     window: Any = None,
     softcap: Any = None,
+    dropout_p: Any = 0.0,
     precision: Any = "exact",
     return_lse: Any = False,
     static: Any = False,
     kernel: Any = None,
+    deterministic: Any = None,
     **circumstances: bool,
 ) -> Options:
     if not (isinstance(causal, bool) or causal in ("top_left", "bottom_right")):
@@ -82,12 +86,18 @@ def parse(
     if kernel not in (None, "portable"):
         raise UnsupportedInput(f"kernel is {kernel!r}; accepted: None or 'portable'")
     check_switches(return_lse=return_lse, static=static)
+    if not isinstance(deterministic, bool | None):
+        raise UnsupportedInput(f"deterministic is {deterministic!r}; accepted: True, False or None")
     if scale is not None and not _is_between(scale, -_LARGEST, _LARGEST):
         raise UnsupportedInput(f"scale is {scale!r}; accepted: a number within ±1e30, or None")
     if softcap is not None and not _is_between(softcap, _SMALLEST, _LARGEST):
         raise UnsupportedInput(
             f"softcap is {softcap!r}; accepted: a number from 1e-30 to 1e30, or None for no cap"
         )
+    if not _is_between(dropout_p, 0, 1):
+        raise UnsupportedInput(f"dropout_p is {dropout_p!r}; accepted: a number from 0 to 1")
+    if dropout_p and precision == "int8":
+        raise UnsupportedInput(f"dropout_p is {dropout_p!r}; accepted in 8 bits: 0")
     left, right = _window(window)
     return Options(
         scale=1 / math.sqrt(head_dim) if scale is None else float(scale),
@@ -95,10 +105,12 @@ def parse(
         right=0 if causal else right,
         top_left=causal == "top_left",
         softcap=None if softcap is None else float(softcap),
+        dropout_p=float(dropout_p),
         return_lse=return_lse,
         static=static,
-        precision=precision,
+        precision="exact" if dropout_p else precision,
         portable=kernel == "portable",
+        deterministic=deterministic,
         **circumstances,
     )
 

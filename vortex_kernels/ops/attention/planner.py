@@ -15,15 +15,14 @@ import torch
 from vortex_kernels import tracing
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.jit.binding import launcher
-from vortex_kernels.jit.binding.launcher import LiveAxes
 from vortex_kernels.jit.tuning import records
 from vortex_kernels.log import logger
 from vortex_kernels.ops import plans, shipped
-from vortex_kernels.ops.attention import gpus, layout, limits, tile_counters
+from vortex_kernels.ops.attention import gpus, layout, limits, signature, tile_counters
 from vortex_kernels.ops.attention.gradients import autograd
 from vortex_kernels.ops.attention.options import Options, parse
 from vortex_kernels.ops.attention.problem import describe, length_classes, packed_class
-from vortex_kernels.ops.attention.reference import forward
+from vortex_kernels.ops.attention.reference import dropout, forward
 from vortex_kernels.ops.attention.selection import saved
 from vortex_kernels.ops.attention.selection.choice import Choice, choose
 from vortex_kernels.ops.attention.steps.views import Views
@@ -32,24 +31,7 @@ from vortex_kernels.ops.buffers import memory_order
 
 Run = Callable[[Tensors], Result]
 
-# The lengths that a plan is free of: of the queries, of the keys, and of the packed offsets.
-_QUERIES, _KEYS, _OFFSETS = 1, 2, 3
-_MASK, _FIXED, _STARTS = LiveAxes(2, _KEYS, _QUERIES), LiveAxes(), LiveAxes(last=_OFFSETS)
-
-
-def _live_axes(position: str) -> bytes:
-    q, k = (LiveAxes(granule=8, **{position: length}) for length in (_QUERIES, _KEYS))
-    by_name = {
-        "q": q,
-        "mask": _MASK,
-        "sinks": _FIXED,
-        "query_starts": _STARTS,
-        "key_starts": _STARTS,
-    }
-    return launcher.pack_live_axes(*(by_name.get(name, k) for name in Tensors._fields))
-
-
-_BATCHED, _TOKENS_FIRST = _live_axes("second_last"), _live_axes("third_last")
+_BATCHED, _TOKENS_FIRST = signature.of_tensors(False), signature.of_tensors(True)
 
 
 class Plan(NamedTuple):
@@ -79,14 +61,14 @@ def look_up(tensors: Tensors, longest: Longest | None, given: dict[str, Any]) ->
     """The call's key, and what is filed under it. A call that must be refused has neither."""
     exact = given.get("static") is True or (longest and tensors.mask is not None)
     axes = _TOKENS_FIRST if longest or tensors.k_rope is not None else _BATCHED
-    signature, lengths = launcher.signature(tensors, None if exact else axes, given)
+    found, lengths = launcher.signature(tensors, None if exact else axes, given)
     try:
         if longest:
             counts = *lengths, *longest
             lengths = *map(type, longest), *(counts if exact else map(_packed_class, counts))
         elif lengths:
             lengths = _classes(lengths)
-        key = signature and (signature, lengths)
+        key = found and (found, lengths)
         return key, memo.get(key)
     except (TypeError, RuntimeError):  # For values that will be refused.
         return None, None
@@ -100,6 +82,12 @@ def forget_plans() -> None:
 def make_plan(tensors: Tensors, longest: Longest | None, sizes: Sizes, options: Options) -> Plan:
     """For checked tensors. It serves all that have the same key."""
     q = tensors.q
+    if options.dropout_p and tensors.seed is None:
+        seeded = tensors._replace(seed=q.new_empty(1, dtype=torch.int64))
+        run, kernel = make_plan(seeded, longest, sizes, options)
+        return Plan(
+            lambda given: run(given._replace(seed=dropout.new_seed(given.q.device))), kernel
+        )
     if tracing.needs_gradient(tensors) and not options.in_operator:
         options = autograd.forward_options(options)
         with torch.no_grad():

@@ -89,7 +89,9 @@ class Problem(NamedTuple):
         words = [str(self.dtype).removeprefix("torch."), f"head dim {dims}"]
         words += ["decoding"] * (sizes.query_len == 1)
         words += [band] * (options.left is not None or options.right is not None)
-        unsaid = {"left", "right", "top_left", "return_lse", "exact", "float32", "wide heads"}
+        words += ["dropout"] * (options.dropout_p > 0)
+        unsaid = {"left", "right", "top_left", "dropout_p", "return_lse"}
+        unsaid |= {"exact", "float32", "wide heads"}
         return f"attention ({', '.join(words + sorted(self.features - unsaid))})"
 
 

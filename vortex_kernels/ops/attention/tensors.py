@@ -36,6 +36,7 @@ class Tensors(NamedTuple):
     query_starts: torch.Tensor | None = None
     key_starts: torch.Tensor | None = None
     k_rope: torch.Tensor | None = None
+    seed: torch.Tensor | None = None  # of dropout
 
     @property
     def rope_dim(self) -> int:
@@ -76,7 +77,7 @@ def check(tensors: Tensors, longest: Longest | None) -> Sizes:
         checks.check_axes(name, tensor, *axes)
     _check_keys(tensors, k_name)
     if longest:
-        _check_packing(tensors, _filled_in(tensors, longest))
+        _check_packing(tensors, filled_in(tensors, longest))
     elif batched and k.shape[0] != q.shape[0]:
         raise UnsupportedInput(f"k has a batch of {k.shape[0]}, but q has {q.shape[0]}")
     sizes = sizes_of(tensors, longest)
@@ -98,7 +99,7 @@ def sizes_of(tensors: Tensors, longest: Longest | None) -> Sizes:
     if longest and tensors.query_starts is not None:
         batch, lengths = (
             len(tensors.query_starts) - 1,
-            tuple(map(int, _filled_in(tensors, longest))),
+            tuple(map(int, filled_in(tensors, longest))),
         )
     elif q.dim() == 3:
         batch, lengths = 1, (len(q), len(k))
@@ -109,7 +110,7 @@ def sizes_of(tensors: Tensors, longest: Longest | None) -> Sizes:
     )
 
 
-def _filled_in(tensors: Tensors, longest: Longest) -> Longest:
+def filled_in(tensors: Tensors, longest: Longest) -> Longest:
     """In `mla_attention` they default to the numbers of tokens."""
     pairs = zip(longest, (tensors.q, tensors.k), strict=True)
     optional = tensors.k_rope is not None

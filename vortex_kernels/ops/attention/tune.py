@@ -85,6 +85,6 @@ def tune_attention(
     records.remember(key, tuning)
     if versus_torch.sdpa_can_express(problem := describe(tensors, sizes, options, gpu, exact=True)):
         run = planner.make_plan(tensors, None, sizes, options).run
-        versus_torch.measure(problem, tensors, functools.partial(run, tensors))
+        versus_torch.measure(problem, tensors, lambda given: run(given)[0])
     planner.forget_plans()
     return tuning

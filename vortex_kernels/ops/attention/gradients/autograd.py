@@ -29,6 +29,8 @@ class _Attention(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, call: tuple[Any, ...], *tensors: Any) -> Any:
         run, ctx.options, ctx.longest = call
+        if ctx.options.deterministic is None and torch.are_deterministic_algorithms_enabled():
+            ctx.options = replace(ctx.options, deterministic=True)
         out, lse = run(Tensors(*tensors))
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(out, lse, *tensors)

@@ -1,7 +1,8 @@
-"""The gradients of exact attention: by torch's fused kernels where one fits, or else by formula."""
+"""The gradients of exact attention: by a backward kernel where one fits, or else by formula."""
 
 from __future__ import annotations
 
+import functools
 from collections.abc import Hashable, Sequence
 from typing import Any
 
@@ -10,15 +11,21 @@ import torch
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.jit.binding import launcher
 from vortex_kernels.ops import plans
-from vortex_kernels.ops.attention.gradients import fused
-from vortex_kernels.ops.attention.layout import batched
+from vortex_kernels.ops.attention import signature
+from vortex_kernels.ops.attention.gradients import by_kernel
+from vortex_kernels.ops.attention.gradients.problem import Wanted
 from vortex_kernels.ops.attention.options import Options
+from vortex_kernels.ops.attention.problem import packed_class
 from vortex_kernels.ops.attention.reference import backward as by_formula
-from vortex_kernels.ops.attention.reference import forward
-from vortex_kernels.ops.attention.reference.backward import Results, part_of
-from vortex_kernels.ops.attention.tensors import Longest, Sizes, Tensors, sizes_of
+from vortex_kernels.ops.attention.reference.backward import Results
+from vortex_kernels.ops.attention.reference.forward import wide_dtype
+from vortex_kernels.ops.attention.tensors import Longest, Tensors, filled_in, sizes_of
 
-memo: dict[Hashable, fused.Backward | None] = {}
+_LIVE_AXES = {
+    rank: signature.of_tensors(rank == 3) + 2 * signature.of_results(rank == 3) for rank in (3, 4)
+}
+
+memo: dict[Hashable, by_kernel.Run] = {}
 
 
 def precision_for(precision: Any) -> Any:
@@ -36,75 +43,59 @@ def gradients(
     longest: Longest | None,
     options: Options,
     results: Results,
-    wanted: Sequence[bool],
+    needed: Sequence[bool],
 ) -> list[torch.Tensor | None]:
-    """Of each of the tensors, or None where it is not wanted."""
-    want, whole = Tensors(*wanted), tensors.with_whole_keys()  # type: ignore[arg-type]
-    # A mask and sinks are shared between sequences, so their gradients are sums.
-    sums = [
-        torch.zeros_like(x, dtype=forward.wide_dtype(x)) if x is not None and needed else None
-        for x, needed in ((tensors.mask, want.mask), (tensors.sinks, want.sinks))
-    ]
-    if tensors.q.dim() == 4:
-        dq, dk, dv = _of_batch(whole, options, results, *sums)
-    else:
-        dq, dk, dv = _of_packed(whole, sizes_of(tensors, longest), options, results, *sums)
+    """Of each of the tensors, or None where it is not needed."""
+    whole, mask = tensors.with_whole_keys(), tensors.mask
+    longest = longest and filled_in(tensors, longest)
+    deterministic = options.deterministic
+    if deterministic is None:
+        deterministic = torch.are_deterministic_algorithms_enabled()
+    needs = Tensors(*needed)  # type: ignore[arg-type]
+    wanted = Wanted(deterministic, bool(needs.mask), bool(needs.sinks))
+    key = _key(whole, longest, results, {"options": options, "wanted": wanted})
+    run = memo.get(key) or _plan(key, whole, longest, options, results, wanted)
+    grad_mask = None
+    if mask is not None and wanted.mask_gradient:
+        grad_mask = mask.new_zeros(mask.shape, dtype=wide_dtype(mask))
+    dq, dk, dv, grad_sinks = run(whole, results, grad_mask)
     rope = None
     if tensors.k_rope is not None:
         dk, rope = dk.split([tensors.k.shape[-1], tensors.rope_dim], -1)
-        rope = rope.sum(1, keepdim=True)
-    found = Tensors(dq, dk, dv, mask=sums[0], sinks=sums[1], k_rope=rope)
-    return [gradient if needed else None for gradient, needed in zip(found, wanted, strict=True)]
+        rope = rope.sum(1, keepdim=True, dtype=rope.dtype)
+    found = Tensors(dq, dk, dv, grad_mask, grad_sinks, k_rope=rope)
+    return [gradient if need else None for gradient, need in zip(found, needed, strict=True)]
 
 
-def _of_packed(
+def _key(
+    tensors: Tensors, longest: Longest | None, results: Results, given: dict[str, Any]
+) -> Hashable:
+    """Lengths only decide how the work is shared out, so broad classes will do."""
+    exact = longest and tensors.mask is not None
+    axes = None if exact else _LIVE_AXES[tensors.q.dim()]
+    found, lengths = launcher.signature((*tensors, *results), axes, given)
+    stated = [n if exact else packed_class(int(n)) for n in longest or ()]
+    return found and (found, *map(packed_class, lengths), *stated)
+
+
+def _plan(
+    key: Hashable,
     tensors: Tensors,
-    sizes: Sizes,
+    longest: Longest | None,
     options: Options,
     results: Results,
-    grad_mask: torch.Tensor | None,
-    grad_sinks: torch.Tensor | None,
-) -> Sequence[torch.Tensor]:
-    """One sequence at a time, which reads the offsets on the host."""
-    totals = [torch.zeros_like(x) for x in tensors[:3]]
-    for index, (rows, keys) in enumerate(forward.sequences(tensors, sizes)):
-        spans = rows, keys, keys
-        q, k, v = (batched(x[span]) for x, span in zip(tensors[:3], spans, strict=True))
-        out, lse, grad_out, grad_lse = results
-        own = Results(
-            batched(out[rows]),
-            batched(lse[rows], 3),
-            batched(grad_out[rows]),
-            None if grad_lse is None else batched(grad_lse[rows], 3),
-        )
-        part = slice(index, index + 1), slice(None), slice(q.shape[2]), slice(k.shape[2])
-        mask, own_grad_mask = (part_of(x, part) for x in (tensors.mask, grad_mask))
-        found = _of_batch(
-            Tensors(q, k, v, mask, tensors.sinks), options, own, own_grad_mask, grad_sinks
-        )
-        for total, span, gradient in zip(totals, spans, found, strict=True):
-            batched(total[span]).copy_(gradient)
-    return totals
-
-
-def _of_batch(
-    tensors: Tensors,
-    options: Options,
-    results: Results,
-    grad_mask: torch.Tensor | None,
-    grad_sinks: torch.Tensor | None,
-) -> Sequence[torch.Tensor]:
-    """The gradients of q, k and v. Those of the mask and the sinks are added to."""
-    if tensors.q.numel() == 0:
-        return [torch.zeros_like(x) for x in tensors[:3]]
-    if grad_mask is None and grad_sinks is None and results.grad_lse is None:
-        laid_out = *tensors, results.out, results.grad_out
-        key, _ = launcher.signature(laid_out, None, {"options": options})
-        if key in memo:
-            kernel = memo[key]
-        else:
-            kernel = plans.remember(memo, key, fused.choose(tensors, options, results))
-        if kernel:
-            return kernel(tensors, results)
-    with torch.autocast(tensors.q.device.type, enabled=False):
-        return by_formula.gradients(tensors, options, results, grad_mask, grad_sinks)
+    wanted: Wanted,
+) -> by_kernel.Run:
+    sizes = sizes_of(tensors, longest)
+    in_pytorch = functools.partial(by_formula.gradients, longest, options, wanted.sink_gradient)
+    run: by_kernel.Run | None = in_pytorch
+    q, k = tensors[:2]
+    if (
+        q.is_cuda
+        and q.numel()
+        and k.numel()
+        and sizes.batch
+        and by_kernel.takes(q.dtype, sizes, wanted)
+    ):
+        run = by_kernel.plan(tensors, sizes, options, results, wanted)
+    return in_pytorch if run is None else plans.remember(memo, key, run)

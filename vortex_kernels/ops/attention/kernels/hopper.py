@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from vortex_kernels.jit.constants import Constant
-from vortex_kernels.ops.attention.kernels.kernel import SHARED_FEATURES, Kernel
+from vortex_kernels.ops.attention.kernels.kernel import EXACT_FEATURES, Kernel
 from vortex_kernels.ops.attention.kernels.tiling import Config, Needs, Tiling
 from vortex_kernels.ops.attention.problem import Problem
 
@@ -46,7 +46,7 @@ class HopperPipeline(Kernel):
 
 class Hopper(HopperPipeline):
     source = "attention/hopper/exact.cu"
-    features = SHARED_FEATURES | {"exact", "rope"}
+    features = EXACT_FEATURES | {"rope"}
 
     def tilings(self, needs: Needs) -> Iterable[Tiling]:
         head_dim, value_dim = needs.head_dim, needs.value_dim

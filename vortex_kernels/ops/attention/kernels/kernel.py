@@ -14,6 +14,7 @@ from vortex_kernels.ops.attention.gpus import Gpu
 from vortex_kernels.ops.attention.kernels.tiling import Config, Needs, Tiling, row_bytes
 from vortex_kernels.ops.attention.limits import MAX_TOKENS
 from vortex_kernels.ops.attention.problem import Problem
+from vortex_kernels.ops.attention.reference import dropout
 from vortex_kernels.ops.attention.steps import mask_summary, split_keys
 from vortex_kernels.ops.attention.steps.views import Views
 
@@ -21,20 +22,31 @@ from vortex_kernels.ops.attention.steps.views import Views
 SHARED_FEATURES = frozenset(
     ["left", "right", "top_left", "softcap", "return_lse", "static", "mask", "sinks", "packed"]
 )
+EXACT_FEATURES = SHARED_FEATURES | {"exact", "dropout_p"}
 BARRIER_BYTES = 1024  # of shared memory, with the queue of tiles
 # Below this, folding the scale into the exponent would overflow the softmax's slack.
 _SMALLEST_FOLDED_SCALE = 1e-30
 
 
-class Kernel(abc.ABC):
-    source: ClassVar[str]  # under kernels_cu; its entry point is `attend`
+class Declared:
+    """What a kernel of either direction says of itself."""
+
+    source: ClassVar[str]  # under kernels_cu
     features: ClassVar[frozenset[str]]  # A problem with any other is never given to it.
     persistent = True  # Each thread block works through many tiles.
-    tile_start_keys = 128  # The start of a tile takes as long as this many keys.
-    parts_last_wave = False  # A nearly empty last wave may have a launch of its own.
 
     def runs_on(self, gpu: Gpu) -> bool:
         return gpu.is_supported if "portable" in self.features else gpu.is_hopper
+
+    def __repr__(self) -> str:
+        return self.source
+
+
+class Kernel(Declared, abc.ABC):
+    """A forward kernel. Its entry point is `attend`."""
+
+    tile_start_keys = 128  # The start of a tile takes as long as this many keys.
+    parts_last_wave = False  # A nearly empty last wave may have a launch of its own.
 
     @abc.abstractmethod
     def tilings(self, needs: Needs) -> Iterable[Tiling]:
@@ -75,8 +87,8 @@ class Kernel(abc.ABC):
             rows = config.start, config.end
             out, lse = views.out.narrowed(2, *rows), views.lse and views.lse.narrowed(2, *rows)
             merge, targets = split_keys.steps(out, lse, config.splits)
-            arguments = _arguments(problem, config, views) | masks | targets
-            constants = _constants(problem, config) | self.own_constants(problem, config)
+            arguments = shared_arguments(problem, config, views) | masks | targets
+            constants = shared_constants(problem, config) | self.own_constants(problem, config)
             attend = Step(self.source, "attend", constants, arguments, problem.title)
             if config.start == 0:
                 before, prepared = self.prepare(problem, config.tiling, views, attend)
@@ -85,11 +97,8 @@ class Kernel(abc.ABC):
             steps += [attend._replace(arguments=arguments), *merge]
         return steps
 
-    def __repr__(self) -> str:
-        return self.source
 
-
-def _constants(problem: Problem, config: Config) -> dict[str, Constant]:
+def shared_constants(problem: Problem, config: Config) -> dict[str, Constant]:
     """See kernels_cu/attention/common/constants.cuh."""
     sizes, options, mask, tiling = problem.sizes, problem.options, problem.mask, config.tiling
     baked = options.static and (config.start, config.end) == (0, None)
@@ -107,12 +116,14 @@ def _constants(problem: Problem, config: Config) -> dict[str, Constant]:
         "RIGHT_BOUND": options.right is not None,
         "SOFTCAP": softcap,
         "SCALE_FIRST": softcap or biased or options.scale < _SMALLEST_FOLDED_SCALE,
+        "DROPOUT": options.dropout_p > 0,
         "SINKS": problem.sink_dtype is not None,
         "SINK_T": problem.sink_dtype or torch.float32,
         "MASK": mask is not None,
         "MASK_T": mask.dtype if mask else torch.bool,
         "MASK_PER_ROW": per_head or (mask is not None and mask.per_query),
         "MASK_RUN": 1 if mask is None else 0 if mask.broadcast[3] else 1 + mask.in_pairs,
+        "TRANSPOSED": False,
         "TILE_ROWS": tiling.rows,
         "TILE_KEYS": tiling.keys,
         "PACKED_HEADS": tiling.packed_heads,
@@ -121,7 +132,7 @@ def _constants(problem: Problem, config: Config) -> dict[str, Constant]:
     }
 
 
-def _arguments(problem: Problem, config: Config, views: Views) -> dict[str, Argument]:
+def shared_arguments(problem: Problem, config: Config, views: Views) -> dict[str, Argument]:
     """By their names in ATTENTION_PARAMETERS, less those of the mask and of the results."""
     options, sizes, tiling = problem.options, problem.sizes, config.tiling
     # The scheduler interleaves the heads that share keys, and at the end enough for three waves.
@@ -131,7 +142,7 @@ def _arguments(problem: Problem, config: Config, views: Views) -> dict[str, Argu
         tiles = sharing_keys * ceil_div(maximum(1, views.longest_query), tiling.queries)
         workers = problem.gpu.multiprocessors * tiling.resident_blocks
         in_last_section = ceil_div(3 * workers, tiles) * sharing_keys
-    names = "q", "k", "v", "k_rope", "sinks", "query_starts", "key_starts"
+    names = "q", "k", "v", "k_rope", "sinks", "query_starts", "key_starts", "seed"
     return {name: getattr(views, name) for name in names} | {
         "tile_counter": views.tile_counter if config.claims_tiles else None,
         "left": min(options.left or 0, MAX_TOKENS),
@@ -139,6 +150,8 @@ def _arguments(problem: Problem, config: Config, views: Views) -> dict[str, Argu
         "top_left": options.top_left,
         "scale": options.scale,
         "softcap": options.softcap or 0.0,
+        "dropout_threshold": dropout.threshold(options.dropout_p),
+        "dropout_scale": dropout.scale(options.dropout_p),
         "splits": config.splits,
         "heads_per_section": sharing_keys if problem.is_uneven else 1,
         "heads_in_last_section": in_last_section,

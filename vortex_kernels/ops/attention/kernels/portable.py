@@ -6,7 +6,7 @@ from collections.abc import Iterable, Iterator
 from dataclasses import replace
 
 from vortex_kernels.jit.constants import Constant
-from vortex_kernels.ops.attention.kernels.kernel import SHARED_FEATURES, Kernel
+from vortex_kernels.ops.attention.kernels.kernel import EXACT_FEATURES, Kernel
 from vortex_kernels.ops.attention.kernels.tiling import Config, Needs, Tiling
 from vortex_kernels.ops.attention.problem import Problem
 
@@ -16,7 +16,7 @@ _HEIGHTS = (128, 64)
 
 class Portable(Kernel):
     source = "attention/portable/exact.cu"
-    features = SHARED_FEATURES | {"exact", "rope", "portable"}
+    features = EXACT_FEATURES | {"rope", "portable"}
     persistent = False
 
     def tilings(self, needs: Needs) -> Iterable[Tiling]:

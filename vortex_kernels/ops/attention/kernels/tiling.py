@@ -18,7 +18,7 @@ class Needs(NamedTuple):
     value_dim: int
     packed_heads: int = 1
     long_band: bool = False
-    extra_registers: bool = False  # for a mask tensor or a cap
+    extra_registers: bool = False  # for a mask tensor, a cap or dropout
     fp32: bool = False
 
 

@@ -9,7 +9,7 @@ import torch
 
 from vortex_kernels.jit.binding.steps import Argument, Step, View, ceil_div, minimum
 from vortex_kernels.jit.constants import Constant
-from vortex_kernels.ops.attention.kernels.kernel import BARRIER_BYTES, SHARED_FEATURES, Kernel
+from vortex_kernels.ops.attention.kernels.kernel import BARRIER_BYTES, EXACT_FEATURES, Kernel
 from vortex_kernels.ops.attention.kernels.tiling import Config, Needs, Tiling, row_bytes
 from vortex_kernels.ops.attention.problem import Problem
 from vortex_kernels.ops.attention.steps import fp32_parts
@@ -21,7 +21,7 @@ _WIDEST_HELD_OUTPUT = 128  # Past this, the output leaves the registers between 
 
 class HopperWide(Kernel):
     source = "attention/wide/hopper.cu"
-    features = SHARED_FEATURES | {"exact", "float32", "wide heads"}
+    features = EXACT_FEATURES | {"float32", "wide heads"}
     most_stages = 7
     has_spare_registers = True
 

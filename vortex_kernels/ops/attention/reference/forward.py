@@ -10,10 +10,10 @@ import torch
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.ops.attention.layout import compact_mask, empty_output
 from vortex_kernels.ops.attention.options import Options
-from vortex_kernels.ops.attention.reference import int8
+from vortex_kernels.ops.attention.reference import dropout, int8
 from vortex_kernels.ops.attention.tensors import Longest, Result, Sizes, Tensors, sizes_of
 
-FEATURES = {"left", "right", "top_left", "softcap", "return_lse", "static", "portable"}
+FEATURES = {"left", "right", "top_left", "softcap", "dropout_p", "return_lse", "static", "portable"}
 _SCORES_AT_ONCE = 2**24
 
 
@@ -27,14 +27,15 @@ def attend(tensors: Tensors, longest: Longest | None, options: Options, fp8: boo
         mask = mask.expand(sizes.batch, sizes.heads, sizes.query_len, sizes.key_len)
     attend_into = torch.autocast(q.device.type, enabled=False)(_attend_into)
     if q.dim() == 4:
-        attend_into(out, lse, q, k, v, mask, sinks, options, fp8)
+        attend_into(out, lse, Tensors(q, k, v, mask, sinks, seed=tensors.seed), options, fp8)
         return out, lse
 
     for i, (rows, columns) in enumerate(sequences(tensors, sizes)):
         parts = (out[rows], lse[rows], q[rows], k[columns], v[columns])
         out_i, lse_i, q_i, k_i, v_i = (part.transpose(0, 1)[None] for part in parts)
         mask_i = None if mask is None else mask[i : i + 1, :, : q_i.shape[2], : k_i.shape[2]]
-        attend_into(out_i, lse_i, q_i, k_i, v_i, mask_i, sinks, options, fp8)
+        own = Tensors(q_i, k_i, v_i, mask_i, sinks, seed=tensors.seed)
+        attend_into(out_i, lse_i, own, options, fp8, i)
     return out, lse
 
 
@@ -51,21 +52,21 @@ def wide_dtype(tensor: torch.Tensor) -> torch.dtype:
 
 
 def apply_masks(
-    logits: torch.Tensor, mask: torch.Tensor | None, first: int, query_len: int, options: Options
+    logits: torch.Tensor, mask: torch.Tensor | None, centre: int, options: Options
 ) -> None:
-    """In place, on the rows from query `first`. `mask` has those rows alone."""
+    """In place. `centre` is the column on the diagonal in the first row."""
     if mask is not None and mask.dtype == torch.bool:
         logits.masked_fill_(~mask, -math.inf)
     elif mask is not None:
         logits.add_(mask).masked_fill_(mask == -math.inf, -math.inf)
-    rows, key_len = logits.shape[2:]
-    first += 0 if options.top_left else key_len - query_len
-    centres = torch.arange(first, first + rows, device=logits.device)
-    ahead = torch.arange(key_len, device=logits.device) - centres[:, None]
+    rows, columns = logits.shape[2:]
+    centres = torch.arange(centre, centre + rows, device=logits.device)
+    ahead = torch.arange(columns, device=logits.device) - centres[:, None]
+    farthest = abs(centre) + rows + columns  # A bound may be past 64 bits.
     if options.right is not None:
-        logits.masked_fill_(ahead > min(options.right, query_len + key_len), -math.inf)
+        logits.masked_fill_(ahead > min(options.right, farthest), -math.inf)
     if options.left is not None:
-        logits.masked_fill_(ahead < -min(options.left, query_len + key_len), -math.inf)
+        logits.masked_fill_(ahead < -min(options.left, farthest), -math.inf)
 
 
 def weights_and_lse(logits: torch.Tensor, axis: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -77,14 +78,12 @@ def weights_and_lse(logits: torch.Tensor, axis: int) -> tuple[torch.Tensor, torc
 def _attend_into(
     out: torch.Tensor,
     lse: torch.Tensor,
-    q: torch.Tensor,
-    k: torch.Tensor,
-    v: torch.Tensor,
-    mask: torch.Tensor | None,
-    sinks: torch.Tensor | None,
+    tensors: Tensors,
     options: Options,
     fp8: bool,
+    sequence: int = 0,
 ) -> None:
+    q, k, v, mask, sinks, *_ = tensors
     if lse.numel() == 0:
         return
     batch, heads, query_len = lse.shape
@@ -109,7 +108,8 @@ def _attend_into(
         if options.softcap is not None:
             logits = options.softcap * torch.tanh((logits + offset) / options.softcap)
             offset = torch.zeros_like(offset)
-        apply_masks(logits, None if mask is None else mask[:, :, rows], start, query_len, options)
+        centre = start + (0 if options.top_left else key_len - query_len)
+        apply_masks(logits, None if mask is None else mask[:, :, rows], centre, options)
         if rounded is not None and fp8:
             logits = int8.round_logits(logits)
         if sinks is not None:
@@ -117,7 +117,9 @@ def _attend_into(
             logits = torch.cat([logits, column], -1)
         weights, total = weights_and_lse(logits, -1)
         lse[:, :, rows] = total + offset[..., 0]
-        out[:, :, rows] = weights[..., :key_len] @ v
+        first = sequence, start, 0
+        kept = dropout.apply(weights[..., :key_len], tensors.seed, options.dropout_p, first)
+        out[:, :, rows] = kept @ v
 
 
 def _live_keys(k: torch.Tensor, mask: torch.Tensor | None, band: range) -> torch.Tensor:

@@ -75,14 +75,15 @@ def tile_count(problem: Problem, tiling: Tiling) -> int:
 
 def needs_of(problem: Problem) -> Needs:
     sizes = problem.sizes
-    group = sizes.heads // sizes.kv_heads if sizes.query_len <= FEW_QUERIES else 1
+    drops = problem.options.dropout_p > 0
+    group = sizes.heads // sizes.kv_heads if sizes.query_len <= FEW_QUERIES and not drops else 1
     return Needs(
         problem.gpu,
         sizes.head_dim,
         sizes.value_dim,
         packed_heads=next(n for n in range(min(group, 64), 0, -1) if group % n == 0),
         long_band=problem.band_keys > 2048,
-        extra_registers=problem.mask is not None or problem.options.softcap is not None,
+        extra_registers=problem.mask is not None or problem.options.softcap is not None or drops,
         fp32=problem.dtype == torch.float32,
     )
 

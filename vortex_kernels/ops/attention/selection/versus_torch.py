@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+from collections.abc import Callable
 
 import torch
 
@@ -16,6 +17,8 @@ from vortex_kernels.ops.attention.tensors import Tensors
 
 # `torch.nn.functional` has the same function, except under `override_sdpa`.
 torch_sdpa = torch._C._nn.scaled_dot_product_attention
+
+_Attend = Callable[[Tensors], torch.Tensor]
 
 _TIMED_GPU, _TIMED_TORCH = "NVIDIA H100 80GB HBM3", "2.11."
 _ROUNDS, _SLOT_MS = 3, 2.0
@@ -54,39 +57,59 @@ def table_prefers_torch(problem: Problem) -> str | None:
     return None
 
 
-def recall(problem: Problem, device: torch.device) -> bool | None:
+def recall(problem: Problem, device: torch.device, training: bool = False) -> bool | None:
     """Whether torch won, on this GPU model, at about these sizes."""
-    found = records.recall(records.gpu_model(device), _key(problem))
+    found = records.recall(records.gpu_model(device), _key(problem, training))
     return None if found is None else found.constants.get("TORCH") is True
 
 
-def measure(problem: Problem, tensors: Tensors, ours: timing.Work) -> bool:
-    """Times the forward pass of both, remembers the result, and returns whether torch won."""
-    (q, k, v, mask, *_), sizes, options = tensors, problem.sizes, problem.options
-    theirs = functools.partial(
-        torch_sdpa,
-        *(q, k, v, None if mask is None else four_axes(mask)),
-        is_causal=options.right == 0,
-        scale=options.scale,
-        enable_gqa=sizes.heads != sizes.kv_heads,
-    )
-    with torch.no_grad(), torch.cuda.device(q.device):
-        works: list[timing.Work] = [ours, theirs]
+def measure(problem: Problem, tensors: Tensors, ours: _Attend, training: bool = False) -> bool:
+    """Times both, remembers the result, and returns whether torch won.
+
+    In `training` a call is a forward and a backward pass. The caller's graph and generator are left
+    as they were.
+    """
+    sizes, options, device = problem.sizes, problem.options, tensors.q.device
+
+    def theirs(tensors: Tensors) -> torch.Tensor:
+        q, k, v, mask, *_ = tensors
+        return torch_sdpa(
+            *(q, k, v, None if mask is None else four_axes(mask), options.dropout_p),
+            is_causal=options.right == 0,
+            scale=options.scale,
+            enable_gqa=sizes.heads != sizes.kv_heads,
+        )
+
+    timed = _both_passes if training else torch.no_grad()(lambda attend, x: attend(x))
+    works: list[timing.Work] = [functools.partial(timed, each, tensors) for each in (ours, theirs)]
+    with torch.cuda.device(device), torch.random.fork_rng([device]):
         refusal = None
         try:
-            theirs()
+            works[1]()
         except RuntimeError as error:  # Its math back end may run out of memory, or refuse.
-            works, refusal = [ours], str(error).splitlines()[0]
+            works, refusal = works[:1], str(error).splitlines()[0]
         rounds = timing.race(works, _ROUNDS, slot_ms=_SLOT_MS)
     trials = [Trial({"TORCH": i == 1}, timing.Time.of(ms)) for i, ms in enumerate(rounds)]
     trials.sort(key=lambda trial: trial.time.median if trial.time else 0)
     if refusal:
         trials.append(Trial({"TORCH": True}, dropped=refusal))
-    key, winner = _key(problem), trials[0].constants
+    key, winner = _key(problem, training), trials[0].constants
     records.remember(
-        key, Tuning("sdpa", key, records.gpu_model(q.device), winner, tuple(trials), False)
+        key, Tuning("sdpa", key, records.gpu_model(device), winner, tuple(trials), False)
     )
     return bool(winner["TORCH"])
+
+
+def _both_passes(attend: _Attend, tensors: Tensors) -> None:
+    # The hooks take the place of a checkpoint's, which would count what is saved here.
+    hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x)
+    with torch.inference_mode(False), torch.enable_grad(), hooks:
+        own = [x.clone() if x is not None and x.is_inference() else x for x in tensors[:4]]
+        leaves = [x.detach().requires_grad_() for x in own[:3] if x is not None]
+        if (mask := own[3]) is not None and mask.requires_grad:
+            leaves.append(mask := mask.detach().requires_grad_())
+        out = attend(Tensors(*leaves[:3])._replace(mask=mask))
+        torch.autograd.grad(out, leaves, out.detach())
 
 
 def sdpa_can_express(problem: Problem) -> bool:
@@ -96,7 +119,7 @@ def sdpa_can_express(problem: Problem) -> bool:
     return plain_band and options.features <= {"right", "top_left"} and problem.sink_dtype is None
 
 
-def _key(problem: Problem) -> str:
+def _key(problem: Problem, training: bool = False) -> str:
     """Users' files hold this text, so it must not change. Counts go up to a power of two."""
     sizes, options, mask = problem.sizes, problem.options, problem.mask
     counts = {"rows": sizes.batch * sizes.heads, "queries": sizes.query_len, "keys": sizes.key_len}
@@ -108,4 +131,4 @@ def _key(problem: Problem) -> str:
     if mask:
         kind = "mask" if mask.dtype == torch.bool else "bias"
         words.append(f"{kind}_per_{'query' if mask.per_query else 'key'}")
-    return " ".join(words)
+    return " ".join(words + ["training"] * training + ["dropout"] * (options.dropout_p > 0))

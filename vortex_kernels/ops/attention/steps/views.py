@@ -17,7 +17,7 @@ class Views:
     def __init__(self, problem: Problem) -> None:
         rank, sizes, packed = len(problem.order), problem.sizes, problem.packed_tokens is not None
         # `[tokens, heads, ...]` becomes a batch of one.
-        batched = (0, 1, 2, 3) if rank == 4 else (None, 1, 0, 2)
+        self.batched_axes = batched = (0, 1, 2, 3) if rank == 4 else (None, 1, 0, 2)
         q = _input("q", rank, problem.dtype)
         self.q = q.axes(*batched)
         self.k, self.v = (_input(name, rank, problem.dtype).axes(*batched) for name in "kv")
@@ -27,6 +27,7 @@ class Views:
         self.sinks = problem.sink_dtype and _input("sinks", 1, problem.sink_dtype)
         self.query_starts = _input("query_starts", 1, torch.int32) if packed else None
         self.key_starts = _input("key_starts", 1, torch.int32) if packed else None
+        self.seed = _input("seed", 1, torch.int64) if problem.options.dropout_p else None
         self.tile_counter = View.of_input(len(Tensors._fields), 1, torch.uint32)
         self.broadcast = [
             [axis is None or (bool(flags) and flags[axis]) for axis in batched[:3]]

@@ -1,0 +1,374 @@
+// A backward pass on Hopper: persistent and warp-specialised. pass.cuh says what a pass computes.
+//
+// Roles. In warpgroup 0, one warp schedules tiles and loads their operands, and two load the blocks
+// of one operand each. Each further warpgroup computes 64 rows of the tile. With SUMS_QUERIES they
+// take turns at dQ: one multiplies the whole tile's dS by K, while the others go on to the next
+// block. That also staggers them, so that one's exponentials meet another's products.
+//
+// Layout. Operands lie in shared memory as swizzled panels, zero past the end of the sequence. P
+// and dS go into their products from registers. For dQ, dS also goes to the buffer of the warpgroup
+// whose turn it is.
+//
+// Barriers. Tiles and each operand pass through a ring of mbarriers. Each buffer of dS has a named
+// barrier, at which its reader waits for the others. None is needed the other way: before a
+// warpgroup writes there again it has had its own turn, for which it waited for that reader.
+
+#include <vortex/fragments.cuh>
+#include <vortex/wgmma.cuh>
+
+#include "../hopper/boxes.cuh"
+#include "../hopper/producer.cuh"
+#include "rows.cuh"
+
+namespace attention {
+
+using FirstTile = vortex::SwizzledTile<TILE_ROWS, HEAD_DIM>;
+using SecondTile = vortex::SwizzledTile<TILE_ROWS, VALUE_DIM>;
+using FirstBlock = vortex::SwizzledTile<TILE_KEYS, HEAD_DIM>;
+using SecondBlock = vortex::SwizzledTile<TILE_KEYS, VALUE_DIM>;
+using ScoreTile = vortex::SwizzledTile<TILE_ROWS, kSlotRows>;
+
+// dV's product still runs while dS is worked out.
+constexpr bool kValuesRunOn = SECOND_GRADIENT && OVERLAP;
+// The columns of dQ in one product, as far as the registers allow.
+constexpr bool kSumsAtOnce = HEAD_DIM + VALUE_DIM <= 256 && HEAD_DIM <= 128;
+constexpr int kSumColumns =
+    HEAD_DIM < 64 || (kSumsAtOnce && STAGED_COLUMNS % HEAD_DIM == 0) ? HEAD_DIM : 64;
+static_assert(STAGED_COLUMNS == HEAD_DIM || STAGED_COLUMNS % kSumColumns == 0);
+
+struct Parameters {
+  vortex::TileMap<FirstTile> first_tile;
+  vortex::TileMap<SecondTile> second_tile;
+  vortex::TileMap<FirstBlock> first_block;
+  vortex::TileMap<SecondBlock> second_block;
+  Pass pass;
+};
+
+// Arrays that a pass does not use have no elements.
+struct Shared {
+  FirstTile first_tiles[QUERY_STAGES];
+  SecondTile second_tiles[FIRST_GRADIENT ? QUERY_STAGES : 0];
+  FirstBlock first_blocks[STAGES];
+  SecondBlock second_blocks[SECOND_STAGES];
+  ScoreTile score_gradients[SUMS_QUERIES ? kConsumerGroups : 0];
+  float4 staged_sums[kConsumerWarps * 4 * STAGED_COLUMNS];
+  alignas(16) float row_terms[STAGES][TRANSPOSED ? kSlotTerms : 1];  // arrive with the first block
+
+  TileQueue tiles;
+  vortex::Ring<QUERY_STAGES> tile_ring;
+  vortex::Ring<STAGES> first_ring;
+  vortex::Ring<SECOND_STAGES> second_ring;
+  vortex::Barrier tile_nearly_loaded;
+
+  __device__ void init_barriers() {
+    tiles.ring.init(kConsumerWarps + 2);  // the loaders of blocks read it too
+    tile_ring.init(kConsumerWarps);
+    first_ring.init(kConsumerWarps);
+    second_ring.init(kConsumerWarps);
+    tile_nearly_loaded.init(1);
+    vortex::publish_barriers();
+  }
+};
+
+__device__ void schedule_and_load_tiles(const Parameters& parameters, Shared& shared) {
+  vortex::RingPosition<QUERY_STAGES> at;
+  schedule(Turns(parameters.pass), parameters.pass.problem, shared, [&](const Tile& tile) {
+    if (!is_first_turn(tile)) return;
+    const int3 box = sequence_box<TILE_ROWS>(tile.batch, head_of_tile(tile), tile.first_query,
+                                             tile.query_start, tile.query_len);
+    if (QUERY_STAGES == 1 && vortex::elect_one()) {
+      parameters.first_tile.prefetch_box(box);
+      if (FIRST_GRADIENT) parameters.second_tile.prefetch_box(box);
+    }
+    shared.tile_ring.wait_empty(at);
+    if (vortex::elect_one()) {
+      constexpr auto kOnce = vortex::Reuse::kOnce;
+      vortex::Barrier& full = shared.tile_ring.full[at.stage];
+      if constexpr (FIRST_GRADIENT) {
+        parameters.second_tile.load<kOnce, false>(shared.second_tiles[at.stage], TILE_ROWS, box,
+                                                  full);
+      }
+      parameters.first_tile.load<kOnce>(shared.first_tiles[at.stage], TILE_ROWS, box, full);
+    }
+    at.advance();
+  });
+}
+
+__device__ inline int3 box_of_block(const Tile& tile, int block) {
+  return sequence_box<TILE_KEYS>(tile.batch, head_of_blocks(tile), block * TILE_KEYS,
+                                 tile.key_start, tile.key_len);
+}
+
+__device__ void load_first_blocks(const Parameters& parameters, Shared& shared) {
+  const Pass& pass = parameters.pass;
+  const auto load = [&](const Tile& tile, int block, int stage) {
+    vortex::Barrier& full = shared.first_ring.full[stage];
+    if constexpr (TRANSPOSED) {
+      constexpr int kBytes = sizeof(shared.row_terms[0]);
+      full.expect(kBytes);
+      vortex::bulk_load(shared.row_terms[stage], slot_in(pass.row_terms, tile, block), kBytes,
+                        full);
+    }
+    parameters.first_block.load<vortex::Reuse::kNormal>(shared.first_blocks[stage], TILE_KEYS,
+                                                        box_of_block(tile, block), full);
+  };
+  load_blocks<true>(pass.problem, shared, shared.first_ring, load);
+}
+
+__device__ void load_second_blocks(const Parameters& parameters, Shared& shared) {
+  const auto load = [&](const Tile& tile, int block, int stage) {
+    parameters.second_block.load<vortex::Reuse::kNormal>(shared.second_blocks[stage], TILE_KEYS,
+                                                         box_of_block(tile, block),
+                                                         shared.second_ring.full[stage]);
+  };
+  load_blocks<false>(parameters.pass.problem, shared, shared.second_ring, load);
+}
+
+// A warpgroup's rows of one of the tile's operands, in registers if they are Held.
+template <typename Rows, bool Held>
+class TileOperand {
+ public:
+  __device__ void take(const Rows& rows, int warp) {
+    if constexpr (Held) {
+      const auto reader = vortex::fragments_of<vortex::Side::kA>(rows, 16 * warp);
+#pragma unroll
+      for (int step = 0; step < kDepth; ++step) reader.read(held_[step], 0, 16 * step);
+    }
+  }
+
+  // Starts the product with a block.
+  template <typename Columns>
+  __device__ void start(Scores& products, const Rows& rows, int warp, const Columns& block) {
+    const vortex::SharedOperand a(rows, warp / 4 * 64);
+    const vortex::SharedOperand b(block);
+    if constexpr (Held) vortex::pin(held_);
+    vortex::wgmma_begin();
+#pragma unroll
+    for (int step = 0; step < kDepth; ++step) {
+      const uint64_t columns = b.descriptor(0, 16 * step);
+      if constexpr (Held) {
+        vortex::wgmma<T, false>(products, held_[step], columns, step > 0);
+      } else {
+        vortex::wgmma<T, false>(products, a.descriptor(0, 16 * step), columns, step > 0);
+      }
+    }
+    vortex::wgmma_commit();
+  }
+
+ private:
+  static constexpr int kDepth = ceil_div(Rows::kColumns, 16);
+  uint32_t held_[kDepth][4];
+};
+
+class Consumer {
+ public:
+  __device__ Consumer(const Pass& pass, Shared& shared, int warp)
+      : pass_(pass), shared_(shared), warp_(warp) {}
+
+  __device__ void process(const Tile& tile) {
+    const Problem& problem = pass_.problem;
+    const Range inner = uniform(blocks_of(problem, tile, 64 * group(), 64).inner);
+    GroupWalk blocks = {{problem, tile}, vortex::warp_uniform(tile.end_block), inner};
+    const RowTerms own_terms(pass_, tile, first_row());
+    const bool ragged = vortex::warp_uniform(!tile.has_row(16 * warp_ + 15));
+    if (vortex::warp_uniform(is_first_turn(tile))) {
+      shared_.tile_ring.wait_full(tile_at_);
+      first_.take(first_tile(), warp_);
+      if constexpr (FIRST_GRADIENT) second_.take(second_tile(), warp_);
+    }
+    while (!blocks.done()) {
+      const Block block = blocks.take(problem, tile);
+      const RowTerms terms = TRANSPOSED ? RowTerms(shared_.row_terms[first_at_.stage]) : own_terms;
+      step({problem, tile, first_row(), block, blocks.walk}, terms, ragged);
+      if constexpr (SUMS_QUERIES) {
+        if (turn_ == group()) add_to_queries(tile, block.index);
+        turn_ = turn_ + 1 == kConsumerGroups ? 0 : turn_ + 1;
+      }
+    }
+    if (vortex::warp_uniform(is_last_turn(tile))) {
+      shared_.tile_ring.release(tile_at_);
+      gradients_.store(pass_, tile, first_row());
+      gradients_ = {};
+    }
+  }
+
+ private:
+  // With OVERLAP, dP runs under the exponentials. Without, P is rounded first, to save registers.
+  __device__ void step(const ScorePlace& at, const RowTerms& terms, bool ragged) {
+    Scores products, gradients;
+    shared_.first_ring.wait_full(first_at_);
+    first_.start(products, first_tile(), warp_, first_block());
+    if constexpr (FIRST_GRADIENT && OVERLAP) {
+      shared_.second_ring.wait_full(second_at_);
+      second_.start(gradients, second_tile(), warp_, second_block());
+    }
+    finish<FIRST_GRADIENT && OVERLAP>(products);
+    Weights<!OVERLAP> weights(products, at, terms, ragged);
+    if constexpr (!FIRST_GRADIENT) {
+      shared_.first_ring.release(first_at_);
+      shared_.second_ring.wait_full(second_at_);
+      start_sum(gradients_.second, weights.rounded, second_block());
+      vortex::wgmma_wait<0>();
+      release_second();
+    } else {
+      if constexpr (!OVERLAP) shared_.second_ring.wait_full(second_at_);
+      if constexpr (SECOND_GRADIENT) start_sum(gradients_.second, weights.rounded, second_block());
+      if constexpr (!OVERLAP) second_.start(gradients, second_tile(), warp_, second_block());
+      finish<kValuesRunOn>(gradients);
+      if constexpr (!kValuesRunOn) release_second();
+      Rounded score_gradients;
+      weights.differentiate(score_gradients, gradients, pass_);
+      if constexpr (SUMS_QUERIES) write_for_queries(score_gradients);
+      start_sum(gradients_.first, score_gradients, first_block());
+      if constexpr (SUMS_QUERIES) {
+        vortex::publish_shared_writes();
+        if (turn_ != group()) vortex::named_barrier_arrive(1 + turn_, 128 * kConsumerGroups);
+      }
+      if constexpr (kValuesRunOn) {
+        vortex::wgmma_wait<1>();
+        release_second();
+      }
+      finish<0>(gradients_.first);
+      shared_.first_ring.release(first_at_);
+    }
+  }
+
+  __device__ void release_second() {
+    if constexpr (SECOND_GRADIENT) vortex::pin(gradients_.second);
+    shared_.second_ring.release(second_at_);
+  }
+
+  template <int Count, typename Columns>
+  __device__ static void start_sum(float (&sums)[Count], Rounded& left, const Columns& block) {
+    const vortex::SharedOperand right(block);
+    vortex::pin(sums);
+    vortex::pin(left);
+    vortex::wgmma_begin();
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      vortex::wgmma<T, true>(sums, left[step], right.descriptor(16 * step, 0), true);
+    }
+    vortex::wgmma_commit();
+  }
+
+  template <int Pending, int Count>
+  __device__ static void finish(float (&results)[Count]) {
+    vortex::wgmma_wait<Pending>();
+    vortex::pin(results);
+  }
+
+  __device__ void write_for_queries(const Rounded& gradients) {
+#pragma unroll
+    for (int step = 0; step < kSteps; ++step) {
+      shared_.score_gradients[turn_].store_fragment(gradients[step], 16 * warp_, 16 * step);
+    }
+  }
+
+  __device__ void add_to_queries(const Tile& tile, int block) {
+    vortex::named_barrier_sync(1 + group(), 128 * kConsumerGroups);
+    if (STAGED_COLUMNS) {
+      vortex::wait_for_stores();
+      __syncwarp();
+    }
+    // A loop, or ptxas would hold several products at once.
+    constexpr int kWhole = HEAD_DIM / kSumColumns * kSumColumns;
+#pragma unroll 1
+    for (int first = 0; first < kWhole; first += kSumColumns)
+      add_columns<kSumColumns>(tile, block, first);
+    if constexpr (kWhole < HEAD_DIM) add_columns<HEAD_DIM - kWhole>(tile, block, kWhole);
+  }
+
+  // STAGED_COLUMNS go through shared memory, which frees the warps sooner.
+  template <int Columns>
+  __device__ void add_columns(const Tile& tile, int block, int first) {
+    float sums[Columns / 2];
+    const vortex::SharedOperand gradients(shared_.score_gradients[group()]);
+    const vortex::SharedOperand keys(first_tile(), 0, first);
+    vortex::wgmma_begin();
+#pragma unroll
+    for (int row = 0; row < TILE_ROWS; row += 16) {
+      vortex::wgmma_over_rows<T>(sums, gradients.descriptor(row, 0), keys.descriptor(row, 0),
+                                 row > 0);
+    }
+    vortex::wgmma_commit();
+    float4* to = sums_of(slot_in(pass_.query_sums, tile, block), warp_ % 4);
+    finish<0>(sums);
+    if (first >= STAGED_COLUMNS) return add_sums(to, sums, first);
+    float4* staged = shared_.staged_sums + 4 * (warp_ * STAGED_COLUMNS + first);
+#pragma unroll
+    for (int i = 0; i < Columns / 2; i += 4) {
+      staged[8 * i + vortex::lane_index()] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
+    }
+    vortex::publish_shared_writes();
+    __syncwarp();
+    if (vortex::elect_one()) vortex::bulk_add(to + 4 * first, staged, 64 * Columns);
+  }
+
+  __device__ int group() const { return warp_ >> 2; }
+  __device__ int first_row() const { return 16 * warp_ + vortex::lane_index() / 4; }
+  __device__ const FirstTile& first_tile() const { return shared_.first_tiles[tile_at_.stage]; }
+  __device__ const SecondTile& second_tile() const { return shared_.second_tiles[tile_at_.stage]; }
+  __device__ const FirstBlock& first_block() const { return shared_.first_blocks[first_at_.stage]; }
+  __device__ const SecondBlock& second_block() const {
+    return shared_.second_blocks[second_at_.stage];
+  }
+
+  const Pass& pass_;
+  Shared& shared_;
+  const int warp_;  // among the consumers
+  int turn_ = 0;    // the warpgroup that computes dQ for this block
+  vortex::RingPosition<QUERY_STAGES> tile_at_;
+  vortex::RingPosition<STAGES> first_at_;
+  vortex::RingPosition<SECOND_STAGES> second_at_;
+  TileOperand<FirstTile, (HELD_OPERANDS > 0)> first_;
+  TileOperand<SecondTile, (HELD_OPERANDS > 1)> second_;
+  TileGradients gradients_;
+};
+
+static __global__ void __launch_bounds__(kThreads, 1)
+    hopper_attention_backward(const __grid_constant__ Parameters parameters) {
+  auto& shared = *reinterpret_cast<Shared*>(shared_memory);
+  const int warp = vortex::warp_uniform(threadIdx.x / 32);
+  if (threadIdx.x == 0) shared.init_barriers();
+  clear_spare_columns(shared.first_tiles, QUERY_STAGES);
+  clear_spare_columns(shared.second_tiles, FIRST_GRADIENT ? QUERY_STAGES : 0);
+  clear_spare_columns(shared.first_blocks, STAGES);
+  clear_spare_columns(shared.second_blocks, SECOND_STAGES);
+  __syncthreads();
+  vortex::wait_for_previous_kernel();
+  vortex::allow_next_kernel();
+
+  if (warp < 4) {
+    vortex::shrink_warpgroup_registers<kProducerRegisters>();
+    if (warp == 0) {
+      schedule_and_load_tiles(parameters, shared);
+    } else if (warp == 1) {
+      load_first_blocks(parameters, shared);
+    } else if (warp == 2) {
+      load_second_blocks(parameters, shared);
+    }
+  } else {
+    vortex::grow_warpgroup_registers<kConsumerRegisters>();
+    Consumer consumer(parameters.pass, shared, warp - 4);
+    shared.tiles.for_each([&](const Tile& tile) { consumer.process(tile); });
+    if (STAGED_COLUMNS) vortex::wait_for_stores();
+  }
+}
+
+VORTEX_ENTRY cudaError_t differentiate(BACKWARD_PARAMETERS, cudaStream_t stream) {
+  static_assert(sizeof(Shared) <= vortex::kMostSharedBytes,
+                "these tiles do not fit in shared memory");
+  Parameters parameters = {};
+  parameters.pass = BACKWARD_PASS;
+  VORTEX_TRY(parameters.first_tile.init(sequence_rows(q, TILE_ROWS)));
+  VORTEX_TRY(parameters.second_tile.init(sequence_rows(second, TILE_ROWS)));
+  VORTEX_TRY(parameters.first_block.init(key_rows(k)));
+  VORTEX_TRY(parameters.second_block.init(key_rows(v)));
+  const dim3 workers(min(unit_count(parameters.pass.problem), multiprocessors));
+  return launch_with_rows(BACKWARD_ROW_WORK(parameters.pass), stream, [&] {
+    return vortex::launch<hopper_attention_backward>(
+        {workers, kThreads, sizeof(Shared), /*overlap_previous=*/true}, stream, parameters);
+  });
+}
+
+}  // namespace attention

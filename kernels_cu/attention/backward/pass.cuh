@@ -1,0 +1,186 @@
+// One pass of the backward kernels: its operands, its order of work, and its results.
+//
+// A pass keeps a tile's rows of two operands on chip, and walks through blocks of two others:
+//
+//               tile     blocks    first gradient    second gradient
+//   plain       Q, dO    K, V      dQ = dS K
+//   TRANSPOSED  K, V     Q, dO     dK = dS^T Q       dV = P^T dO
+//
+// The first operands give the scores and so P, the second dP, and dS = P (dP - delta).
+//
+// A transposed pass is given the transposed Problem: its "queries" are keys, its band is mirrored
+// and its mask has the last two axes swapped. So the forward pass's scheduler, masks and score step
+// serve as they are. With SUMS_QUERIES it also adds each block's dS K to fp32 sums, and is then the
+// only pass. Separate passes compute P again, but add in a fixed order and need fewer registers.
+#pragma once
+
+#include "../common/epilogue.cuh"
+#include "../common/scheduler.cuh"
+
+namespace attention {
+
+// What is kept for each query lies in slots of this many. Packed sequences have first_slot's.
+constexpr int kSlotRows = 64;
+static_assert(PACKED_HEADS == 1 && !SPLIT && ROPE_DIM == 0);
+static_assert(TRANSPOSED ? TILE_KEYS == kSlotRows : !SECOND_GRADIENT && !SUMS_QUERIES);
+
+// For each query: what is added to its exponents, delta, and beside a bias what is added after
+// that.
+enum RowTerm { kOffset, kDelta, kRemainder };
+constexpr bool kBiased = MASK && !std::is_same_v<MASK_T, bool>;
+constexpr int kSlotTerms = (2 + kBiased) * kSlotRows;
+
+using Gradient = vortex::View<T, 4>;
+
+struct Pass {
+  Problem problem;                   // `out` takes the first gradient
+  Gradient second_out;               // dV
+  vortex::View<float, 4> row_terms;  // [batch, heads, slots, kSlotTerms], one RowTerm after another
+  // [batch, heads, slots, kSlotRows * HEAD_DIM], as sums_of lays a slot out.
+  vortex::OptionalView<float, 4> query_sums;
+  vortex::OptionalView<float, 4> grad_mask;  // laid out as the problem's mask, and added to
+  int heads_in_turn;                         // the query heads that a transposed tile sums over
+};
+
+// q and k are the first operands of the tile and of the blocks, and `second` and v the second.
+// `result` is the forward pass's output. Transposed, `out` and `second_out` may have several heads
+// for each of K's, which Python adds up.
+#define BACKWARD_PARAMETERS                                                                 \
+  ATTENTION_PARAMETERS, Input second, Gradient second_out, Gradient grad_q, Input result,   \
+      vortex::OptionalView<const float, 3> grad_lse, vortex::View<float, 4> row_terms,      \
+      vortex::OptionalView<float, 4> query_sums, vortex::OptionalView<float, 4> sink_terms, \
+      vortex::OptionalView<float, 4> grad_mask
+
+#define BACKWARD_PASS \
+  pass_of({ATTENTION_PROBLEM, second_out, row_terms, query_sums, grad_mask, 1}, q, k)
+
+inline Pass pass_of(Pass pass, const Input& q, const Input& k) {
+  if (TRANSPOSED) {
+    Problem& problem = pass.problem;
+    problem.heads = problem.out.size[1];
+    problem.heads_per_kv_head = problem.heads / q.size[1];
+    pass.heads_in_turn = k.size[1] / problem.heads;
+  }
+  return pass;
+}
+
+// A transposed tile takes its query heads in turns. A turn is a Tile, whose `split` has these bits.
+enum Turn { kNotFirst = 1, kNotLast = 2 };
+
+__device__ inline bool is_first_turn(const Tile& tile) {
+  return !TRANSPOSED || !(tile.split & kNotFirst);
+}
+__device__ inline bool is_last_turn(const Tile& tile) {
+  return !TRANSPOSED || !(tile.split & kNotLast);
+}
+
+// Cuts the scheduler's tiles into turns. All heads take one run of blocks, from the last run to the
+// first. Causal tiles of any length so stay close together, and find their blocks in L2.
+class Turns {
+ public:
+  __device__ explicit Turns(const Pass& pass) : heads_(pass.heads_in_turn) {}
+
+  __device__ void next(const Problem& problem, Tile& tile) {
+    if (!TRANSPOSED) return scheduler_.next(problem, tile);
+    if (!previous_ || is_last_turn(*previous_)) {
+      scheduler_.next(problem, tile);
+      if (tile.batch < 0) return;
+      tile.head *= heads_;
+      heads_left_ = heads_;
+      first_block_ = tile.first_block;
+    } else {
+      tile = *previous_;
+      tile.split = kNotFirst;
+      ++tile.head;
+      if (--heads_left_ == 0) {
+        tile.head -= heads_;
+        heads_left_ = heads_;
+        tile.end_block = tile.first_block;
+      }
+    }
+    if (heads_ > 1) tile.first_block = max(first_block_, tile.end_block - kRunBlocks);
+    if (heads_left_ > 1 || tile.first_block > first_block_) tile.split |= kNotLast;
+    set_dropout_key(problem, tile);
+    previous_ = &tile;
+  }
+
+ private:
+  static constexpr int kRunBlocks = 16;
+
+  int heads_;
+  int heads_left_ = 0;  // in this run, with the present one
+  int first_block_ = 0;
+  const Tile* previous_ = nullptr;
+  Scheduler scheduler_;
+};
+
+__device__ inline int head_of_tile(const Tile& tile) {
+  return TRANSPOSED ? tile.kv_head : tile.head;
+}
+__device__ inline int head_of_blocks(const Tile& tile) {
+  return TRANSPOSED ? tile.head : tile.kv_head;
+}
+
+// The start of one slot of a tile's head and sequence.
+__device__ inline float* slot_in(const vortex::View<float, 4>& slots, const Tile& tile, int slot) {
+  if (VARLEN) {
+    slot += first_slot<kSlotRows>(tile.sequence, TRANSPOSED ? tile.key_start : tile.query_start);
+  }
+  return &slots(tile.batch, tile.head, slot, 0);
+}
+
+// Sums lie as registers hold them: for each slab of 16 queries and each 8 columns, the four values
+// of each lane. This gives the start of a slab.
+__device__ inline float4* sums_of(float* slot, int slab) {
+  return reinterpret_cast<float4*>(slot + slab * 16 * HEAD_DIM);
+}
+
+// Adds a slab's columns from `column`, a multiple of 8.
+template <int Count>
+__device__ void add_sums(float4* slab, const float (&values)[Count], int column) {
+#pragma unroll
+  for (int i = 0; i < Count; i += 4) {
+    float4* to = slab + (column / 8 + i / 4) * 32 + vortex::lane_index();
+#if __CUDA_ARCH__ >= 900
+    asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to), "f"(values[i]),
+                 "f"(values[i + 1]), "f"(values[i + 2]), "f"(values[i + 3]));
+#else
+    for (int j = 0; j < 4; ++j) atomicAdd(&to->x + j, values[i + j]);
+#endif
+  }
+}
+
+// Writes a thread's two rows, of which the first is `token`, where they are before `end`. An
+// overflow becomes infinite, which a loss scaler relies on.
+template <int Count>
+__device__ void store_gradient(const Gradient& to, const float (&values)[Count], float factor,
+                               int batch, int head, int token, int end) {
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int own = token + 8 * half;
+    store_row(
+        &to(batch, head, own, 0), values, half, [&](int) { return own < end; },
+        [&](float low, float high) { return vortex::pack_pair<T>(low * factor, high * factor); });
+  }
+}
+
+// A thread's share of the gradients of a tile's rows.
+struct TileGradients {
+  float first[HEAD_DIM / 2] = {};
+  float second[VALUE_DIM / 2] = {};
+
+  __device__ void store(const Pass& pass, const Tile& tile, int first_row) const {
+    const int head = TRANSPOSED ? static_cast<unsigned>(tile.head) / pass.heads_in_turn : tile.head;
+    const int token = output_query(tile, first_row), end = tile.query_start + tile.queries();
+    const Problem& problem = pass.problem;
+    if (SECOND_GRADIENT) {
+      const float factor = DROPOUT ? problem.dropout_scale : 1;
+      store_gradient(pass.second_out, second, factor, tile.batch, head, token, end);
+    }
+    if (FIRST_GRADIENT) {
+      store_gradient(problem.out, first, problem.scale, tile.batch, head, token, end);
+    }
+  }
+};
+
+}  // namespace attention

@@ -1,0 +1,212 @@
+// The small kernels around the passes. One works out each query's terms and clears the sums of dQ,
+// and the other rounds those sums. The pass for dV, which goes first, launches them.
+//
+// A thread block takes one slot, and each warp a slab of it. They go from the last head to the
+// first, against the passes, so that each kernel starts on what the one before has left in L2.
+#pragma once
+
+#include "weights.cuh"
+
+namespace attention {
+
+constexpr int kSlotThreads = 32 * kSlotRows / 16;
+
+struct RowWork {
+  Pass pass;  // transposed
+  Input q, k, result, grad_result;
+  Gradient grad_q;
+  vortex::OptionalView<const float, 3> grad_lse;
+  vortex::OptionalView<float, 4> sink_terms;  // [batch, heads, slots, slabs], for Python to add up
+};
+
+#define BACKWARD_ROW_WORK(pass) \
+  RowWork { pass, /*q=*/k, /*k=*/q, result, v, grad_q, grad_lse, sink_terms }
+
+// Where this thread block's slot lies.
+struct Slot {
+  int batch, sequence, head, index;
+  int first_token, end_token;  // the end is that of its sequence
+
+  __device__ explicit Slot(const Pass& pass) {
+    vortex::Digits digits = {gridDim.x - 1 - blockIdx.x};
+    index = digits.take(pass.row_terms.size[2]);
+    head = digits.take(pass.row_terms.size[1]);
+    batch = sequence = digits.rest;
+    first_token = index * kSlotRows;
+    end_token = pass.problem.key_len;
+    if constexpr (VARLEN) {
+      const int32_t* starts = pass.problem.key_starts;
+      sequence = owner_of_slot<kSlotRows>(index, starts, pass.problem.batch);
+      const int start = starts[sequence];
+      first_token = start + (index - first_slot<kSlotRows>(sequence, start)) * kSlotRows;
+      end_token = starts[sequence + 1];
+    }
+  }
+
+  __device__ bool is_empty() const { return first_token >= end_token; }
+  __device__ float* in(const vortex::View<float, 4>& slots) const {
+    return &slots(batch, head, index, 0);
+  }
+};
+
+__device__ inline int slab_index() { return threadIdx.x / 32; }
+__device__ inline int row_in_slot() { return 16 * slab_index() + vortex::lane_index() / 4; }
+
+// The tokens after the last packed sequence belong to no tile. The whole grid calls this.
+__device__ inline void clear_from(const Gradient& gradient, int token) {
+  const int64_t rows = (gradient.size[2] - token) * gradient.size[1];
+  for (int64_t row = blockIdx.x; row < rows; row += gridDim.x) {
+    T* to = &gradient(0, row % gradient.size[1], token + row / gradient.size[1], 0);
+    if (8 * threadIdx.x < gradient.size[3]) reinterpret_cast<uint4*>(to)[threadIdx.x] = {};
+  }
+}
+
+// This lane's part of the product of two rows, which four neighbouring lanes share.
+__device__ inline float part_of_product(const T* first, const T* second) {
+  float sum = 0;
+#pragma unroll
+  for (int column = 0; column < VALUE_DIM; column += 32) {
+    const int own = column + 4 * first_column();
+    if (VALUE_DIM % 32 && own >= VALUE_DIM) break;
+    const uint4 a = __ldcs(reinterpret_cast<const uint4*>(first + own));
+    const uint4 b = __ldg(reinterpret_cast<const uint4*>(second + own));
+    const uint32_t pairs[4][2] = {{a.x, b.x}, {a.y, b.y}, {a.z, b.z}, {a.w, b.w}};
+#pragma unroll
+    for (const auto& pair : pairs) {
+      const float2 x = vortex::unpack_pair<T>(pair[0]), y = vortex::unpack_pair<T>(pair[1]);
+      sum = fmaf(x.x, y.x, fmaf(x.y, y.y, sum));
+    }
+  }
+  return sum;
+}
+
+// Beside a huge bias, such as the smallest float on all of a row, rounding takes the logarithm of
+// the row's sum from its LSE. This returns the sum of exp(logit - lse). A whole warp calls it.
+// Without `products` it takes them as lost beside the bias.
+__device__ inline float sum_of_weights(const RowWork& work, const Slot& slot, int token, float lse,
+                                       bool products) {
+  const Problem& problem = work.pass.problem;
+  Tile tile;
+  set_sequence(problem, slot.sequence, tile);
+  const int query = token - tile.key_start, kv_head = slot.head / (work.q.size[1] / work.k.size[1]);
+  float sum = 0;
+  for (int key = vortex::lane_index(); key < tile.queries(); key += 32) {
+    const Range band = band_of(problem, tile, key);
+    if (query < band.begin || query >= band.end) continue;
+    const T* q = &work.q(slot.batch, slot.head, token, 0);
+    const T* k = &work.k(slot.batch, kv_head, tile.query_start + key, 0);
+    float score[1] = {};
+    for (int i = 0; products && i < HEAD_DIM; ++i) score[0] += float(q[i]) * float(k[i]);
+    scale_and_cap<Units::kProducts>(score, problem);
+    sum += __expf(masked(score[0], problem.mask(slot.sequence, slot.head, key, query)) - lse);
+  }
+  for (int distance = 1; distance < 32; distance *= 2) {
+    sum += __shfl_xor_sync(vortex::kWholeWarp, sum, distance);
+  }
+  return sum + (problem.sinks.data ? __expf(float(problem.sinks(slot.head)) - lse) : 0);
+}
+
+// What a row's exponents lack in base 2. Four neighbouring lanes have the same `token` and `lse`.
+__device__ inline float remainder_for(const RowWork& work, const Slot& slot, int token, float lse) {
+  constexpr float kCoarse = 0x1p17f, kAbsorbing = 0x1p29f;  // Steps of 1 / 64, and of 64.
+  float remainder = 0;
+  unsigned rows = __ballot_sync(vortex::kWholeWarp, first_column() == 0 && fabsf(lse) >= kCoarse);
+  for (; rows; rows &= rows - 1) {
+    const int lane = __ffs(rows) - 1, own_token = __shfl_sync(vortex::kWholeWarp, token, lane);
+    const float own_lse = __shfl_sync(vortex::kWholeWarp, lse, lane);
+    float sum = 0;
+    if (fabsf(own_lse) >= kAbsorbing) sum = sum_of_weights(work, slot, own_token, own_lse, false);
+    if (!(sum >= 1 && sum < vortex::kInfinity))
+      sum = sum_of_weights(work, slot, own_token, own_lse, true);
+    if (vortex::lane_index() == lane) remainder = -vortex::fast_log2(fmaxf(sum, 0.5f));
+  }
+  return remainder;
+}
+
+static __global__ void __launch_bounds__(kSlotThreads)
+    prepare_rows(const __grid_constant__ RowWork work) {
+  if (!SECOND_GRADIENT) return;  // Keeps the body out of the other passes.
+  vortex::allow_next_kernel();
+  const Problem& problem = work.pass.problem;
+  if (problem.tile_counter && blockIdx.x == 0 && threadIdx.x == 0) *problem.tile_counter = 0;
+  if constexpr (VARLEN) {
+    clear_from(work.grad_q, problem.key_starts[problem.batch]);
+    clear_from(problem.out, problem.query_starts[problem.batch]);
+    clear_from(work.pass.second_out, problem.query_starts[problem.batch]);
+  }
+  const Slot slot(work.pass);
+  float delta[2] = {}, lse[2] = {}, sink_term = 0;
+#pragma unroll
+  for (int half = 0; half < 2 && !slot.is_empty(); ++half) {
+    const int token = min(slot.first_token + row_in_slot() + 8 * half, slot.end_token - 1);
+    lse[half] = problem.lse(slot.batch, slot.head, token);
+    delta[half] = part_of_product(&work.result(slot.batch, slot.head, token, 0),
+                                  &work.grad_result(slot.batch, slot.head, token, 0));
+    if (work.grad_lse.data && first_column() == 0) {
+      delta[half] -= work.grad_lse(slot.batch, slot.head, token);
+    }
+  }
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = row_in_slot() + 8 * half;
+    const bool counts = slot.first_token + row < slot.end_token && lse[half] != -vortex::kInfinity;
+    delta[half] += __shfl_xor_sync(vortex::kWholeWarp, delta[half], 1);
+    delta[half] += __shfl_xor_sync(vortex::kWholeWarp, delta[half], 2);
+    const float remainder =
+        kBiased ? remainder_for(work, slot, slot.first_token + row, counts ? lse[half] : 0) : 0;
+    if (first_column() == 0) {
+      float* terms = slot.in(work.pass.row_terms) + row;
+      terms[kOffset * kSlotRows] = counts ? offset_for(lse[half]) : -vortex::kInfinity;
+      terms[kDelta * kSlotRows] = counts ? delta[half] : 0;
+      if (kBiased) terms[kRemainder * kSlotRows] = remainder;
+    }
+    if (work.sink_terms.data && counts) {
+      const float sink = static_cast<float>(problem.sinks(slot.head));
+      sink_term -= vortex::fast_exp2((sink - lse[half]) * vortex::kLog2E) * delta[half];
+    }
+  }
+  if (work.sink_terms.data) {
+    for (int distance = 4; distance < 32; distance *= 2) {
+      sink_term += __shfl_xor_sync(vortex::kWholeWarp, sink_term, distance);
+    }
+    if (vortex::lane_index() == 0) slot.in(work.sink_terms)[slab_index()] = sink_term;
+  }
+  if (SUMS_QUERIES && !slot.is_empty()) {
+    float4* sums = sums_of(slot.in(work.pass.query_sums), slab_index()) + vortex::lane_index();
+#pragma unroll
+    for (int i = 0; i < HEAD_DIM / 8; ++i) sums[32 * i] = {};
+  }
+}
+
+static __global__ void __launch_bounds__(kSlotThreads)
+    round_sums(const __grid_constant__ RowWork work) {
+  if (!SUMS_QUERIES) return;
+  const Slot slot(work.pass);
+  vortex::wait_for_previous_kernel();
+  if (slot.first_token + 16 * slab_index() >= slot.end_token) return;
+  const float4* sums = sums_of(slot.in(work.pass.query_sums), slab_index()) + vortex::lane_index();
+  float values[HEAD_DIM / 2];
+#pragma unroll
+  for (int i = 0; i < HEAD_DIM / 2; i += 4) {
+    const float4 four = __ldcs(sums + 8 * i);
+    values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
+  }
+  store_gradient(work.grad_q, values, work.pass.problem.scale, slot.batch, slot.head,
+                 slot.first_token + row_in_slot(), slot.end_token);
+}
+
+// `launch_pass()` launches the pass itself.
+template <typename Launch>
+cudaError_t launch_with_rows(const RowWork& work, cudaStream_t stream, const Launch& launch_pass) {
+  const int64_t* size = work.pass.row_terms.size;
+  if (size[0] * size[1] * size[2] > INT32_MAX) return cudaErrorInvalidValue;
+  const dim3 slots(size[0] * size[1] * size[2]);
+  if (SECOND_GRADIENT)
+    VORTEX_TRY(vortex::launch<prepare_rows>({slots, kSlotThreads}, stream, work));
+  VORTEX_TRY(launch_pass());
+  if (!SUMS_QUERIES) return cudaSuccess;
+  return vortex::launch<round_sums>({slots, kSlotThreads, 0, /*overlap_previous=*/true}, stream,
+                                    work);
+}
+
+}  // namespace attention

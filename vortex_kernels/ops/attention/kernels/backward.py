@@ -1,0 +1,143 @@
+"""What every backward kernel is: the passes that it makes, and their steps.
+
+kernels_cu/attention/backward/pass.cuh says what a pass is.
+"""
+
+from __future__ import annotations
+
+import abc
+from collections.abc import Iterable
+from typing import ClassVar, NamedTuple
+
+from vortex_kernels.jit.binding.steps import Argument, Step, View, ceil_div
+from vortex_kernels.jit.constants import Constant
+from vortex_kernels.ops.attention.gradients.problem import SLOT_ROWS, Backward, BackwardViews
+from vortex_kernels.ops.attention.kernels import kernel
+from vortex_kernels.ops.attention.kernels.tiling import Config, Tiling, row_bytes
+from vortex_kernels.ops.attention.steps import mask_summary
+
+_MOST_COLUMNS = 320  # of the gradients that a thread can hold its share of
+
+
+class Pass(NamedTuple):
+    """`gradients` has the letters of those that it computes, of "qkv"."""
+
+    gradients: str
+    tiling: Tiling
+    second_stages: int = 2
+    held_operands: int = 0
+    staged_columns: int = 0
+
+    @property
+    def transposed(self) -> bool:
+        return self.gradients != "q"
+
+    @property
+    def sums_queries(self) -> bool:
+        return self.gradients == "qkv"
+
+
+class Passes(NamedTuple):
+    """Each K/V head's query heads are cut into `shares`, which run side by side."""
+
+    each: tuple[Pass, ...]
+    shares: int = 1
+
+
+class BackwardKernel(kernel.Declared, abc.ABC):
+    """Its entry point is `differentiate`."""
+
+    score_buffers: ClassVar[bool]  # Each warpgroup has its own for dS.
+
+    @abc.abstractmethod
+    def ways(self, backward: Backward, gradients: str) -> Iterable[Pass]:
+        """Of making one pass, best first. Some may not fit in shared memory."""
+
+    @abc.abstractmethod
+    def own_constants(self, one: Pass) -> dict[str, Constant]:
+        """Beside those that all backward kernels have."""
+
+    def choose(self, backward: Backward) -> Passes:
+        problem = backward.forward
+        sizes, tokens = problem.sizes, problem.packed_tokens
+        # The sums of dQ fill whole slots, which would be many times the size of short sequences.
+        short = (tokens or sizes.batch * sizes.query_len) < sizes.batch * SLOT_ROWS // 2
+        plans = [["qkv"]] * (not backward.wanted.deterministic and not short) + [["kv", "q"]]
+        plans *= sizes.head_dim + sizes.value_dim <= _MOST_COLUMNS
+        for plan in [*plans, ["v", "k", "q"]]:
+            each = tuple(filter(None, (self._best(backward, gradients) for gradients in plan)))
+            if len(each) == len(plan):
+                break
+        # Enough tiles for two waves, where there are query heads to share out.
+        group = sizes.heads // sizes.kv_heads
+        keys = sizes.key_len if tokens is None else min(sizes.key_len, tokens // sizes.batch + 1)
+        tiles = sizes.batch * sizes.kv_heads * ceil_div(keys, each[0].tiling.rows)
+        enough = 2 * problem.gpu.multiprocessors
+        shares = (n for n in range(1, group) if group % n == 0 and n * tiles >= enough)
+        return Passes(each, next(shares, group))
+
+    def shared_bytes(self, backward: Backward, one: Pass) -> int:
+        sizes, tiling = backward.forward.sizes, one.tiling
+        first, second = row_bytes(sizes.head_dim), row_bytes(sizes.value_dim)
+        for_each_row = tiling.query_stages * (first + second * (one.gradients != "v"))
+        if one.sums_queries:
+            buffers = tiling.rows // 64 if self.score_buffers else 1
+            for_each_row += buffers * row_bytes(SLOT_ROWS) + 4 * one.staged_columns
+        blocks = tiling.keys * (tiling.stages * first + one.second_stages * second)
+        terms = tiling.stages * 4 * backward.row_terms * SLOT_ROWS * one.transposed
+        return tiling.rows * for_each_row + blocks + terms + kernel.BARRIER_BYTES
+
+    def steps(self, backward: Backward, passes: Passes, views: BackwardViews) -> list[Step]:
+        """All the launches of a call, in order."""
+        summaries: list[Step] = []
+        masks: dict[Tiling, dict[str, Argument]] = {}
+        launches = []
+        for one in passes.each:
+            rows, keys = one.tiling.rows, one.tiling.keys
+            tile = Tiling(keys, rows) if one.transposed else Tiling(rows, keys)
+            if tile not in masks:
+                summary, masks[tile] = mask_summary.steps(backward.forward, tile, views.plain)
+                summaries += summary
+            launches.append(self._step(backward, one, views, masks[tile]))
+        return summaries + launches
+
+    def _best(self, backward: Backward, gradients: str) -> Pass | None:
+        most, ways = backward.forward.gpu.shared_bytes, self.ways(backward, gradients)
+        return next((way for way in ways if self.shared_bytes(backward, way) <= most), None)
+
+    def _step(
+        self, backward: Backward, one: Pass, views: BackwardViews, masks: dict[str, Argument]
+    ) -> Step:
+        problem = backward.transposed if one.transposed else backward.forward
+        config = Config(one.tiling, claims_tiles=self.persistent and problem.is_uneven)
+        mask_gradient = backward.wanted.mask_gradient and "k" in one.gradients
+        constants = kernel.shared_constants(problem, config) | self.own_constants(one)
+        constants |= {
+            "SINKS": False,
+            "TRANSPOSED": one.transposed,
+            "FIRST_GRADIENT": one.gradients != "v",
+            "SECOND_GRADIENT": "v" in one.gradients,
+            "SUMS_QUERIES": one.sums_queries,
+            "MASK_GRADIENT": mask_gradient,
+            "STAGES": one.tiling.stages,
+        }
+        masks = masks | {"grad_mask": views.grad_mask if mask_gradient else None}
+        if one.transposed:
+            masks = {n: x.axes(0, 1, 3, 2) if isinstance(x, View) else x for n, x in masks.items()}
+        own = views.transposed if one.transposed else views.plain
+        sums = SLOT_ROWS * problem.sizes.head_dim
+        arguments = kernel.shared_arguments(problem, config, own) | views.in_every_pass | masks
+        arguments |= {
+            "second": views.plain.v if one.transposed else views.grad_out,
+            "out": views.dk if one.transposed else views.dq,
+            "query_sums": views.for_each_slot(sums) if one.sums_queries else None,
+        }
+        names = ", ".join(f"d{letter.upper()}" for letter in one.gradients)
+        title = f"{names} of {backward.forward.title}"
+        return Step(self.source, "differentiate", constants, arguments, title)
+
+
+def gradient_columns(backward: Backward, gradients: str) -> int:
+    """Those that a pass holds in registers."""
+    sizes = backward.forward.sizes
+    return sizes.head_dim * (gradients != "v") + sizes.value_dim * ("v" in gradients)

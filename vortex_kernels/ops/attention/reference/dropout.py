@@ -1,0 +1,52 @@
+"""The weights that dropout keeps, bit for bit as in kernels_cu/attention/common/dropout.cuh."""
+
+from __future__ import annotations
+
+from typing import Any
+
+import torch
+
+_WORD = 2**32 - 1
+_LEVELS = 2**16  # of the random number that each weight gets
+
+
+def new_seed(device: torch.device) -> torch.Tensor:
+    """From torch's generator, and left on the device, so that a CUDA graph draws it anew."""
+    return torch.randint(2**62, (1,), device=device)
+
+
+def threshold(dropout_p: float) -> int:
+    """A weight is kept if its random number, as the upper half of a word, reaches this."""
+    return min(round(dropout_p * _LEVELS), _LEVELS - 1) * _LEVELS
+
+
+def scale(dropout_p: float) -> float:
+    """Of the weights that are kept."""
+    return 0.0 if dropout_p == 1 else 1 / (1 - dropout_p)
+
+
+def apply(
+    weights: torch.Tensor, seed: torch.Tensor | None, dropout_p: float, first: tuple[int, int, int]
+) -> torch.Tensor:
+    """To `[B, H, queries, keys]`, which begins at the `first` sequence, query and key."""
+    if seed is None:
+        return weights
+    sequence, head, query, key = (
+        torch.arange(start, start + count, device=weights.device).view(-1, *[1] * (3 - axis))
+        for axis, (start, count) in enumerate(
+            zip((first[0], 0, *first[1:]), weights.shape, strict=True)
+        )
+    )
+    offset, secret = _philox((seed >> 32) ^ sequence, head, seed & _WORD)
+    words = _philox(((query & ~8) + offset) & _WORD, key & ~8, secret)
+    word = torch.where((query & 8) > 0, words[1], words[0])
+    kept = torch.where((key & 8) > 0, (word << 16) & _WORD, word) >= threshold(dropout_p)
+    return weights.where(kept, 0) * scale(dropout_p)
+
+
+def _philox(first: Any, second: Any, key: Any) -> tuple[torch.Tensor, torch.Tensor]:
+    for round_ in range(7):
+        product = first * 0xD256D193  # It may wrap round into the sign, with the same bits.
+        first = ((product >> 32) ^ (key + round_ * 0x9E3779B9) ^ second) & _WORD
+        second = product & _WORD
+    return first, second
