@@ -13,7 +13,6 @@
 // barrier, at which its reader waits for the others. None is needed the other way: before a
 // warpgroup writes there again it has had its own turn, for which it waited for that reader.
 
-#include <vortex/fragments.cuh>
 #include <vortex/wgmma.cuh>
 
 #include "../hopper/boxes.cuh"
@@ -124,42 +123,6 @@ __device__ void load_second_blocks(const Parameters& parameters, Shared& shared)
   load_blocks<false>(parameters.pass.problem, shared, shared.second_ring, load);
 }
 
-// A warpgroup's rows of one of the tile's operands, in registers if they are Held.
-template <typename Rows, bool Held>
-class TileOperand {
- public:
-  __device__ void take(const Rows& rows, int warp) {
-    if constexpr (Held) {
-      const auto reader = vortex::fragments_of<vortex::Side::kA>(rows, 16 * warp);
-#pragma unroll
-      for (int step = 0; step < kDepth; ++step) reader.read(held_[step], 0, 16 * step);
-    }
-  }
-
-  // Starts the product with a block.
-  template <typename Columns>
-  __device__ void start(Scores& products, const Rows& rows, int warp, const Columns& block) {
-    const vortex::SharedOperand a(rows, warp / 4 * 64);
-    const vortex::SharedOperand b(block);
-    if constexpr (Held) vortex::pin(held_);
-    vortex::wgmma_begin();
-#pragma unroll
-    for (int step = 0; step < kDepth; ++step) {
-      const uint64_t columns = b.descriptor(0, 16 * step);
-      if constexpr (Held) {
-        vortex::wgmma<T, false>(products, held_[step], columns, step > 0);
-      } else {
-        vortex::wgmma<T, false>(products, a.descriptor(0, 16 * step), columns, step > 0);
-      }
-    }
-    vortex::wgmma_commit();
-  }
-
- private:
-  static constexpr int kDepth = ceil_div(Rows::kColumns, 16);
-  uint32_t held_[kDepth][4];
-};
-
 class Consumer {
  public:
   __device__ Consumer(const Pass& pass, Shared& shared, int warp)
@@ -171,11 +134,7 @@ class Consumer {
     GroupWalk blocks = {{problem, tile}, vortex::warp_uniform(tile.end_block), inner};
     const RowTerms own_terms(pass_, tile, first_row());
     const bool ragged = vortex::warp_uniform(!tile.has_row(16 * warp_ + 15));
-    if (vortex::warp_uniform(is_first_turn(tile))) {
-      shared_.tile_ring.wait_full(tile_at_);
-      first_.take(first_tile(), warp_);
-      if constexpr (FIRST_GRADIENT) second_.take(second_tile(), warp_);
-    }
+    if (vortex::warp_uniform(is_first_turn(tile))) shared_.tile_ring.wait_full(tile_at_);
     while (!blocks.done()) {
       const Block block = blocks.take(problem, tile);
       const RowTerms terms = TRANSPOSED ? RowTerms(shared_.row_terms[first_at_.stage]) : own_terms;
@@ -197,10 +156,10 @@ class Consumer {
   __device__ void step(const ScorePlace& at, const RowTerms& terms, bool ragged) {
     Scores products, gradients;
     shared_.first_ring.wait_full(first_at_);
-    first_.start(products, first_tile(), warp_, first_block());
+    start_products(products, first_tile(), first_block());
     if constexpr (FIRST_GRADIENT && OVERLAP) {
       shared_.second_ring.wait_full(second_at_);
-      second_.start(gradients, second_tile(), warp_, second_block());
+      start_products(gradients, second_tile(), second_block());
     }
     finish<FIRST_GRADIENT && OVERLAP>(products);
     Weights<!OVERLAP> weights(products, at, terms, ragged);
@@ -213,7 +172,7 @@ class Consumer {
     } else {
       if constexpr (!OVERLAP) shared_.second_ring.wait_full(second_at_);
       if constexpr (SECOND_GRADIENT) start_sum(gradients_.second, weights.rounded, second_block());
-      if constexpr (!OVERLAP) second_.start(gradients, second_tile(), warp_, second_block());
+      if constexpr (!OVERLAP) start_products(gradients, second_tile(), second_block());
       finish<kValuesRunOn>(gradients);
       if constexpr (!kValuesRunOn) release_second();
       Rounded score_gradients;
@@ -236,6 +195,20 @@ class Consumer {
   __device__ void release_second() {
     if constexpr (SECOND_GRADIENT) vortex::pin(gradients_.second);
     shared_.second_ring.release(second_at_);
+  }
+
+  // The tile stays in shared memory. Held in registers, ptxas 13.0 lets dS overwrite it.
+  template <typename Rows, typename Columns>
+  __device__ void start_products(Scores& products, const Rows& tile, const Columns& block) const {
+    const vortex::SharedOperand left(tile, 64 * group());
+    const vortex::SharedOperand right(block);
+    vortex::wgmma_begin();
+#pragma unroll
+    for (int column = 0; column < Rows::kColumns; column += 16) {
+      vortex::wgmma<T, false>(products, left.descriptor(0, column), right.descriptor(0, column),
+                              column > 0);
+    }
+    vortex::wgmma_commit();
   }
 
   template <int Count, typename Columns>
@@ -320,8 +293,6 @@ class Consumer {
   vortex::RingPosition<QUERY_STAGES> tile_at_;
   vortex::RingPosition<STAGES> first_at_;
   vortex::RingPosition<SECOND_STAGES> second_at_;
-  TileOperand<FirstTile, (HELD_OPERANDS > 0)> first_;
-  TileOperand<SecondTile, (HELD_OPERANDS > 1)> second_;
   TileGradients gradients_;
 };
 

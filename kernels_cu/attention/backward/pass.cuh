@@ -98,15 +98,13 @@ class Turns {
         tile.end_block = tile.first_block;
       }
     }
-    if (heads_ > 1) tile.first_block = max(first_block_, tile.end_block - kRunBlocks);
+    if (heads_ > 1) tile.first_block = max(first_block_, tile.end_block - TURN_BLOCKS);
     if (heads_left_ > 1 || tile.first_block > first_block_) tile.split |= kNotLast;
     set_dropout_key(problem, tile);
     previous_ = &tile;
   }
 
  private:
-  static constexpr int kRunBlocks = 16;
-
   int heads_;
   int heads_left_ = 0;  // in this run, with the present one
   int first_block_ = 0;

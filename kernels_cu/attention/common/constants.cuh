@@ -28,6 +28,7 @@ constexpr bool TRANSPOSED = false;  // keys and queries have changed places; see
 // The division of work.
 constexpr int TILE_ROWS = 128;
 constexpr int TILE_KEYS = 128;
+constexpr int TILE_RUN = 1;      // neighbouring tiles of one head that are scheduled together
 constexpr int PACKED_HEADS = 1;  // query heads of one GQA group that share a tile
 constexpr bool SPLIT =
     false;  // a tile may cover part of the keys, and write an fp32 partial result
@@ -54,7 +55,7 @@ constexpr bool FIRST_GRADIENT = true;    // it computes dQ, or transposed dK
 constexpr bool SECOND_GRADIENT = false;  // it computes dV
 constexpr bool SUMS_QUERIES = false;     // transposed, it also adds to dQ in fp32
 constexpr bool MASK_GRADIENT = false;
+constexpr int TURN_BLOCKS = 16;  // the most that one query head takes before the next
 constexpr int SECOND_STAGES = 2;
-constexpr int HELD_OPERANDS = 0;   // how many of the tile's two stay in registers
 constexpr int STAGED_COLUMNS = 0;  // of dQ, that are added through shared memory and TMA
 #endif

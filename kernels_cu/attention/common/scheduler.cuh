@@ -75,8 +75,10 @@ class Scheduler {
       in_section = min(per_section, heads - first_head);
     }
     index -= first_head * rows;
-    const unsigned head = heads - 1 - (first_head + index % in_section);
-    const unsigned row = index / in_section;
+    const unsigned first_row = index / (TILE_RUN * in_section) * TILE_RUN;
+    const unsigned run = TILE_RUN == 1 ? 1 : min(TILE_RUN, rows - first_row);
+    index -= first_row * in_section;
+    const unsigned head = heads - 1 - (first_head + index / run), row = first_row + index % run;
     tile.first_query = (TRANSPOSED ? rows - 1 - row : row) * kTileQueries;
     if (VARLEN && tile.first_query >= tile.query_len) return false;
     if (!VARLEN) set_sequence(problem, head / head_units, tile);

@@ -28,7 +28,7 @@ def seed_for(q, v):
 def assert_close(found, expected, tensors):
     for gradient, truth, x in zip(found, expected, tensors, strict=True):
         assert (gradient.shape, gradient.dtype) == (x.shape, x.dtype)
-        assert error(gradient, truth) < BOUNDS[tensors[0].dtype]
+        assert (off := error(gradient, truth)) < BOUNDS[tensors[0].dtype], off
 
 
 def check(*qkv, learned=(), lengths=None, through_lse=False, **options):

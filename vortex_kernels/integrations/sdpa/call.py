@@ -14,6 +14,7 @@ from vortex_kernels.ops.attention.selection.versus_torch import torch_sdpa
 from vortex_kernels.ops.attention.tensors import Tensors
 
 _DTYPES = (torch.bfloat16, torch.float16, torch.float32)
+_FEW_KEYS = 256
 
 
 class Call(NamedTuple):
@@ -76,7 +77,7 @@ class Call(NamedTuple):
 
         A malformed call goes to torch too, which raises its own error.
         """
-        q, k, v, _ = tensors = self.tensors
+        q, k, v, mask = tensors = self.tensors
         if any(isinstance(x, torch.Tensor) and x.is_nested for x in tensors):
             return "nested tensors"
         if q is None or k is None or v is None or not all(checks.is_plain(x) for x in tensors):
@@ -92,6 +93,8 @@ class Call(NamedTuple):
                 return "int8 has no gradient and no dropout"
             if q.dtype == torch.float32 or max(q.shape[-1], v.shape[-1]) > WIDEST_ON_CHIP:
                 return "torch's backward is faster in fp32, and on wide heads"
+        if tracing.needs_gradient([mask]) and not self.dropout_p and k.shape[-2] <= _FEW_KEYS:
+            return "torch is faster on a mask's gradient with few keys"
         if self.dropout_p and not wait:
             return "dropout would change when the kernel is ready"
         return None

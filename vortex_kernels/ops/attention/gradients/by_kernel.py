@@ -61,7 +61,7 @@ def plan(
         sums = None if grad_mask is None else _broadcasting(grad_mask)
         dq, dk, dv, sink_terms = program((*tensors, *results, sums))
         if views.shares > 1:
-            dk, dv = (x.unflatten(1, (-1, views.shares)).sum(2, dtype=x.dtype) for x in (dk, dv))
+            dk, dv = (_summed(x.unflatten(1, (-1, views.shares))) for x in (dk, dv))
         if padded != sizes:
             dq, dk = dq[..., : sizes.head_dim], dk[..., : sizes.head_dim]
             dv = dv[..., : sizes.value_dim]
@@ -82,6 +82,13 @@ def steps_of(backward: Backward) -> tuple[list[Step], BackwardViews]:
 def _readable(tensors: Tensors, results: Results) -> tuple[Tensors, Results]:
     out, grad_out = layout.readable_rows(results.out), layout.readable_rows(results.grad_out)
     return layout.readable(tensors, "exact"), results._replace(out=out, grad_out=grad_out)
+
+
+def _summed(shares: torch.Tensor) -> torch.Tensor:
+    """Along the third axis. torch's `sum` is slow on so short a one."""
+    if shares.shape[2] == 2:
+        return shares[:, :, 0] + shares[:, :, 1]
+    return shares.sum(2, dtype=shares.dtype)
 
 
 def _broadcasting(sums: torch.Tensor) -> torch.Tensor:

@@ -14,9 +14,14 @@ from vortex_kernels.jit.constants import Constant
 from vortex_kernels.ops.attention.gradients.problem import SLOT_ROWS, Backward, BackwardViews
 from vortex_kernels.ops.attention.kernels import kernel
 from vortex_kernels.ops.attention.kernels.tiling import Config, Tiling, row_bytes
+from vortex_kernels.ops.attention.problem import Problem
 from vortex_kernels.ops.attention.steps import mask_summary
 
 _MOST_COLUMNS = 320  # of the gradients that a thread can hold its share of
+
+# Tiles that start together read the same blocks at the same time, and so find them in L2.
+_TILE_RUN, _TURN_BLOCKS = 8, 16
+_FEW_KEYS = 320  # for each query. Up to here, the sums of dQ cost more than a second pass.
 
 
 class Pass(NamedTuple):
@@ -25,7 +30,6 @@ class Pass(NamedTuple):
     gradients: str
     tiling: Tiling
     second_stages: int = 2
-    held_operands: int = 0
     staged_columns: int = 0
 
     @property
@@ -58,23 +62,14 @@ class BackwardKernel(kernel.Declared, abc.ABC):
         """Beside those that all backward kernels have."""
 
     def choose(self, backward: Backward) -> Passes:
-        problem = backward.forward
-        sizes, tokens = problem.sizes, problem.packed_tokens
-        # The sums of dQ fill whole slots, which would be many times the size of short sequences.
-        short = (tokens or sizes.batch * sizes.query_len) < sizes.batch * SLOT_ROWS // 2
-        plans = [["qkv"]] * (not backward.wanted.deterministic and not short) + [["kv", "q"]]
+        sizes = backward.forward.sizes
+        plans = [["qkv"]] * _sums_queries(backward) + [["kv", "q"]]
         plans *= sizes.head_dim + sizes.value_dim <= _MOST_COLUMNS
         for plan in [*plans, ["v", "k", "q"]]:
             each = tuple(filter(None, (self._best(backward, gradients) for gradients in plan)))
             if len(each) == len(plan):
                 break
-        # Enough tiles for two waves, where there are query heads to share out.
-        group = sizes.heads // sizes.kv_heads
-        keys = sizes.key_len if tokens is None else min(sizes.key_len, tokens // sizes.batch + 1)
-        tiles = sizes.batch * sizes.kv_heads * ceil_div(keys, each[0].tiling.rows)
-        enough = 2 * problem.gpu.multiprocessors
-        shares = (n for n in range(1, group) if group % n == 0 and n * tiles >= enough)
-        return Passes(each, next(shares, group))
+        return Passes(each, _shares(backward.forward, each[0].tiling))
 
     def shared_bytes(self, backward: Backward, one: Pass) -> int:
         sizes, tiling = backward.forward.sizes, one.tiling
@@ -119,6 +114,8 @@ class BackwardKernel(kernel.Declared, abc.ABC):
             "SECOND_GRADIENT": "v" in one.gradients,
             "SUMS_QUERIES": one.sums_queries,
             "MASK_GRADIENT": mask_gradient,
+            "TILE_RUN": _TILE_RUN if one.transposed else 1,
+            "TURN_BLOCKS": _TURN_BLOCKS,
             "STAGES": one.tiling.stages,
         }
         masks = masks | {"grad_mask": views.grad_mask if mask_gradient else None}
@@ -137,7 +134,24 @@ class BackwardKernel(kernel.Declared, abc.ABC):
         return Step(self.source, "differentiate", constants, arguments, title)
 
 
-def gradient_columns(backward: Backward, gradients: str) -> int:
-    """Those that a pass holds in registers."""
-    sizes = backward.forward.sizes
-    return sizes.head_dim * (gradients != "v") + sizes.value_dim * ("v" in gradients)
+def _sums_queries(backward: Backward) -> bool:
+    """Whether dQ is best added up in the pass for dK and dV."""
+    problem = backward.forward
+    sizes, options = problem.sizes, problem.options
+    queries = problem.packed_tokens or sizes.batch * sizes.query_len
+    # The sums fill whole slots, which would be many times the size of short sequences.
+    if backward.wanted.deterministic or queries < sizes.batch * SLOT_ROWS // 2:
+        return False
+    # A second pass is one more compile, and works out each cap and dropout again.
+    small = queries * sizes.heads < 4 * SLOT_ROWS * problem.gpu.multiprocessors
+    keys = problem.band_keys / (1 + problem.is_triangular)
+    return small or bool(options.softcap or options.dropout_p) or keys > _FEW_KEYS
+
+
+def _shares(problem: Problem, tiling: Tiling) -> int:
+    """Enough for two waves of tiles, where there are query heads to share out."""
+    sizes, tokens = problem.sizes, problem.packed_tokens
+    keys = sizes.key_len if tokens is None else min(sizes.key_len, tokens // sizes.batch + 1)
+    tiles = sizes.batch * sizes.kv_heads * ceil_div(keys, tiling.rows)
+    group, enough = sizes.heads // sizes.kv_heads, 2 * problem.gpu.multiprocessors
+    return next((n for n in range(1, group) if group % n == 0 and n * tiles >= enough), group)

@@ -7,12 +7,13 @@ from dataclasses import replace
 
 from vortex_kernels.jit.constants import Constant
 from vortex_kernels.ops.attention.gradients.problem import SLOT_ROWS, Backward
-from vortex_kernels.ops.attention.kernels.backward import BackwardKernel, Pass, gradient_columns
+from vortex_kernels.ops.attention.kernels.backward import BackwardKernel, Pass
 from vortex_kernels.ops.attention.kernels.kernel import EXACT_FEATURES
 from vortex_kernels.ops.attention.kernels.tiling import Tiling
 
 # Buffers for tiles, and for blocks of the first and the second operand.
 _STAGES = ((2, 4, 4), (1, 3, 3), (1, 3, 2), (1, 2, 2), (1, 2, 1))
+_KEYS_FOR_A_TALL_TILE = 1024
 
 
 class HopperBackward(BackwardKernel):
@@ -21,24 +22,26 @@ class HopperBackward(BackwardKernel):
     score_buffers = True
 
     def ways(self, backward: Backward, gradients: str) -> Iterator[Pass]:
-        """Shared memory limits the products, so spare registers hold the tile's operands."""
-        problem, columns = backward.forward, gradient_columns(backward, gradients)
+        problem = backward.forward
         sizes, options = problem.sizes, problem.options
+        columns = sizes.head_dim * (gradients != "v") + sizes.value_dim * ("v" in gradients)
         shape = Tiling(128, SLOT_ROWS, overlap=columns <= 256 and options.softcap is None)
-        plain = not (problem.mask or options.softcap or options.dropout_p)
-        held = 2 if plain and sizes.head_dim + sizes.value_dim <= 128 else 0
-        # Narrower, dQ is quicker straight from registers. Wider, there is no room.
-        staged = sizes.head_dim if gradients == "qkv" and 64 < sizes.head_dim <= 128 else 0
-        for through_shared in (staged, 0):
+        narrow, staged = max(sizes.head_dim, sizes.value_dim) <= 64, 0
+        if gradients == "qkv":
+            plain = not (problem.mask or options.softcap or options.dropout_p)
+            if narrow and plain and problem.band_keys >= _KEYS_FOR_A_TALL_TILE:
+                shape = Tiling(192, SLOT_ROWS)
+            if sizes.head_dim <= 128 and (shape.rows == 192 or not narrow):
+                staged = sizes.head_dim
+        for staged_columns in (staged, 0):
             for tiles, first, second in _STAGES:
                 tiling = replace(shape, query_stages=tiles, stages=first)
-                yield Pass(gradients, tiling, second, held, through_shared)
+                yield Pass(gradients, tiling, second, staged_columns)
 
     def own_constants(self, one: Pass) -> dict[str, Constant]:
         return {
             "QUERY_STAGES": one.tiling.query_stages,
             "SECOND_STAGES": one.second_stages,
             "OVERLAP": one.tiling.overlap,
-            "HELD_OPERANDS": one.held_operands,
             "STAGED_COLUMNS": one.staged_columns,
         }

@@ -126,6 +126,7 @@ def shared_constants(problem: Problem, config: Config) -> dict[str, Constant]:
         "TRANSPOSED": False,
         "TILE_ROWS": tiling.rows,
         "TILE_KEYS": tiling.keys,
+        "TILE_RUN": 1,
         "PACKED_HEADS": tiling.packed_heads,
         "SPLIT": config.splits > 1,
         "DECODING": False,
