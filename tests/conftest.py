@@ -28,7 +28,14 @@ def pytest_collection_modifyitems(config, items):
                 colour += seen.setdefault(repr(value), len(seen))
         (left_out if colour % 2 and not config.getoption("every_case") else kept).append(item)
     config.hook.pytest_deselected(items=left_out)
-    items[:] = kept
+    items[:] = sorted(kept, key=place_in_the_run)
+
+
+def place_in_the_run(item):
+    """Neighbouring tests of attention need the same kernels, and workers would wait for each
+    other's compiles. So these go last, and mixed."""
+    mixed = item.get_closest_marker("gpu") and item.path.parent.name == "attention"
+    return zlib.crc32(item.nodeid.encode()) if mixed else -1
 
 
 def pytest_configure():
