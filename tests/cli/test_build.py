@@ -84,6 +84,7 @@ assert vk.attention(q, k, k, causal=True, static=True).isfinite().all()
 from vortex_kernels.bench.shapes import ATTENTION, DECODE, concat_tensors
 for shape in (ATTENTION["flux"], ATTENTION["gpt2"], DECODE["decode-1x32k"]):
     assert vk.attention(*shape.tensors(), causal=shape.causal, precision="auto").isfinite().all()
+vk.attention(q.requires_grad_(), k, k, causal=True).sum().backward()
 vk.concat_mla_k(*concat_tensors(100))
 """
     assert "compiling" not in run_python("-c", script, VORTEX_NO_COMPILE=1).stderr

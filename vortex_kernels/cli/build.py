@@ -103,7 +103,8 @@ def _attention(
             exact = static or model is not None
             problem = describe(copies, layout.widened(sizes, copies), given, gpu, exact)
             yield from shipped.requests(choose(problem, model).steps(), gpu.arch)
-    if options.precision != "int8" and by_kernel.takes(element.dtype, sizes, Wanted()):
+    trains = options.precision != "int8" and sizes.query_len > 1
+    if trains and by_kernel.takes(element.dtype, sizes, Wanted()):
         given = parse(sizes.head_dim, causal=shape.causal)
         backward = Backward(describe(copies, layout.widened(sizes, copies), given, gpu))
         yield from shipped.requests(by_kernel.steps_of(backward)[0], gpu.arch)

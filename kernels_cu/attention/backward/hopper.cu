@@ -30,10 +30,8 @@ using ScoreTile = vortex::SwizzledTile<TILE_ROWS, kSlotRows>;
 // dV's product still runs while dS is worked out.
 constexpr bool kValuesRunOn = SECOND_GRADIENT && OVERLAP;
 // The columns of dQ in one product, as far as the registers allow.
-constexpr bool kSumsAtOnce = HEAD_DIM + VALUE_DIM <= 256 && HEAD_DIM <= 128;
 constexpr int kSumColumns =
-    HEAD_DIM < 64 || (kSumsAtOnce && STAGED_COLUMNS % HEAD_DIM == 0) ? HEAD_DIM : 64;
-static_assert(STAGED_COLUMNS == HEAD_DIM || STAGED_COLUMNS % kSumColumns == 0);
+    HEAD_DIM < 64 || (HEAD_DIM <= 128 && HEAD_DIM + VALUE_DIM <= 256) ? HEAD_DIM : 64;
 
 struct Parameters {
   vortex::TileMap<FirstTile> first_tile;
@@ -50,7 +48,7 @@ struct Shared {
   FirstBlock first_blocks[STAGES];
   SecondBlock second_blocks[SECOND_STAGES];
   ScoreTile score_gradients[SUMS_QUERIES ? kConsumerGroups : 0];
-  float4 staged_sums[kConsumerWarps * 4 * STAGED_COLUMNS];
+  float4 staged_sums[STAGED_OUTPUT ? kConsumerWarps * 4 * HEAD_DIM : 0];
   alignas(16) float row_terms[STAGES][TRANSPOSED ? kSlotTerms : 1];  // arrive with the first block
 
   TileQueue tiles;
@@ -71,8 +69,8 @@ struct Shared {
 
 __device__ void schedule_and_load_tiles(const Parameters& parameters, Shared& shared) {
   vortex::RingPosition<QUERY_STAGES> at;
-  schedule(Turns(parameters.pass), parameters.pass.problem, shared, [&](const Tile& tile) {
-    if (!is_first_turn(tile)) return;
+  schedule(Legs(parameters.pass), parameters.pass.problem, shared, [&](const Tile& tile) {
+    if (!is_first_leg(tile)) return;
     const int3 box = sequence_box<TILE_ROWS>(tile.batch, head_of_tile(tile), tile.first_query,
                                              tile.query_start, tile.query_len);
     if (QUERY_STAGES == 1 && vortex::elect_one()) {
@@ -134,7 +132,7 @@ class Consumer {
     GroupWalk blocks = {{problem, tile}, vortex::warp_uniform(tile.end_block), inner};
     const RowTerms own_terms(pass_, tile, first_row());
     const bool ragged = vortex::warp_uniform(!tile.has_row(16 * warp_ + 15));
-    if (vortex::warp_uniform(is_first_turn(tile))) shared_.tile_ring.wait_full(tile_at_);
+    if (vortex::warp_uniform(is_first_leg(tile))) shared_.tile_ring.wait_full(tile_at_);
     while (!blocks.done()) {
       const Block block = blocks.take(problem, tile);
       const RowTerms terms = TRANSPOSED ? RowTerms(shared_.row_terms[first_at_.stage]) : own_terms;
@@ -144,7 +142,7 @@ class Consumer {
         turn_ = turn_ + 1 == kConsumerGroups ? 0 : turn_ + 1;
       }
     }
-    if (vortex::warp_uniform(is_last_turn(tile))) {
+    if (vortex::warp_uniform(is_last_leg(tile))) {
       shared_.tile_ring.release(tile_at_);
       gradients_.store(pass_, tile, first_row());
       gradients_ = {};
@@ -239,7 +237,7 @@ class Consumer {
 
   __device__ void add_to_queries(const Tile& tile, int block) {
     vortex::named_barrier_sync(1 + group(), 128 * kConsumerGroups);
-    if (STAGED_COLUMNS) {
+    if (STAGED_OUTPUT) {
       vortex::wait_for_stores();
       __syncwarp();
     }
@@ -251,7 +249,7 @@ class Consumer {
     if constexpr (kWhole < HEAD_DIM) add_columns<HEAD_DIM - kWhole>(tile, block, kWhole);
   }
 
-  // STAGED_COLUMNS go through shared memory, which frees the warps sooner.
+  // With STAGED_OUTPUT they go through shared memory, which frees the warps sooner.
   template <int Columns>
   __device__ void add_columns(const Tile& tile, int block, int first) {
     float sums[Columns / 2];
@@ -266,8 +264,8 @@ class Consumer {
     vortex::wgmma_commit();
     float4* to = sums_of(slot_in(pass_.query_sums, tile, block), warp_ % 4);
     finish<0>(sums);
-    if (first >= STAGED_COLUMNS) return add_sums(to, sums, first);
-    float4* staged = shared_.staged_sums + 4 * (warp_ * STAGED_COLUMNS + first);
+    if (!STAGED_OUTPUT) return add_sums(to, sums, first);
+    float4* staged = shared_.staged_sums + 4 * (warp_ * HEAD_DIM + first);
 #pragma unroll
     for (int i = 0; i < Columns / 2; i += 4) {
       staged[8 * i + vortex::lane_index()] = {sums[i], sums[i + 1], sums[i + 2], sums[i + 3]};
@@ -322,7 +320,7 @@ static __global__ void __launch_bounds__(kThreads, 1)
     vortex::grow_warpgroup_registers<kConsumerRegisters>();
     Consumer consumer(parameters.pass, shared, warp - 4);
     shared.tiles.for_each([&](const Tile& tile) { consumer.process(tile); });
-    if (STAGED_COLUMNS) vortex::wait_for_stores();
+    if (STAGED_OUTPUT) vortex::wait_for_stores();
   }
 }
 

@@ -39,7 +39,7 @@ struct Pass {
   // [batch, heads, slots, kSlotRows * HEAD_DIM], as sums_of lays a slot out.
   vortex::OptionalView<float, 4> query_sums;
   vortex::OptionalView<float, 4> grad_mask;  // laid out as the problem's mask, and added to
-  int heads_in_turn;                         // the query heads that a transposed tile sums over
+  int summed_heads;                          // the query heads that a transposed tile sums over
 };
 
 // q and k are the first operands of the tile and of the blocks, and `second` and v the second.
@@ -59,30 +59,31 @@ inline Pass pass_of(Pass pass, const Input& q, const Input& k) {
     Problem& problem = pass.problem;
     problem.heads = problem.out.size[1];
     problem.heads_per_kv_head = problem.heads / q.size[1];
-    pass.heads_in_turn = k.size[1] / problem.heads;
+    pass.summed_heads = k.size[1] / problem.heads;
   }
   return pass;
 }
 
-// A transposed tile takes its query heads in turns. A turn is a Tile, whose `split` has these bits.
-enum Turn { kNotFirst = 1, kNotLast = 2 };
+// A leg is one query head's part of a transposed tile, on some of its blocks. It is a Tile too,
+// whose `split` has these bits.
+enum Leg { kNotFirst = 1, kNotLast = 2 };
 
-__device__ inline bool is_first_turn(const Tile& tile) {
+__device__ inline bool is_first_leg(const Tile& tile) {
   return !TRANSPOSED || !(tile.split & kNotFirst);
 }
-__device__ inline bool is_last_turn(const Tile& tile) {
+__device__ inline bool is_last_leg(const Tile& tile) {
   return !TRANSPOSED || !(tile.split & kNotLast);
 }
 
-// Cuts the scheduler's tiles into turns. All heads take one run of blocks, from the last run to the
+// Cuts the scheduler's tiles into legs. All heads take one run of blocks, from the last run to the
 // first. Causal tiles of any length so stay close together, and find their blocks in L2.
-class Turns {
+class Legs {
  public:
-  __device__ explicit Turns(const Pass& pass) : heads_(pass.heads_in_turn) {}
+  __device__ explicit Legs(const Pass& pass) : heads_(pass.summed_heads) {}
 
   __device__ void next(const Problem& problem, Tile& tile) {
     if (!TRANSPOSED) return scheduler_.next(problem, tile);
-    if (!previous_ || is_last_turn(*previous_)) {
+    if (!previous_ || is_last_leg(*previous_)) {
       scheduler_.next(problem, tile);
       if (tile.batch < 0) return;
       tile.head *= heads_;
@@ -98,7 +99,7 @@ class Turns {
         tile.end_block = tile.first_block;
       }
     }
-    if (heads_ > 1) tile.first_block = max(first_block_, tile.end_block - TURN_BLOCKS);
+    if (heads_ > 1) tile.first_block = max(first_block_, tile.end_block - LEG_BLOCKS);
     if (heads_left_ > 1 || tile.first_block > first_block_) tile.split |= kNotLast;
     set_dropout_key(problem, tile);
     previous_ = &tile;
@@ -168,7 +169,7 @@ struct TileGradients {
   float second[VALUE_DIM / 2] = {};
 
   __device__ void store(const Pass& pass, const Tile& tile, int first_row) const {
-    const int head = TRANSPOSED ? static_cast<unsigned>(tile.head) / pass.heads_in_turn : tile.head;
+    const int head = TRANSPOSED ? static_cast<unsigned>(tile.head) / pass.summed_heads : tile.head;
     const int token = output_query(tile, first_row), end = tile.query_start + tile.queries();
     const Problem& problem = pass.problem;
     if (SECOND_GRADIENT) {

@@ -38,7 +38,7 @@ struct Shared {
   vortex::SwizzledTile<TILE_ROWS, kSlotRows> score_gradients[SUMS_QUERIES];
   alignas(16) float row_terms[STAGES][TRANSPOSED ? kSlotTerms : 1];
   Tile tile;
-  Turns turns;
+  Legs legs;
 };
 
 __device__ inline vortex::StridedRows rows_of_tile(const Input& from, const Tile& tile) {
@@ -90,7 +90,7 @@ class Warp {
   __device__ Warp(const Parameters& parameters, Shared& shared)
       : parameters_(parameters), pass_(parameters.pass), shared_(shared), tile_(shared.tile) {}
 
-  // One turn of the tile.
+  // One leg of the tile.
   __device__ void process() {
     const Problem& problem = pass_.problem;
     const Range inner = uniform(blocks_of(problem, tile_, first_warp_row(), WARP_ROWS).inner);
@@ -185,7 +185,7 @@ static __global__ void __launch_bounds__(kThreads, 1)
   auto& shared = *reinterpret_cast<Shared*>(shared_memory);
   const Tile& tile = shared.tile;
   const Problem& problem = parameters.pass.problem;
-  if (threadIdx.x == 0) (shared.turns = Turns(parameters.pass)).next(problem, shared.tile);
+  if (threadIdx.x == 0) (shared.legs = Legs(parameters.pass)).next(problem, shared.tile);
   __syncthreads();
   if (warp_uniform(tile.batch) < 0) return;
   load_rows(shared.first_tile, rows_of_tile(parameters.first_tile, tile));
@@ -195,10 +195,10 @@ static __global__ void __launch_bounds__(kThreads, 1)
   Warp warp(parameters, shared);
   while (true) {
     warp.process();
-    const bool last = is_last_turn(tile);
+    const bool last = is_last_leg(tile);
     vortex::sync_copies();
     if (last) break;
-    if (threadIdx.x == 0) shared.turns.next(problem, shared.tile);
+    if (threadIdx.x == 0) shared.legs.next(problem, shared.tile);
     __syncthreads();
   }
   warp.finish();

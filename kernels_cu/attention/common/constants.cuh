@@ -55,7 +55,6 @@ constexpr bool FIRST_GRADIENT = true;    // it computes dQ, or transposed dK
 constexpr bool SECOND_GRADIENT = false;  // it computes dV
 constexpr bool SUMS_QUERIES = false;     // transposed, it also adds to dQ in fp32
 constexpr bool MASK_GRADIENT = false;
-constexpr int TURN_BLOCKS = 16;  // the most that one query head takes before the next
+constexpr int LEG_BLOCKS = 16;  // the most in one leg
 constexpr int SECOND_STAGES = 2;
-constexpr int STAGED_COLUMNS = 0;  // of dQ, that are added through shared memory and TMA
 #endif

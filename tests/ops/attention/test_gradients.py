@@ -199,7 +199,7 @@ def test_a_row_whose_scores_are_lost_beside_its_bias(device, bias):
     assert_close(found, in_float64(truth, [q, k, v], seeds), [q, k, v])
 
 
-def test_long_tiles_take_their_query_heads_in_runs(device, pretend):
+def test_long_tiles_in_several_legs(device, pretend):
     if device == "cuda":
         pretend(multiprocessors=2)
     check(*random_qkv(device, 1, 6, 2, 2300), causal=True)

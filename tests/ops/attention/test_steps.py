@@ -1,12 +1,22 @@
 """The steps of every kernel fit their compiled entry points. No GPU is needed."""
 
+import itertools
+
 import pytest
 import torch
 
-from tests.ops.attention.problems import BIAS, FEATURES, backward_steps, choose, sizes_of
+from tests.ops.attention.problems import (
+    BIAS,
+    FEATURES,
+    SHARED_KIB,
+    backward_steps,
+    choose,
+    sizes_of,
+)
 from vortex_kernels.jit import target
 from vortex_kernels.ops import shipped
-from vortex_kernels.ops.attention.kernels import KERNELS
+from vortex_kernels.ops.attention.gradients.problem import Backward
+from vortex_kernels.ops.attention.kernels import KERNELS, backward_kernel_for
 from vortex_kernels.ops.attention.steps.views import Views
 
 CALLS = {
@@ -71,3 +81,12 @@ def test_an_argument_that_does_not_fit_is_noticed(change):
     change = {name: step.arguments.get(value, value) for name, value in change.items()}
     with pytest.raises(TypeError, match=next(iter(change))):
         shipped.bind([step._replace(arguments=step.arguments | change)], [], torch.device("cpu"))
+
+
+@pytest.mark.parametrize("arch", SHARED_KIB)
+def test_every_pair_of_widths_has_backward_passes_for_all_three_gradients(arch):
+    for dims in itertools.product(range(8, 257, 24), [8, 64, 136, 256]):
+        sizes = sizes_of("4k")._replace(head_dim=dims[0], value_dim=dims[1])
+        backward = Backward(choose(sizes, arch=arch, mask=BIAS).problem)
+        passes = backward_kernel_for(backward.forward).choose(backward).each
+        assert sorted("".join(one.gradients for one in passes)) == ["k", "q", "v"]

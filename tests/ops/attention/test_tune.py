@@ -98,6 +98,7 @@ def test_build_adds_the_tuned_kernel(capsys):
     store("Some GPU", UNUSUAL)
     assert main(["build", "2,4,200,64", "--causal", "--arch", "sm_90a"]) == 0
     sources = [path.replace("module.so", "source.cu") for path in capsys.readouterr().out.split()]
+    sources = [path for path in sources if "backward" not in path]
     assert sorted("TILE_KEYS = 96;" in Path(path).read_text() for path in sources) == [False, True]
 
 

@@ -20,7 +20,7 @@ from vortex_kernels.ops.attention.steps import mask_summary
 _MOST_COLUMNS = 320  # of the gradients that a thread can hold its share of
 
 # Tiles that start together read the same blocks at the same time, and so find them in L2.
-_TILE_RUN, _TURN_BLOCKS = 8, 16
+_TILE_RUN, _LEG_BLOCKS = 8, 16
 _FEW_KEYS = 320  # for each query. Up to here, the sums of dQ cost more than a second pass.
 
 
@@ -30,7 +30,6 @@ class Pass(NamedTuple):
     gradients: str
     tiling: Tiling
     second_stages: int = 2
-    staged_columns: int = 0
 
     @property
     def transposed(self) -> bool:
@@ -63,9 +62,10 @@ class BackwardKernel(kernel.Declared, abc.ABC):
 
     def choose(self, backward: Backward) -> Passes:
         sizes = backward.forward.sizes
-        plans = [["qkv"]] * _sums_queries(backward) + [["kv", "q"]]
-        plans *= sizes.head_dim + sizes.value_dim <= _MOST_COLUMNS
-        for plan in [*plans, ["v", "k", "q"]]:
+        plans = [["v", "k", "q"]]
+        if sizes.head_dim + sizes.value_dim <= _MOST_COLUMNS:
+            plans = [["qkv"]] * _sums_queries(backward) + [["kv", "q"], *plans]
+        for plan in plans:
             each = tuple(filter(None, (self._best(backward, gradients) for gradients in plan)))
             if len(each) == len(plan):
                 break
@@ -77,7 +77,9 @@ class BackwardKernel(kernel.Declared, abc.ABC):
         for_each_row = tiling.query_stages * (first + second * (one.gradients != "v"))
         if one.sums_queries:
             buffers = tiling.rows // 64 if self.score_buffers else 1
-            for_each_row += buffers * row_bytes(SLOT_ROWS) + 4 * one.staged_columns
+            for_each_row += (
+                buffers * row_bytes(SLOT_ROWS) + 4 * sizes.head_dim * tiling.staged_output
+            )
         blocks = tiling.keys * (tiling.stages * first + one.second_stages * second)
         terms = tiling.stages * 4 * backward.row_terms * SLOT_ROWS * one.transposed
         return tiling.rows * for_each_row + blocks + terms + kernel.BARRIER_BYTES
@@ -115,7 +117,7 @@ class BackwardKernel(kernel.Declared, abc.ABC):
             "SUMS_QUERIES": one.sums_queries,
             "MASK_GRADIENT": mask_gradient,
             "TILE_RUN": _TILE_RUN if one.transposed else 1,
-            "TURN_BLOCKS": _TURN_BLOCKS,
+            "LEG_BLOCKS": _LEG_BLOCKS,
             "STAGES": one.tiling.stages,
         }
         masks = masks | {"grad_mask": views.grad_mask if mask_gradient else None}

@@ -26,22 +26,22 @@ class HopperBackward(BackwardKernel):
         sizes, options = problem.sizes, problem.options
         columns = sizes.head_dim * (gradients != "v") + sizes.value_dim * ("v" in gradients)
         shape = Tiling(128, SLOT_ROWS, overlap=columns <= 256 and options.softcap is None)
-        narrow, staged = max(sizes.head_dim, sizes.value_dim) <= 64, 0
         if gradients == "qkv":
+            narrow = max(sizes.head_dim, sizes.value_dim) <= 64
             plain = not (problem.mask or options.softcap or options.dropout_p)
             if narrow and plain and problem.band_keys >= _KEYS_FOR_A_TALL_TILE:
-                shape = Tiling(192, SLOT_ROWS)
-            if sizes.head_dim <= 128 and (shape.rows == 192 or not narrow):
-                staged = sizes.head_dim
-        for staged_columns in (staged, 0):
+                shape = Tiling(192, SLOT_ROWS, staged_output=True)
+            elif not narrow and sizes.head_dim <= 128:
+                shape = replace(shape, staged_output=True)
+        for staged in (shape.staged_output, False):
             for tiles, first, second in _STAGES:
-                tiling = replace(shape, query_stages=tiles, stages=first)
-                yield Pass(gradients, tiling, second, staged_columns)
+                tiling = replace(shape, staged_output=staged, query_stages=tiles, stages=first)
+                yield Pass(gradients, tiling, second)
 
     def own_constants(self, one: Pass) -> dict[str, Constant]:
         return {
             "QUERY_STAGES": one.tiling.query_stages,
             "SECOND_STAGES": one.second_stages,
             "OVERLAP": one.tiling.overlap,
-            "STAGED_COLUMNS": one.staged_columns,
+            "STAGED_OUTPUT": one.tiling.staged_output,
         }
