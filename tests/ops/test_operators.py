@@ -9,6 +9,8 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import vortex_kernels as vk
 from tests.ops.attention.oracle import offsets
 from tests.support import run_python
+from vortex_kernels import tracing
+from vortex_kernels.ops.attention.selection import versus_torch
 
 
 def random(device, *shape):
@@ -122,7 +124,9 @@ def test_one_full_graph_serves_every_length(device, name):
 
 
 @pytest.mark.parametrize("name", ["attention", "sdpa"])
-def test_a_compiled_backward(device, name):
+def test_a_compiled_backward(device, name, monkeypatch):
+    # On a GPU that has not been timed, `sdpa` would compare torch with itself.
+    monkeypatch.setattr(versus_torch, "is_timed", tracing.constant_when_compiled(lambda _: True))
     function, make = EVERY[name]
     backend = "inductor" if device == "cuda" else "aot_eager"
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=backend)

@@ -188,4 +188,5 @@ assert run().kernels == {"exact": 3}
 assert not lookup.built
 """
     pytest.importorskip("transformers")
-    assert run_python("-c", script).stderr.count("in the background") == 3
+    # Three forward kernels, and in the second run the backward pass of the first.
+    assert run_python("-c", script).stderr.count("in the background") == 4

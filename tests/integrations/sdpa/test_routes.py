@@ -13,6 +13,7 @@ from vortex_kernels.jit.tuning import records
 from vortex_kernels.ops import shipped
 from vortex_kernels.ops.attention import gpus, planner
 from vortex_kernels.ops.attention.selection import versus_torch
+from vortex_kernels.ops.attention.tensors import Tensors
 
 KEY = "sdpa exact bfloat16 rows<=8 queries<=256 keys<=256 group=1 dims=64,64"
 
@@ -20,6 +21,21 @@ KEY = "sdpa exact bfloat16 rows<=8 queries<=256 keys<=256 group=1 dims=64,64"
 @pytest.fixture
 def untimed(monkeypatch):
     monkeypatch.setattr(versus_torch, "is_timed", lambda device: False)
+
+
+@pytest.mark.parametrize("inference", [False, True])
+def test_a_timed_backward_pass_has_strides_of_its_own(inference):
+    """Or torch would use its cuDNN plan for the caller's, whose gradient may lie otherwise."""
+    seen = []
+
+    def attend(tensors):
+        seen.append(tensors.q)
+        return versus_torch.torch_sdpa(*tensors[:4])
+
+    with torch.inference_mode(inference):
+        q, k, v = random_qkv("cpu")
+        versus_torch._both_passes(attend, Tensors(q, k, v))
+    assert torch.equal(seen[0], q) and seen[0].stride(2) != q.stride(2)
 
 
 def test_the_stored_key():

@@ -22,6 +22,7 @@ _Attend = Callable[[Tensors], torch.Tensor]
 
 _TIMED_GPU, _TIMED_TORCH = "NVIDIA H100 80GB HBM3", "2.11."
 _ROUNDS, _SLOT_MS = 3, 2.0
+_SPARE_COLUMNS = 64
 # The wide kernels' tiles are at least 64 queries by 128 keys, and fp32 takes a pass of its own.
 _FEW_FP32_QUERIES, _FEW_WIDE_QUERIES, _FEW_KEYS = 128, 16, 128
 
@@ -105,6 +106,10 @@ def _both_passes(attend: _Attend, tensors: Tensors) -> None:
     hooks = torch.autograd.graph.saved_tensors_hooks(torch.Tensor.detach, lambda x: x)
     with torch.inference_mode(False), torch.enable_grad(), hooks:
         own = [x.clone() if x is not None and x.is_inference() else x for x in tensors[:4]]
+        # torch files cuDNN's plans under q's strides, but builds the gradient's into them too. With
+        # the caller's strides, a plan from here would give its own backward pass wrong results.
+        width = tensors.q.shape[-1]
+        own[0] = torch.nn.functional.pad(tensors.q.detach(), (0, _SPARE_COLUMNS))[..., :width]
         leaves = [x.detach().requires_grad_() for x in own[:3] if x is not None]
         if (mask := own[3]) is not None and mask.requires_grad:
             leaves.append(mask := mask.detach().requires_grad_())
