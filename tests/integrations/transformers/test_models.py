@@ -248,4 +248,5 @@ def test_dropout_with_a_softcap():
     torch.manual_seed(0)
     out, _ = attend(None, q, q, q, None, dropout=0.5, softcap=1.0)
     torch.manual_seed(0)
-    assert torch.equal(out.transpose(1, 2), vk.attention(q, q, q, dropout_p=0.5, softcap=1.0))
+    expected = vk.attention(q, q, q, causal=True, dropout_p=0.5, softcap=1.0)
+    assert torch.equal(out.transpose(1, 2), expected)
