@@ -17,6 +17,7 @@
 
 #include "../hopper/boxes.cuh"
 #include "../hopper/producer.cuh"
+#include "../hopper/products.cuh"
 #include "rows.cuh"
 
 namespace attention {
@@ -195,31 +196,10 @@ class Consumer {
     shared_.second_ring.release(second_at_);
   }
 
-  // The tile stays in shared memory. Held in registers, ptxas 13.0 lets dS overwrite it.
   template <typename Rows, typename Columns>
   __device__ void start_products(Scores& products, const Rows& tile, const Columns& block) const {
     const vortex::SharedOperand left(tile, 64 * group());
-    const vortex::SharedOperand right(block);
-    vortex::wgmma_begin();
-#pragma unroll
-    for (int column = 0; column < Rows::kColumns; column += 16) {
-      vortex::wgmma<T, false>(products, left.descriptor(0, column), right.descriptor(0, column),
-                              column > 0);
-    }
-    vortex::wgmma_commit();
-  }
-
-  template <int Count, typename Columns>
-  __device__ static void start_sum(float (&sums)[Count], Rounded& left, const Columns& block) {
-    const vortex::SharedOperand right(block);
-    vortex::pin(sums);
-    vortex::pin(left);
-    vortex::wgmma_begin();
-#pragma unroll
-    for (int step = 0; step < kSteps; ++step) {
-      vortex::wgmma<T, true>(sums, left[step], right.descriptor(16 * step, 0), true);
-    }
-    vortex::wgmma_commit();
+    start_product(products, left, vortex::SharedOperand(block));
   }
 
   template <int Pending, int Count>

@@ -9,6 +9,7 @@
 #include "../common/problem.cuh"
 #include "../common/softmax.cuh"
 #include "kernel.cuh"
+#include "products.cuh"
 
 namespace attention {
 
@@ -67,9 +68,8 @@ struct ExactKeys {
 };
 
 struct ExactConsumer {
-  static constexpr int kKeySteps = TILE_KEYS / 16;
   using Scores = float[TILE_KEYS / 2];
-  using Weights = uint32_t[kKeySteps][4];
+  using Weights = uint32_t[TILE_KEYS / 16][4];
 
   ConsumerGroup<ExactKeys> group;
 
@@ -128,18 +128,11 @@ struct ExactConsumer {
     finish_output(output);
   }
 
-  // Q stays in shared memory. Held in registers, ptxas 13.0 can let P overwrite it.
   __device__ void start_scores(Scores& scores) {
     const vortex::SharedOperand queries(group.queries(), 64 * group.index());
     const vortex::SharedOperand keys(group.shared.blocks.keys[group.wait_keys()]);
     group.wait_turn();
-    vortex::wgmma_begin();
-#pragma unroll
-    for (int column = 0; column < HEAD_DIM; column += 16) {
-      vortex::wgmma<T, false>(scores, queries.descriptor(0, column), keys.descriptor(0, column),
-                              column > 0);
-    }
-    vortex::wgmma_commit();
+    start_product(scores, queries, keys);
   }
 
   // Turns the next block's scores into weights, while Pending later products run.
@@ -157,15 +150,7 @@ struct ExactConsumer {
   }
 
   __device__ void start_output(Accumulator& output, Weights& weights) {
-    const vortex::SharedOperand values(group.shared.blocks.values[group.wait_values()]);
-    vortex::pin(output);
-    vortex::pin(weights);
-    vortex::wgmma_begin();
-#pragma unroll
-    for (int step = 0; step < kKeySteps; ++step) {
-      vortex::wgmma<T, true>(output, weights[step], values.descriptor(16 * step, 0), true);
-    }
-    vortex::wgmma_commit();
+    start_sum(output, weights, group.shared.blocks.values[group.wait_values()]);
   }
 
   __device__ void finish_output(Accumulator& output) {
