@@ -6,7 +6,6 @@ import vortex_kernels as vk
 from tests.ops.attention.oracle import error, exact, offsets
 
 BOUNDS = {torch.bfloat16: 0.008, torch.float16: 0.001, torch.float32: 3e-6}
-_OURS_ALONE = ("deterministic", "kernel", "static")
 
 
 def gradients(function, tensors, seeds):
@@ -45,7 +44,7 @@ def check(*qkv, learned=(), lengths=None, through_lse=False, **options):
         return vk.attention_varlen(q, k, v, *starts, *map(max, lengths), **given)
 
     def truth(q, k, v, *rest):
-        given = {name: value for name, value in options.items() if name not in _OURS_ALONE}
+        given = {name: value for name, value in options.items() if name != "deterministic"}
         given |= dict(zip(learned, rest, strict=True))
         return exact_packed(q, k, v, *lengths, **given) if lengths else exact(q, k, v, **given)
 

@@ -116,10 +116,11 @@ def _fake_backward(
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: Result) -> None:
-    if _unpack(inputs)[2]["precision"] != "exact":
+    tensors, _, given = _unpack(inputs)
+    if given["precision"] != "exact":
         raise UnsupportedInput("an input requires a gradient; accepted precision: 'exact'")
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*output, *_unpack(inputs)[0])
+    ctx.save_for_backward(*output, *tensors)
     ctx.options = inputs[_COUNT : _COUNT + list(_OPTIONS).index("seed")]
 
 

@@ -27,6 +27,10 @@ class Mask(NamedTuple):
     in_pairs: bool = False  # Two neighbouring keys can be read at once.
 
     @property
+    def is_bias(self) -> bool:
+        return self.dtype != torch.bool
+
+    @property
     def per_query(self) -> bool:
         return not self.broadcast[2]
 

@@ -34,7 +34,7 @@ class Backward(NamedTuple):
     def row_terms(self) -> int:
         """How many numbers are kept for each query."""
         mask = self.forward.mask
-        return 2 + (mask is not None and mask.dtype != torch.bool)
+        return 2 + (mask is not None and mask.is_bias)
 
     @property
     def transposed(self) -> Problem:
@@ -64,9 +64,7 @@ class BackwardViews:
         self.plain = views = Views(problem)
         self.shares = shares
         axes, first = views.batched_axes, len(Tensors._fields)
-        self.out, self.grad_out = (
-            View.of_input(first + i, rank, dtype).axes(*axes) for i in (0, 2)
-        )
+        out, self.grad_out = (View.of_input(first + i, rank, dtype).axes(*axes) for i in (0, 2))
         lse, grad_lse = (
             View.of_input(first + i, rank - 1, torch.float32).axes(*axes[:3]) for i in (1, 3)
         )
@@ -97,7 +95,7 @@ class BackwardViews:
             "partial": None,
             "second_out": self.dv,
             "grad_q": self.dq,
-            "result": self.out,
+            "result": out,
             "grad_lse": grad_lse if backward.lse_gradient else None,
             "row_terms": self.for_each_slot(backward.row_terms * SLOT_ROWS),
             "sink_terms": sink_terms,

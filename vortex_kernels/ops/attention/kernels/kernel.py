@@ -102,7 +102,7 @@ def shared_constants(problem: Problem, config: Config) -> dict[str, Constant]:
     """See kernels_cu/attention/common/constants.cuh."""
     sizes, options, mask, tiling = problem.sizes, problem.options, problem.mask, config.tiling
     baked = options.static and (config.start, config.end) == (0, None)
-    softcap, biased = options.softcap is not None, mask is not None and mask.dtype != torch.bool
+    softcap, biased = options.softcap is not None, mask is not None and mask.is_bias
     per_head = mask is not None and not mask.broadcast[1] and tiling.packed_heads > 1
     return {
         "T": problem.dtype,

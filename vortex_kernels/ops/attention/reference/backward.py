@@ -84,13 +84,12 @@ def _add_gradients(
         return
     batch, heads, query_len, _ = tensors.q.shape
     kv_heads, key_len = tensors.k.shape[1:3]
-    diagonal = 0 if options.top_left else key_len - query_len
     budget, widest = _SCORES_AT_ONCE // (batch * heads), max(1, key_len)
     if options.left is not None and options.right is not None:
         widest = min(widest, options.left + options.right + _ROWS_IN_A_WINDOW)
     step = max(1, min(budget // widest, query_len if widest >= key_len else _ROWS_IN_A_WINDOW))
     for start in range(0, query_len, step):
-        centre = start + diagonal
+        centre = start + options.diagonal(query_len, key_len)
         first = 0 if options.left is None else max(0, centre - options.left)
         end = key_len if options.right is None else max(0, centre + step + options.right)
         rows, keys = (
@@ -105,8 +104,8 @@ def _add_gradients(
             bent = torch.tanh(logits / options.softcap)
             logits, slope = options.softcap * bent, slope * (1 - bent * bent)
         forward.apply_masks(logits, part_of(tensors.mask, part), centre - first, options)
-        drop = tensors.seed, options.dropout_p, (sequence, start, first)
-        grad_weights = dropout.apply(_product(own_grad_out, v.mT), *drop)
+        drop = dropout.draw(logits, tensors.seed, options.dropout_p, (sequence, start, first))
+        grad_weights = drop(_product(own_grad_out, v.mT))
         if tensors.sinks is not None:
             column = tensors.sinks.to(q.dtype)[:, None, None].expand(*logits.shape[:3], 1)
             logits = torch.cat([logits, column], -1)
@@ -121,7 +120,7 @@ def _add_gradients(
         weights, grad_logits = weights[..., : k.shape[2]], grad_logits[..., : k.shape[2]]
         if k.shape[2] and (total := part_of(sums.mask, part)) is not None:
             total += grad_logits.sum_to_size(total.shape)
-        grad_scores, weights = grad_logits * slope, dropout.apply(weights, *drop)
+        grad_scores, weights = grad_logits * slope, drop(weights)
         sums.q[rows] = _product(grad_scores, k)
         for total, left, right in ((sums.k, grad_scores, q), (sums.v, weights, own_grad_out)):
             total[keys] += _product(left.mT, right).unflatten(1, (kv_heads, -1)).sum(2)

@@ -2,6 +2,7 @@
 
 from __future__ import annotations
 
+from collections.abc import Callable
 from typing import Any
 
 import torch
@@ -25,23 +26,23 @@ def scale(dropout_p: float) -> float:
     return 0.0 if dropout_p == 1 else 1 / (1 - dropout_p)
 
 
-def apply(
-    weights: torch.Tensor, seed: torch.Tensor | None, dropout_p: float, first: tuple[int, int, int]
-) -> torch.Tensor:
-    """To `[B, H, queries, keys]`, which begins at the `first` sequence, query and key."""
+def draw(
+    like: torch.Tensor, seed: torch.Tensor | None, dropout_p: float, first: tuple[int, int, int]
+) -> Callable[[torch.Tensor], torch.Tensor]:
+    """Dropout for a `[B, H, queries, keys]` that begins at the `first` sequence, query and key."""
     if seed is None:
-        return weights
+        return lambda weights: weights
     sequence, head, query, key = (
-        torch.arange(start, start + count, device=weights.device).view(-1, *[1] * (3 - axis))
+        torch.arange(start, start + count, device=like.device).view(-1, *[1] * (3 - axis))
         for axis, (start, count) in enumerate(
-            zip((first[0], 0, *first[1:]), weights.shape, strict=True)
+            zip((first[0], 0, *first[1:]), like.shape, strict=True)
         )
     )
     offset, secret = _philox((seed >> 32) ^ sequence, head, seed & _WORD)
     words = _philox(((query & ~8) + offset) & _WORD, key & ~8, secret)
     word = torch.where((query & 8) > 0, words[1], words[0])
     kept = torch.where((key & 8) > 0, (word << 16) & _WORD, word) >= threshold(dropout_p)
-    return weights.where(kept, 0) * scale(dropout_p)
+    return lambda weights: weights.where(kept, 0) * scale(dropout_p)
 
 
 def _philox(first: Any, second: Any, key: Any) -> tuple[torch.Tensor, torch.Tensor]:

@@ -108,7 +108,7 @@ def _attend_into(
         if options.softcap is not None:
             logits = options.softcap * torch.tanh((logits + offset) / options.softcap)
             offset = torch.zeros_like(offset)
-        centre = start + (0 if options.top_left else key_len - query_len)
+        centre = start + options.diagonal(query_len, key_len)
         apply_masks(logits, None if mask is None else mask[:, :, rows], centre, options)
         if rounded is not None and fp8:
             logits = int8.round_logits(logits)
@@ -117,9 +117,9 @@ def _attend_into(
             logits = torch.cat([logits, column], -1)
         weights, total = weights_and_lse(logits, -1)
         lse[:, :, rows] = total + offset[..., 0]
-        first = sequence, start, 0
-        kept = dropout.apply(weights[..., :key_len], tensors.seed, options.dropout_p, first)
-        out[:, :, rows] = kept @ v
+        weights = weights[..., :key_len]
+        drop = dropout.draw(weights, tensors.seed, options.dropout_p, (sequence, start, 0))
+        out[:, :, rows] = drop(weights) @ v
 
 
 def _live_keys(k: torch.Tensor, mask: torch.Tensor | None, band: range) -> torch.Tensor:

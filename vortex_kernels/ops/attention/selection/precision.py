@@ -5,8 +5,6 @@ Its time over the exact kernel's is fitted to 74 shapes that were measured on an
 
 from __future__ import annotations
 
-import torch
-
 from vortex_kernels.ops.attention.problem import Problem
 
 # Quantising a key costs as much as its exact scores with this many queries, and likewise a query.
@@ -33,7 +31,7 @@ def int8_is_faster(problem: Problem) -> bool:
     queries_per_key = scores / (sizes.kv_heads * sizes.key_len * shrink)
 
     ratio = 0.8 if 128 < sizes.value_dim < 256 else 0.7  # in the limit of long sequences
-    per_score = mask is not None and (mask.dtype != torch.bool or mask.per_query)
+    per_score = mask is not None and (mask.is_bias or mask.per_query)
     if per_score or problem.options.softcap is not None:
         ratio += 0.25 if sizes.value_dim < 128 else 0.15
     ratio += _QUERIES_TO_PAY_FOR_A_KEY / queries_per_key + _KEYS_TO_PAY_FOR_A_QUERY / keys_per_query
