@@ -8,12 +8,35 @@
 
 namespace attention {
 
-// tanh.approx is off by up to 2^-11, which a cap of 50 would turn into 2% of a weight.
-__device__ inline float accurate_tanh(float x) {
-  const float square = x * x;
-  const float near_zero = fmaf(x * square, fmaf(square, 2.f / 15, -1.f / 3), x);
-  const float grown = vortex::fast_exp2(x * (2 * vortex::kLog2E));
-  return square < 0.01f ? near_zero : fmaf(-2.f, vortex::fast_reciprocal(1.f + grown), 1.f);
+// Replaces each score by cap * tanh(score * factor). tanh.approx is off by up to 2^-11, which a cap
+// of 50 would turn into 2% of a weight. Most scores lie well below the cap, where a polynomial is
+// within 7e-7 and leaves the unit for exponentials to the softmax.
+//
+// With more than one score, a whole warp calls it. Each result depends on its own score alone.
+template <int Count>
+__device__ void apply_cap(float (&scores)[Count], float factor, float cap) {
+  constexpr float kReach = 0.75f;
+  const auto polynomial = [](float x) {
+    const float square = x * x;
+    const float high = fmaf(fmaf(0.01310563f, square, -0.05027776f), square, 0.13268232f);
+    return x * fmaf(fmaf(high, square, -0.33329667f), square, 1.f);
+  };
+  float largest[2] = {};
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    scores[i] *= factor;
+    largest[i % 2] = fmaxf(largest[i % 2], fabsf(scores[i]));
+  }
+  if (Count > 1 && __all_sync(vortex::kWholeWarp, fmaxf(largest[0], largest[1]) < kReach)) {
+#pragma unroll
+    for (float& x : scores) x = cap * polynomial(x);
+    return;
+  }
+#pragma unroll
+  for (float& x : scores) {
+    const float rest = vortex::fast_reciprocal(1.f + vortex::fast_exp2(x * (2 * vortex::kLog2E)));
+    x = cap * (fabsf(x) < kReach ? polynomial(x) : fmaf(-2.f, rest, 1.f));
+  }
 }
 
 // What scores are in, when they come to the score step.
@@ -36,13 +59,12 @@ struct ScorePlace {
 // Without SCALE_FIRST, products stay products, and the softmax folds the scale into its exponent.
 template <Units Given, typename Score, int Count>
 __device__ void scale_and_cap(Score (&scores)[Count], const Problem& problem) {
-  if constexpr (Given == Units::kProducts ? SCALE_FIRST : Given == Units::kLogits && SOFTCAP) {
+  if constexpr (SOFTCAP && Given != Units::kIntegers) {
     const float scale = Given == Units::kProducts ? problem.scale : 1;
-    const float to_cap = SOFTCAP ? scale * vortex::fast_reciprocal(problem.softcap) : 0;
+    apply_cap(scores, scale * vortex::fast_reciprocal(problem.softcap), problem.softcap);
+  } else if constexpr (SCALE_FIRST && Given == Units::kProducts) {
 #pragma unroll
-    for (float& score : scores) {
-      score = SOFTCAP ? problem.softcap * accurate_tanh(score * to_cap) : score * scale;
-    }
+    for (float& score : scores) score *= problem.scale;
   }
 }
 
