@@ -34,7 +34,7 @@ def pytest_collection_modifyitems(config, items):
 def place_in_the_run(item):
     """Neighbouring tests of attention need the same kernels, and workers would wait for each
     other's compiles. So these go last, and mixed."""
-    mixed = item.get_closest_marker("gpu") and item.path.parent.name == "attention"
+    mixed = item.get_closest_marker("gpu") and "/ops/attention/" in item.nodeid
     return zlib.crc32(item.nodeid.encode()) if mixed else -1
 
 

@@ -13,10 +13,13 @@ from vortex_kernels.jit.background import wait_for_builds
 from vortex_kernels.jit.extension import load_inline, override_load_inline
 from vortex_kernels.jit.tuning import autotune
 from vortex_kernels.ops.attention import (
+    append_to_cache,
     attention,
     attention_varlen,
     merge_attention,
     mla_attention,
+    mla_decode,
+    paged_attention,
     tune_attention,
 )
 from vortex_kernels.ops.mla import concat_mla_absorb_q, concat_mla_k
@@ -27,6 +30,7 @@ __all__ = [
     "Template",
     "UnsupportedInput",
     "__version__",
+    "append_to_cache",
     "attention",
     "attention_varlen",
     "autotune",
@@ -36,8 +40,10 @@ __all__ = [
     "load_inline",
     "merge_attention",
     "mla_attention",
+    "mla_decode",
     "override_load_inline",
     "override_sdpa",
+    "paged_attention",
     "probes",
     "sdpa",
     "sequence_parallel_attention",

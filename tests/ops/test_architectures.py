@@ -9,17 +9,21 @@ import torch
 import vortex_kernels as vk
 from tests.ops.attention.problems import (
     FEATURES,
+    LATENT,
     SHARED_KIB,
     assert_compiles_cleanly,
     assert_kernel_compiles_cleanly,
     backward_steps,
     choose,
+    choose_paged,
     sizes_of,
 )
 from vortex_kernels.bench.shapes import concat_tensors
 from vortex_kernels.jit import KERNELS_DIR
 from vortex_kernels.jit.build import toolchain
 from vortex_kernels.ops.attention.kernels import BACKWARD_KERNELS, KERNELS, HopperWide
+from vortex_kernels.ops.attention.paged import append
+from vortex_kernels.ops.attention.problem import Pages
 from vortex_kernels.ops.attention.steps import fp32_parts, mask_summary, split_keys
 from vortex_kernels.ops.mla.concat import CONCAT_SOURCE, concat_constants
 
@@ -29,6 +33,7 @@ PASSES = {
     mask_summary.SOURCE: {"MASK_T": torch.bfloat16},
     split_keys.SOURCE: split_keys.merge_constants(torch.bfloat16, torch.float32, True, True),
     CONCAT_SOURCE: concat_constants(*concat_tensors(2, "cpu")),
+    append.SOURCE: {"T": torch.bfloat16, "STORED_T": torch.float8_e4m3fn, "SCALED": True},
 }
 PROBLEMS = {
     "exact": ("llama", {"right": 0}),
@@ -50,6 +55,13 @@ def test_the_portable_kernels_fit_and_do_not_spill(arch, problem):
         problem == "int8" and arch in ("sm_89", "sm_120")
     )
     assert_kernel_compiles_cleanly(chosen, arch=arch)
+
+
+@ARCHES
+def test_the_portable_kernel_compiles_for_an_fp8_cache(arch):
+    assert_kernel_compiles_cleanly(
+        choose_paged(arch=arch, portable=True, pages=Pages(16, fp8=True))
+    )
 
 
 @pytest.mark.parametrize(
@@ -118,6 +130,10 @@ def test_the_attention_kernels_compile_with_cuda_12(other_toolkit, problem, port
 def test_the_backward_kernels_compile_with_cuda_12(other_toolkit, arch):
     (step,), _ = backward_steps("llama", arch=arch, right=0)
     assert_compiles_cleanly(step.source, step.constants, math.inf, arch)
+
+
+def test_the_latent_kernel_compiles_with_cuda_12(other_toolkit):
+    assert_kernel_compiles_cleanly(choose_paged(**LATENT), most_spilled=math.inf)
 
 
 @pytest.mark.parametrize("source", PASSES)

@@ -31,6 +31,19 @@ def concat(k_nope, k_rope):
     return k
 
 
+def cached(device, length, *row):
+    """Three sequences of one new token, in a cache of pages of 16."""
+    table = torch.randperm(3 * length, device=device).int().view(3, length)
+    lengths = torch.tensor([length, 1, 2 * length], dtype=torch.int32, device=device)
+    return [random(device, 3 * length, 16, *row), table, lengths]
+
+
+def append(cache, table, lengths, k):
+    k_cache, v_cache = cache.clone(), cache.clone()
+    vk.append_to_cache(k_cache, v_cache, table, lengths, k, -k)
+    return k_cache, v_cache
+
+
 # A function, and what makes its inputs from a device and a length.
 OPERATIONS = {
     "attention": (lambda *x: vk.attention(*x, causal=True), heads_inside),
@@ -53,6 +66,15 @@ OPERATIONS = {
         lambda a, b, x, y: vk.merge_attention([a, b], [x, y]),
         lambda device, n: [*random(device, 2, 2, 4, n, 64), *random(device, 2, 2, 4, n).float()],
     ),
+    "paged": (
+        lambda q, cache, *rest: vk.paged_attention(q, cache, cache, *rest, return_lse=True),
+        lambda device, n: [random(device, 3, 8, 128), *cached(device, n, 2, 128)],
+    ),
+    "mla_decode": (
+        lambda *x: vk.mla_decode(*x, scale=0.1),
+        lambda device, n: [random(device, 3, 16, 576), *cached(device, n, 576)],
+    ),
+    "append": (append, lambda device, n: [*cached(device, n, 2, 128), random(device, 3, 2, 128)]),
     "concat": (concat, lambda device, n: [random(device, n, 4, 128), random(device, n, 1, 64)]),
     "absorb": (
         vk.concat_mla_absorb_q,

@@ -68,6 +68,7 @@ DECODE = {
     for shape in (
         AttentionShape("decode-32x8k", 32, 32, 8, 8192, 128, query_len=1),
         AttentionShape("decode-1x32k", 1, 32, 8, 32768, 128, query_len=1),
+        AttentionShape("decode-1x4k", 1, 32, 8, 4096, 128, query_len=1),
     )
 }
 

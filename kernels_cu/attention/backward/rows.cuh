@@ -97,7 +97,7 @@ __device__ inline float sum_of_weights(const RowWork& work, const Slot& slot, in
     const T* k = &work.k(slot.batch, kv_head, tile.query_start + key, 0);
     float score[1] = {};
     for (int i = 0; products && i < HEAD_DIM; ++i) score[0] += float(q[i]) * float(k[i]);
-    scale_and_cap<Units::kProducts>(score, problem);
+    scale_and_cap<Units::kProducts>(score, problem, tile);
     sum += __expf(masked(score[0], problem.mask(slot.sequence, slot.head, key, query)) - lse);
   }
   for (int distance = 1; distance < 32; distance *= 2) {

@@ -25,13 +25,18 @@ constexpr bool MASK_PER_ROW = false;  // the rows of a tile may differ in their 
 constexpr int MASK_RUN = 1;  // keys read at once: 2 or 1, or 0 where one value serves every key
 constexpr bool TRANSPOSED = false;  // keys and queries have changed places; see backward/pass.cuh
 
+// K and V in a cache of pages; see paged/pages.cuh.
+constexpr bool PAGED = false;      // with VARLEN and SPLIT
+constexpr int PAGE_SIZE = 0;       // 0: there is no table, and sequence i is page i
+constexpr bool FP8_CACHE = false;  // they are stored as e4m3
+constexpr bool LATENT = false;     // V is the first columns of K
+
 // The division of work.
 constexpr int TILE_ROWS = 128;
 constexpr int TILE_KEYS = 128;
-constexpr int TILE_RUN = 1;      // neighbouring tiles of one head that are scheduled together
-constexpr int PACKED_HEADS = 1;  // query heads of one GQA group that share a tile
-constexpr bool SPLIT =
-    false;  // a tile may cover part of the keys, and write an fp32 partial result
+constexpr int TILE_RUN = 1;       // neighbouring tiles of one head that are scheduled together
+constexpr int PACKED_HEADS = 1;   // query heads of one GQA group that share a tile
+constexpr bool SPLIT = false;     // a tile may cover part of the keys, with an fp32 partial result
 constexpr bool DECODING = false;  // with MASK: the mask may also be absent
 constexpr bool OVERLAP = true;    // exponentials run under a product with V
 

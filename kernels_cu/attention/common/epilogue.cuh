@@ -12,10 +12,13 @@ namespace attention {
 using Accumulator = float[VALUE_DIM / 2];
 
 __device__ inline int output_batch(const Problem& problem, const Tile& tile) {
-  return SPLIT ? tile.split * (VARLEN ? 1 : problem.batch) + tile.batch : tile.batch;
+  return SPLIT && !PAGED ? tile.split * (VARLEN ? 1 : problem.batch) + tile.batch : tile.batch;
 }
 
 __device__ inline int output_query(const Tile& tile, int row) {
+  if (PAGED && tile.paged->splits > 1) {
+    return tile.paged->first_partial + tile.query_of(row) * tile.paged->splits + tile.split;
+  }
   return (VARLEN ? tile.query_start : 0) + tile.query_of(row);
 }
 
@@ -27,6 +30,8 @@ __device__ inline uint32_t pack_output(float low, float high) {
 template <typename RunningSoftmax>
 __device__ void finish_rows(float (&factor)[2], const RunningSoftmax& softmax,
                             const Problem& problem, const Tile& tile, int first_row) {
+  const bool split = splits_of(problem, tile) > 1;
+  const vortex::View<float, 3>& lse = PAGED && split ? problem.pages->partial_lse : problem.lse;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + 8 * half;
@@ -34,11 +39,11 @@ __device__ void finish_rows(float (&factor)[2], const RunningSoftmax& softmax,
     if (SINKS && tile.split == 0) sink = static_cast<float>(problem.sinks(tile.head_of(row)));
     const RowTotal total = softmax.finish(half, sink);
     factor[half] = DROPOUT ? total.factor * problem.dropout_scale : total.factor;
-    if (problem.lse.data && first_column() == 0 && tile.has_row(row)) {
-      float* to =
-          &problem.lse(output_batch(problem, tile), tile.head_of(row), output_query(tile, row));
+    if (PAGED) factor[half] *= tile.paged->value_scale;
+    if (lse.data && first_column() == 0 && tile.has_row(row)) {
+      float* to = &lse(output_batch(problem, tile), tile.head_of(row), output_query(tile, row));
       to[0] = total.lse;
-      if (problem.is_split()) to[1] = total.lse_remainder;
+      if (split) to[1] = total.lse_remainder;
     }
   }
 }
@@ -120,7 +125,7 @@ __device__ void store_rows(const vortex::View<Output, 4>& out, const float (&out
 template <int Count>
 __device__ void store_from_registers(const float (&output)[Count], const Problem& problem,
                                      const Tile& tile, int first_row, int first = 0) {
-  if (problem.is_split())
+  if (splits_of(problem, tile) > 1)
     return store_rows<float>(problem.partial, output, problem, tile, first_row, first);
   store_rows<T>(problem.out, output, problem, tile, first_row, first);
 }

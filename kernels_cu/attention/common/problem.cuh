@@ -12,6 +12,7 @@
 
 #include "constants.cuh"
 #include "elements.cuh"
+#include "owner.cuh"
 
 namespace attention {
 
@@ -22,6 +23,27 @@ using Input = vortex::View<const Operand, 4>;
 
 constexpr int kOwnKeyColumns = HEAD_DIM - ROPE_DIM;
 constexpr int kTileQueries = TILE_ROWS / PACKED_HEADS;
+
+// How paged/plan.cuh divides a sequence's work. The last three count all the sequences before it.
+struct alignas(16) Division {
+  int splits;
+  int first_unit;
+  int first_partial;  // row of the partial results, of which each query has `splits`
+  int first_merged;   // among the queries that have partial results
+};
+
+// What a paged call adds to a Problem.
+struct Pages {
+  vortex::OptionalView<const int32_t, 2> table;  // with contiguous rows
+  const int32_t* lengths;
+  // For each K/V head, and multiplied by the two numbers.
+  vortex::OptionalView<const float, 1> key_scales, value_scales;
+  float key_scale, value_scale;
+  Division* divisions;  // one for each sequence, and one for the totals and the most splits
+  vortex::View<float, 3> partial_lse;
+  int count;
+  int workers;  // the thread blocks that run at once
+};
 
 struct Problem {
   vortex::View<T, 4> out;
@@ -52,12 +74,14 @@ struct Problem {
   // Null hands tiles out in rotation. Otherwise zero, and zero again when the kernel ends.
   unsigned* tile_counter;
   // [splits * batch, heads, queries, width]. With split keys this is written in place of `out`, and
-  // each LSE is followed by its remainder.
+  // each LSE is followed by its remainder. Paged, it has the rows that Division counts.
   vortex::OptionalView<float, 4> partial;
 
   const int64_t* seed;  // of dropout
   uint32_t dropout_threshold;
   float dropout_scale;  // of the weights that are kept
+
+  Pages pages[PAGED];  // Like the other arrays that are sized so, it is empty where it is not used.
 
   __device__ bool is_split() const { return SPLIT && splits > 1; }
 };
@@ -65,7 +89,7 @@ struct Problem {
 // The parameters that every attention entry point begins with. Python gives them by these names.
 // q, k and v are [batch, heads, tokens, width] with contiguous, 16-byte-aligned rows. So is k_rope,
 // with one head, and k then has only the columns before it. In fp32 they are wider, as
-// steps/fp32_parts.cu leaves them.
+// steps/fp32_parts.cu leaves them. In an FP8 cache, a pair of values counts as one element.
 #define ATTENTION_PARAMETERS                                                                    \
   Input q, Input k, Input v, vortex::View<T, 4> out, vortex::OptionalView<float, 3> lse,        \
       vortex::OptionalView<float, 4> partial, vortex::OptionalView<const Operand, 4> k_rope,    \
@@ -89,6 +113,18 @@ struct Problem {
         seed.data, dropout_threshold, dropout_scale                                             \
   }
 
+// What a paged call adds to a Tile. Its pointer must not pad the tiles of other calls.
+#pragma pack(push, 4)
+struct PagedTile {
+  const int32_t* table;  // the row of its sequence
+  int first_key;         // that any query of the sequence sees
+  int splits;
+  int first_partial;
+  float scale;  // of the scores, with that of K
+  float value_scale;
+};
+#pragma pack(pop)
+
 struct Tile {
   int batch;     // negative: there are no more tiles
   int sequence;  // the batch, or which packed sequence
@@ -104,6 +140,7 @@ struct Tile {
   int first_block;
   int end_block;
   uint32_t dropout_key[DROPOUT ? 2 : 0];
+  PagedTile paged[PAGED];
 
   __device__ int queries() const { return QUERY_LEN ? QUERY_LEN : query_len; }
   __device__ int keys() const { return KEY_LEN ? KEY_LEN : key_len; }
@@ -114,16 +151,32 @@ struct Tile {
   }
 };
 
+// Of a packed sequence. Paged ones may have no offsets, and then have equal shares of the queries.
+__device__ inline int query_start(const Problem& problem, int sequence) {
+  if (PAGED && !problem.query_starts) return problem.query_len / problem.batch * sequence;
+  return problem.query_starts[sequence];
+}
+
 // Fills in where a sequence lies and how long it is.
 __device__ inline void set_sequence(const Problem& problem, int sequence, Tile& tile) {
   tile.sequence = sequence;
   tile.batch = VARLEN ? 0 : sequence;
-  tile.query_start = VARLEN ? problem.query_starts[sequence] : 0;
-  tile.key_start = VARLEN ? problem.key_starts[sequence] : 0;
+  tile.query_start = VARLEN ? query_start(problem, sequence) : 0;
   tile.query_len =
-      VARLEN ? problem.query_starts[sequence + 1] - tile.query_start : problem.query_len;
-  tile.key_len = VARLEN ? problem.key_starts[sequence + 1] - tile.key_start : problem.key_len;
+      VARLEN ? query_start(problem, sequence + 1) - tile.query_start : problem.query_len;
+  if constexpr (PAGED) {
+    tile.key_start = 0;
+    tile.key_len = problem.pages->lengths[sequence];
+  } else {
+    tile.key_start = VARLEN ? problem.key_starts[sequence] : 0;
+    tile.key_len = VARLEN ? problem.key_starts[sequence + 1] - tile.key_start : problem.key_len;
+  }
   tile.diagonal = problem.top_left ? 0 : tile.keys() - tile.queries();
+}
+
+// Of the keys of a tile. Only a paged call splits some sequences more than others.
+__device__ inline int splits_of(const Problem& problem, const Tile& tile) {
+  return PAGED ? tile.paged->splits : SPLIT ? problem.splits : 1;
 }
 
 // Fills in what dropout's draws have in common in a tile's sequence and head.
@@ -146,12 +199,7 @@ __host__ __device__ int first_slot(int sequence, unsigned start) {
 
 template <int Tokens>
 __device__ int owner_of_slot(int slot, const int32_t* starts, int sequences) {
-  int low = 0;
-  for (int high = sequences; high - low > 1;) {
-    const int middle = (low + high) / 2;
-    (first_slot<Tokens>(middle, starts[middle]) <= slot ? low : high) = middle;
-  }
-  return low;
+  return owner_of(slot, sequences, [&](int s) { return first_slot<Tokens>(s, starts[s]); });
 }
 
 // A thread holds two rows of each matrix, as the tensor cores leave them: its first, and the one 8

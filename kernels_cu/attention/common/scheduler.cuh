@@ -15,8 +15,20 @@ __host__ __device__ inline int row_tiles(const Problem& problem) {
   return ceil_div(QUERY_LEN ? QUERY_LEN : problem.query_len, kTileQueries);
 }
 
-// A unit of work is a tile, or an empty slot.
+// Of a paged call: the tiles of one head that there is room to split into.
+__host__ __device__ inline int most_split_tiles(const Problem& problem) {
+  return problem.partial.size[2] / kTileQueries;
+}
+
+// A unit of work is a tile, or an empty slot. For a paged call the host only has a bound.
 __host__ __device__ inline int unit_count(const Problem& problem) {
+  if constexpr (PAGED) {
+#ifdef __CUDA_ARCH__
+    return problem.pages->divisions[problem.batch].first_unit;
+#else
+    return problem.heads / PACKED_HEADS * (row_tiles(problem) + most_split_tiles(problem));
+#endif
+  }
   return (VARLEN ? 1 : problem.batch) * (problem.heads / PACKED_HEADS) * row_tiles(problem) *
          (SPLIT ? problem.splits : 1);
 }
@@ -48,13 +60,18 @@ class Scheduler {
   // `index` counts back from the last unit. Returns false for an empty slot.
   __device__ static bool describe(const Problem& problem, unsigned index, Tile& tile) {
     tile.split = 0;
+    if constexpr (PAGED) index = enter_paged_sequence(problem, index, tile);
+    const int splits = splits_of(problem, tile);
     if constexpr (SPLIT) {
-      tile.split = index % problem.splits;
-      index /= problem.splits;
+      tile.split = index % splits;
+      index /= splits;
     }
     const unsigned head_units = problem.heads / PACKED_HEADS;
     unsigned rows, heads;
-    if constexpr (VARLEN) {
+    if constexpr (PAGED) {
+      rows = ceil_div<unsigned>(tile.query_len, kTileQueries);
+      heads = head_units;
+    } else if constexpr (VARLEN) {
       const int sequence =
           owner_of_slot<kTileQueries>(index / head_units, problem.query_starts, problem.batch);
       set_sequence(problem, sequence, tile);
@@ -85,16 +102,36 @@ class Scheduler {
     tile.head = head % head_units * PACKED_HEADS;
     tile.kv_head = static_cast<unsigned>(tile.head) / problem.heads_per_kv_head;
     set_dropout_key(problem, tile);
+    if constexpr (PAGED) set_scales(problem, tile);
 
     Range blocks = blocks_of(problem, tile, 0, kTileQueries * PACKED_HEADS).touched;
     if constexpr (SPLIT) {
-      const int share = ceil_div<unsigned>(max(0, blocks.end - blocks.begin), problem.splits);
+      const int share = ceil_div<unsigned>(max(0, blocks.end - blocks.begin), splits);
       blocks.begin += tile.split * share;
       blocks.end = min(blocks.end, blocks.begin + share);
     }
     tile.first_block = blocks.begin;
     tile.end_block = blocks.end;
     return true;
+  }
+
+  // Returns the unit's index within its sequence.
+  __device__ static int enter_paged_sequence(const Problem& problem, int index, Tile& tile) {
+    const Pages& pages = *problem.pages;
+    const int sequence =
+        owner_of(index, problem.batch, [&](int s) { return pages.divisions[s].first_unit; });
+    const Division division = pages.divisions[sequence];
+    set_sequence(problem, sequence, tile);
+    *tile.paged = {&pages.table(sequence, 0), band_of(problem, tile, 0).begin, division.splits,
+                   division.first_partial};
+    return index - division.first_unit;
+  }
+
+  __device__ static void set_scales(const Problem& problem, Tile& tile) {
+    const Pages& pages = *problem.pages;
+    const auto own = [&](const auto& scales) { return scales.data ? scales(tile.kv_head) : 1.f; };
+    tile.paged->scale = problem.scale * pages.key_scale * own(pages.key_scales);
+    tile.paged->value_scale = pages.value_scale * own(pages.value_scales);
   }
 
   int unit_ = -1;

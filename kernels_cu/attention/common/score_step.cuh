@@ -58,13 +58,13 @@ struct ScorePlace {
 // A cap, a bias and a scale of zero or below all need the true logits before the maximum is taken.
 // Without SCALE_FIRST, products stay products, and the softmax folds the scale into its exponent.
 template <Units Given, typename Score, int Count>
-__device__ void scale_and_cap(Score (&scores)[Count], const Problem& problem) {
+__device__ void scale_and_cap(Score (&scores)[Count], const Problem& problem, const Tile& tile) {
+  const float scale = Given != Units::kProducts ? 1 : PAGED ? tile.paged->scale : problem.scale;
   if constexpr (SOFTCAP && Given != Units::kIntegers) {
-    const float scale = Given == Units::kProducts ? problem.scale : 1;
     apply_cap(scores, scale * vortex::fast_reciprocal(problem.softcap), problem.softcap);
   } else if constexpr (SCALE_FIRST && Given == Units::kProducts) {
 #pragma unroll
-    for (float& score : scores) score *= problem.scale;
+    for (float& score : scores) score *= scale;
   }
 }
 
@@ -80,14 +80,14 @@ __device__ void bias_and_hide(Score (&scores)[Count], const ScorePlace& at) {
 
 template <Units Given = Units::kProducts, typename Score, int Count>
 __device__ void score_step(Score (&scores)[Count], const ScorePlace& at) {
-  scale_and_cap<Given>(scores, at.problem);
+  scale_and_cap<Given>(scores, at.problem, at.tile);
   bias_and_hide<Given>(scores, at);
 }
 
 // The same on products, with the derivative of each logit by its scaled product.
 template <int Count>
 __device__ void score_step(float (&scores)[Count], float (&slopes)[Count], const ScorePlace& at) {
-  scale_and_cap<Units::kProducts>(scores, at.problem);
+  scale_and_cap<Units::kProducts>(scores, at.problem, at.tile);
   const float per_cap = SOFTCAP ? vortex::fast_reciprocal(at.problem.softcap) : 0;
 #pragma unroll
   for (int i = 0; i < Count; ++i) {

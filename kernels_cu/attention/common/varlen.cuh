@@ -9,8 +9,8 @@ namespace attention {
 
 // Stops the device on offsets that would send a tile out of bounds; checking them on the host would
 // need a synchronisation. Also gives the rows after the last sequence the result of an empty row.
-static __global__ void check_offsets(const __grid_constant__ Problem problem) {
-  if (!VARLEN) return;  // Keeps the body out of the other specialisations.
+// All the threads of a grid call this.
+__device__ inline void check_packing(const Problem& problem) {
   const int64_t thread = int64_t{blockIdx.x} * blockDim.x + threadIdx.x;
   const int64_t threads = int64_t{gridDim.x} * blockDim.x;
   const int32_t* queries = problem.query_starts;
@@ -20,6 +20,7 @@ static __global__ void check_offsets(const __grid_constant__ Problem problem) {
     assert((s ? queries[s] >= queries[s - 1] : queries[s] == 0) &&
            queries[s] <= problem.query_len &&
            "cu_seqlens_q must rise from 0 to at most the number of query tokens");
+    if (PAGED) continue;
     assert((s ? keys[s] >= keys[s - 1] : keys[s] == 0) && keys[s] <= problem.key_len &&
            "cu_seqlens_k must rise from 0 to at most the number of key tokens");
     assert((!MASK || s == 0 ||
@@ -39,6 +40,10 @@ static __global__ void check_offsets(const __grid_constant__ Problem problem) {
     }
     if (problem.lse.data) problem.lse(split, head, query) = -__builtin_huge_valf();
   }
+}
+
+static __global__ void check_offsets(const __grid_constant__ Problem problem) {
+  if (VARLEN && !PAGED) check_packing(problem);  // Other specialisations leave the body out.
 }
 
 inline cudaError_t launch_offset_check(const Problem& problem, cudaStream_t stream) {

@@ -45,9 +45,8 @@ __device__ int3 sequence_box(int batch, int head, int first, int start, int leng
 
 inline vortex::RowLayout key_rows(const Input& view) { return sequence_rows(view, TILE_KEYS); }
 
-__device__ inline int3 key_box(const Tile& tile, int block) {
-  return sequence_box<TILE_KEYS>(tile.batch, tile.kv_head, block * TILE_KEYS, tile.key_start,
-                                 tile.key_len);
+__device__ inline int3 key_box(const Tile& tile, int head, int block) {
+  return sequence_box<TILE_KEYS>(tile.batch, head, block * TILE_KEYS, tile.key_start, tile.key_len);
 }
 
 }  // namespace attention

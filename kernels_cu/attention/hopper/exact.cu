@@ -1,7 +1,7 @@
 // Exact attention on Hopper. hopper/kernel.cuh has the roles, the layout and the barriers.
 //
-// K and V are read by TMA as they lie, and both products are in bf16 or fp16. MLA's two parts of K
-// first meet in the tile.
+// K and V are read by TMA as they lie, or copied from a cache of pages. Both products are in bf16
+// or fp16. MLA's two parts of K first meet in the tile.
 
 #include <vortex/wgmma.cuh>
 
@@ -13,16 +13,27 @@
 
 namespace attention {
 
-struct ExactKeys {
-  using KeyTile = vortex::SwizzledTile<TILE_KEYS, HEAD_DIM>;
-  using ValueTile = vortex::SwizzledTile<TILE_KEYS, VALUE_DIM>;
+using KeyTile = vortex::SwizzledTile<TILE_KEYS, HEAD_DIM>;
+using ValueTile = vortex::SwizzledTile<TILE_KEYS, VALUE_DIM>;
 
+struct ExactBuffers {
   struct Buffers {
     KeyTile keys[STAGES];
     ValueTile values[STAGES];
   };
 
-  cudaError_t init(const Input& k, const Input& k_rope, const Input& v) {
+  template <typename Memory>
+  __device__ static void prepare(Memory& shared) {
+    clear_spare_columns(shared.queries, QUERY_STAGES);
+    clear_spare_columns(shared.blocks.keys, STAGES);
+  }
+};
+
+struct MappedKeys : ExactBuffers {
+  cudaError_t init(const Problem& problem, const Input& k, const Input& k_rope, const Input& v) {
+    // Measured to pay where the keys are few enough to be split, and to cost a little beyond.
+    streamed = problem.splits > 1 && int64_t{problem.query_len} * problem.heads_per_kv_head <=
+                                         int64_t{TILE_ROWS} * (VARLEN ? problem.batch : 1);
     if (k.size[2] == 0) return cudaSuccess;  // No block is loaded, and an empty map is refused.
     VORTEX_TRY(key_map.init(key_rows(k)));
     if constexpr (ROPE_DIM > 0) VORTEX_TRY(rope_map.init(key_rows(k_rope)));
@@ -35,16 +46,10 @@ struct ExactKeys {
     value_map.prefetch();
   }
 
-  template <typename Memory>
-  __device__ static void prepare(Memory& shared) {
-    clear_spare_columns(shared.queries, QUERY_STAGES);
-    clear_spare_columns(shared.blocks.keys, STAGES);
-  }
-
   template <bool IsKeys, typename Memory>
   __device__ void load(Memory& shared, int stage, const Tile& tile, int block,
                        vortex::Barrier& full) const {
-    const int3 at = key_box(tile, block);
+    const int3 at = key_box(tile, tile.kv_head, block);
     const auto load_own = [&](const auto& map, auto& to) {
       if (SPLIT && streamed)
         return map.template load<vortex::Reuse::kOnce>(to, TILE_KEYS, at, full);
@@ -66,6 +71,30 @@ struct ExactKeys {
   vortex::TileMap<ValueTile> value_map;
   bool streamed;  // K and V are read once, so L2 need not keep them
 };
+
+struct PagedKeys : ExactBuffers {
+  cudaError_t init(const Problem&, const Input& k, const Input&, const Input& v) {
+    VORTEX_TRY(keys.init(k));
+    return values.init(v);
+  }
+
+  __device__ void prefetch() const {
+    keys.prefetch();
+    values.prefetch();
+  }
+
+  template <bool IsKeys>
+  __device__ void copy(Buffers& to, int stage, const PagedBlock& pages, int head,
+                       vortex::Barrier& arrived) const {
+    if constexpr (IsKeys) keys.copy(to.keys[stage], pages, head, arrived);
+    if constexpr (!IsKeys) values.copy(to.values[stage], pages, head, arrived);
+  }
+
+  PagedColumns<KeyTile> keys;
+  PagedColumns<ValueTile> values;
+};
+
+using ExactKeys = std::conditional_t<PAGED, PagedKeys, MappedKeys>;
 
 struct ExactConsumer {
   using Scores = float[TILE_KEYS / 2];
@@ -129,7 +158,7 @@ struct ExactConsumer {
   }
 
   __device__ void start_scores(Scores& scores) {
-    const vortex::SharedOperand queries(group.queries(), 64 * group.index());
+    const vortex::SharedOperand queries(group.queries(), group.first_tile_row());
     const vortex::SharedOperand keys(group.shared.blocks.keys[group.wait_keys()]);
     group.wait_turn();
     start_product(scores, queries, keys);
@@ -165,16 +194,12 @@ static __global__ void __launch_bounds__(kThreads, 1)
   run_roles<ExactKeys, ExactConsumer>(parameters, shared_memory);
 }
 
-VORTEX_ENTRY cudaError_t attend(ATTENTION_PARAMETERS, cudaStream_t stream) {
+VORTEX_ENTRY cudaError_t attend(ATTENTION_PARAMETERS, PAGE_PARAMETERS cudaStream_t stream) {
   Parameters<ExactKeys> parameters = {};
-  parameters.problem = ATTENTION_PROBLEM;
-  // Measured to pay where the keys are few enough to be split, and to cost a little beyond.
-  parameters.keys.streamed =
-      splits > 1 &&
-      q.size[2] * q.size[1] <= TILE_ROWS * k.size[1] * (VARLEN ? parameters.problem.batch : 1);
-  VORTEX_TRY(parameters.keys.init(k, k_rope, v));
-  VORTEX_TRY(launch_offset_check(parameters.problem, stream));
-  return launch_roles<hopper_attention>(parameters, q, stream);
+  parameters.problem = SOURCE_PROBLEM;
+  VORTEX_TRY(parameters.keys.init(parameters.problem, k, k_rope, v));
+  return launch_on_source(parameters.problem, stream,
+                          [&] { return launch_roles<hopper_attention>(parameters, q, stream); });
 }
 
 }  // namespace attention

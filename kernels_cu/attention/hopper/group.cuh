@@ -19,10 +19,10 @@ class ConsumerGroup {
   // Returns when the tile's queries have arrived.
   __device__ GroupWalk begin(const Tile& tile) {
     using vortex::warp_uniform;
-    const BlockRanges ranges = blocks_of(problem, tile, 64 * index(), 64);
+    const BlockRanges ranges = blocks_of(problem, tile, first_tile_row(), 64);
     BlockWalk walk(problem, tile);
     const int end =
-        warp_uniform(tile.has_row(64 * index()) ? min(ranges.touched.end, walk.end()) : 0);
+        warp_uniform(tile.has_row(first_tile_row()) ? min(ranges.touched.end, walk.end()) : 0);
     if (LEFT_BOUND) skip_until(min(warp_uniform(ranges.touched.begin), end), walk, tile);
     shared.query_ring.wait_full(query_at_);
     if (walk.block() >= end) shared.query_ring.release(query_at_);
@@ -31,13 +31,17 @@ class ConsumerGroup {
 
   __device__ QueryTile& queries() const { return shared.queries[query_at_.stage]; }
 
-  // These two return the stage that holds the block.
-  __device__ int wait_keys() {
-    shared.key_ring.wait_full(key_at_);
-    return key_at_.stage;
+  // These two return the stage that holds the block. `ahead` looks past one that is still held.
+  __device__ int wait_keys(bool ahead = false) {
+    vortex::RingPosition<STAGES> at = key_at_;
+    if (ahead) at.advance();
+    shared.key_ring.wait_full(at);
+    acquire_copies();
+    return at.stage;
   }
   __device__ int wait_values() {
     shared.value_ring.wait_full(value_at_);
+    acquire_copies();
     return value_at_.stage;
   }
 
@@ -80,13 +84,22 @@ class ConsumerGroup {
   __device__ void sync() const { vortex::named_barrier_sync(1 + kConsumerGroups + index(), 128); }
 
   __device__ int index() const { return warp_ >> 2; }
-  __device__ int first_row() const { return 16 * warp_ + vortex::lane_index() / 4; }
+  // With LATENT, all warpgroups have the same rows.
+  __device__ int first_tile_row() const { return LATENT ? 0 : 64 * index(); }
+  __device__ int first_row() const {
+    return 16 * (LATENT ? warp_ % 4 : warp_) + vortex::lane_index() / 4;
+  }
 
   const Parameters<Keys>& parameters;
   const Problem& problem;
   Shared<Keys>& shared;
 
  private:
+  // Unlike TMA, cp.async writes as a thread does, and its warp has gone on before the data arrives.
+  __device__ static void acquire_copies() {
+    if (PAGED && !FP8_CACHE) vortex::publish_shared_writes();
+  }
+
   // Goes through the barriers of blocks that only other warpgroups need.
   __device__ void skip_until(int end, BlockWalk& walk, const Tile& tile) {
 #pragma unroll 1

@@ -2,7 +2,8 @@
 // 256.
 //
 // Roles. In warpgroup 0, one warp schedules tiles and loads Q, one loads K and one loads V. Each
-// further warpgroup is a Consumer of 64 rows of the tile: S = Q K^T, the softmax, O += P V.
+// further warpgroup is a Consumer of 64 rows of the tile: S = Q K^T, the softmax, O += P V. An
+// FP8 cache has one more before those; see hopper/paged.cuh.
 //
 // Layout. Q, K and V lie in shared memory as swizzled panels of columns, zero past the end of the
 // sequence. S, P and O stay in registers.
@@ -12,9 +13,10 @@
 // barriers: one for its turn, and one among its own warps.
 #pragma once
 
-#include "../common/varlen.cuh"
+#include "../common/source.cuh"
 #include "boxes.cuh"
 #include "group.cuh"
+#include "paged.cuh"
 #include "producer.cuh"
 
 namespace attention {
@@ -36,11 +38,15 @@ __device__ void schedule_and_load_queries(const Parameters<Keys>& parameters,
 
 template <bool IsKeys, typename Keys>
 __device__ void load_keys_or_values(const Parameters<Keys>& parameters, Shared<Keys>& shared) {
-  vortex::Ring<STAGES>& ring = IsKeys ? shared.key_ring : shared.value_ring;
-  load_blocks<IsKeys>(
-      parameters.problem, shared, ring, [&](const Tile& tile, int block, int stage) {
-        parameters.keys.template load<IsKeys>(shared, stage, tile, block, ring.full[stage]);
-      });
+  if constexpr (PAGED) {
+    copy_pages<IsKeys>(parameters, shared);
+  } else {
+    vortex::Ring<STAGES>& ring = IsKeys ? shared.key_ring : shared.value_ring;
+    const auto load = [&](const Tile& tile, int block, int stage) {
+      parameters.keys.template load<IsKeys>(shared, stage, tile, block, ring.full[stage]);
+    };
+    load_blocks<IsKeys>(parameters.problem, shared, ring, load);
+  }
 }
 
 // `memory` points to shared_memory.
@@ -56,20 +62,22 @@ __device__ void run_roles(const Parameters<Keys>& parameters, void* memory) {
   Keys::prepare(shared);
   __syncthreads();
   vortex::wait_for_previous_kernel();
-  if (parameters.problem.is_split()) vortex::allow_next_kernel();
+  if (PAGED || parameters.problem.is_split()) vortex::allow_next_kernel();
 
-  if (warp < 4) {
-    if constexpr (kConsumerGroups > 1) vortex::shrink_warpgroup_registers<kProducerRegisters>();
+  if (warp < 4 * kProducerGroups) {
+    if constexpr (kGroups > 2) vortex::shrink_warpgroup_registers<kProducerRegisters>();
     if (warp == 0) {
       schedule_and_load_queries(parameters, shared);
     } else if (warp == 1) {
       load_keys_or_values<true>(parameters, shared);
     } else if (warp == 2) {
       load_keys_or_values<false>(parameters, shared);
+    } else if constexpr (FP8_CACHE) {
+      if (warp >= 4) widen_pages(parameters.problem, shared);
     }
   } else {
-    if constexpr (kConsumerGroups > 1) vortex::grow_warpgroup_registers<kConsumerRegisters>();
-    Consumer consumer{{parameters, shared, warp - 4}};
+    if constexpr (kGroups > 2) vortex::grow_warpgroup_registers<kConsumerRegisters>();
+    Consumer consumer{ConsumerGroup(parameters, shared, warp - 4 * kProducerGroups)};
     shared.tiles.for_each([&](const Tile& tile) { consumer.process(tile); });
     if (STAGED_OUTPUT) vortex::wait_for_stores();
   }

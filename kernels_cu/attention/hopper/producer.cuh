@@ -25,10 +25,10 @@ __device__ void schedule(Order order, const Problem& problem, Memory& shared, co
   }
 }
 
-// One thread calls `load(tile, block, stage)` for each block. One of the warps that do so `Leads`.
-template <bool Leads, int Stages, typename Memory, typename Load>
-__device__ void load_blocks(const Problem& problem, Memory& shared, vortex::Ring<Stages>& ring,
-                            const Load& load) {
+// A whole warp calls `visit(tile, block, at)` for each block, with its place in the rings. One of
+// the warps that do so `Leads`.
+template <bool Leads, int Stages, typename Memory, typename Visit>
+__device__ void walk_blocks(const Problem& problem, Memory& shared, const Visit& visit) {
   vortex::RingPosition<Stages> at;
   shared.tiles.for_each([&](const Tile& tile) {
     bool announced = !Leads;
@@ -38,9 +38,18 @@ __device__ void load_blocks(const Problem& problem, Memory& shared, vortex::Ring
         announced = true;
       }
       if (walk.done()) return;
-      ring.wait_empty(at);
-      if (vortex::elect_one()) load(tile, walk.block(), at.stage);
+      visit(tile, walk.block(), at);
     }
+  });
+}
+
+// One thread calls `load(tile, block, stage)` for each block, once that stage is free.
+template <bool Leads, int Stages, typename Memory, typename Load>
+__device__ void load_blocks(const Problem& problem, Memory& shared, vortex::Ring<Stages>& ring,
+                            const Load& load) {
+  walk_blocks<Leads, Stages>(problem, shared, [&](const Tile& tile, int block, auto at) {
+    ring.wait_empty(at);
+    if (vortex::elect_one()) load(tile, block, at.stage);
   });
 }
 

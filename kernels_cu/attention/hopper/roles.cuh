@@ -8,15 +8,21 @@
 
 namespace attention {
 
-constexpr int kConsumerGroups = TILE_ROWS / 64;
+constexpr int kConsumerGroups = LATENT ? 2 : TILE_ROWS / 64;
 constexpr int kConsumerWarps = 4 * kConsumerGroups;
-constexpr int kThreads = 128 * (1 + kConsumerGroups);
+constexpr int kProducerGroups = 1 + FP8_CACHE;  // The second widens what the first has loaded.
+constexpr int kGroups = kProducerGroups + kConsumerGroups;
+constexpr int kThreads = 128 * kGroups;
 
-// The roles share out the registers that the block is launched with. Walking a mask takes the
-// loaders more than the minimum.
-constexpr int kProducerRegisters = kConsumerGroups > 2 ? 32 : MASK ? 40 : 24;
-constexpr int kBlockRegisters = 65536 / kThreads / 8 * 8 * (1 + kConsumerGroups);
-constexpr int kConsumerRegisters = (kBlockRegisters - kProducerRegisters) / kConsumerGroups;
+// The roles share out the registers that the block is launched with. Walking a mask or a table of
+// pages takes the loaders more than the minimum.
+constexpr int kProducerRegisters = kConsumerGroups > 2                 ? 32
+                                   : kConsumerGroups == 1 && FP8_CACHE ? 128
+                                   : MASK || PAGED                     ? 40
+                                                                       : 24;
+constexpr int kBlockRegisters = 65536 / kThreads / 8 * 8 * kGroups;
+constexpr int kConsumerRegisters =
+    (kBlockRegisters - kProducerGroups * kProducerRegisters) / kConsumerGroups;
 
 extern __shared__ __align__(1024) unsigned char shared_memory[];
 

@@ -2,6 +2,7 @@
 //
 // `Keys` says how K and V reach shared memory. It has a `Buffers` type, `prefetch()`, a `prepare()`
 // that all threads call at the start, and a `load<IsKeys>()` that one thread calls for each block.
+// For a cache of pages it has a `copy<IsKeys>()` in place of that, which a whole warp calls.
 #pragma once
 
 #include <vortex/barrier.cuh>
@@ -36,14 +37,16 @@ struct Shared {
   vortex::Ring<STAGES> key_ring;
   vortex::Ring<STAGES> value_ring;
   vortex::Barrier tile_nearly_loaded;
+  vortex::Barrier stored[FP8_CACHE ? 2 * STAGES : 0];  // K, then V, has arrived and is still FP8
   // Arrives with each block of K, where that is quantised.
   alignas(16) float4 block_scales[STAGES];
 
   __device__ void init_barriers() {
-    tiles.ring.init(kConsumerWarps + 2);  // the loaders of K and V read it too
+    tiles.ring.init(kConsumerWarps + 2 + 4 * FP8_CACHE);  // those who bring K and V read it too
     query_ring.init(kConsumerWarps);
-    key_ring.init(kConsumerWarps);
-    value_ring.init(kConsumerWarps);
+    key_ring.init(kConsumerWarps, FP8_CACHE ? 4 : 1);
+    value_ring.init(kConsumerWarps, FP8_CACHE ? 4 : 1);
+    for (int i = 0; i < 2 * STAGES * FP8_CACHE; ++i) stored[i].init(1);
     tile_nearly_loaded.init(1);
     vortex::publish_barriers();
   }

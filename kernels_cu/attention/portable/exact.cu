@@ -1,8 +1,8 @@
 // Exact attention on any GPU from sm_80. portable/kernel.cuh has the roles, the layout and the
 // barriers.
 //
-// K and V are read as they lie, and both products are in bf16 or fp16. MLA's two parts of K first
-// meet in the tile.
+// K and V are read as they lie, or from a cache of pages. Both products are in bf16 or fp16. MLA's
+// two parts of K first meet in the tile.
 
 #include "../common/problem.cuh"
 #include "kernel.cuh"
@@ -22,15 +22,15 @@ class ExactWarp {
   __device__ ExactWarp(const Parameters& parameters, Memory& shared)
       : shared_(shared),
         keys_(parameters.k, shared.tile, shared.tile.kv_head),
-        rope_(parameters.k_rope, shared.tile, 0),
         values_(parameters.v, shared.tile, shared.tile.kv_head),
+        rope_(parameters.k_rope, shared.tile, 0),
         rows_(parameters.problem) {}
 
   __device__ void load_keys(int block) {
-    vortex::copy_rows<kThreads, 0, kOwnKeyColumns>(shared_.keys, keys_.of(block), kOwnKeyColumns);
+    load_columns<0, kOwnKeyColumns>(shared_.keys, keys_.of(block), kOwnKeyColumns);
     if constexpr (ROPE_DIM > 0) {
       constexpr int kFirst = ROPE_DIM ? kOwnKeyColumns : 0;
-      vortex::copy_rows<kThreads, kFirst, HEAD_DIM>(shared_.keys, rope_.of(block), ROPE_DIM);
+      load_columns<kFirst, HEAD_DIM>(shared_.keys, rope_.of(block), ROPE_DIM);
     }
   }
 
@@ -53,7 +53,8 @@ class ExactWarp {
 
  private:
   Memory& shared_;
-  const KeyRows keys_, rope_, values_;
+  const SourceRows keys_, values_;
+  const KeyRows rope_;
   WarpRows rows_;
 };
 
@@ -62,10 +63,11 @@ static __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
   run_tile<ExactWarp>(parameters);
 }
 
-VORTEX_ENTRY cudaError_t attend(ATTENTION_PARAMETERS, cudaStream_t stream) {
-  const Parameters parameters = {ATTENTION_PROBLEM, q, k, k_rope, v};
-  VORTEX_TRY(launch_offset_check(parameters.problem, stream));
-  return launch_tiles<portable_attention, ExactWarp>(parameters, stream);
+VORTEX_ENTRY cudaError_t attend(ATTENTION_PARAMETERS, PAGE_PARAMETERS cudaStream_t stream) {
+  const Parameters parameters = {SOURCE_PROBLEM, q, k, k_rope, v};
+  return launch_on_source(parameters.problem, stream, [&] {
+    return launch_tiles<portable_attention, ExactWarp>(parameters, stream);
+  });
 }
 
 }  // namespace attention

@@ -7,6 +7,7 @@
 // end of the sequence. S, P and O stay in registers.
 //
 // Barriers. Two for each block: V arrives under Q K^T, and the next K under the softmax and P V.
+// An FP8 cache takes two more, as all threads widen each when it has arrived.
 #pragma once
 
 #include <vortex/fragments.cuh>
@@ -16,7 +17,8 @@
 #include "../common/epilogue.cuh"
 #include "../common/scheduler.cuh"
 #include "../common/score_step.cuh"
-#include "../common/varlen.cuh"
+#include "../common/source.cuh"
+#include "../paged/widen.cuh"
 #include "loads.cuh"
 
 namespace attention {
@@ -126,6 +128,16 @@ class WarpRows {
   Accumulator output_[kSlabs] = {};
 };
 
+// Returns when the block that was loaded last can be read.
+template <typename Operands>
+__device__ void receive(Operands& block) {
+  vortex::sync_copies();
+  if constexpr (FP8_CACHE) {
+    widen<kThreads, false>(block, threadIdx.x);
+    __syncthreads();
+  }
+}
+
 // `Warp` has the loads and the arithmetic. Its begin() follows the arrival of Q.
 template <typename Warp, typename Parameters>
 __device__ void run_tile(const Parameters& parameters) {
@@ -144,7 +156,7 @@ __device__ void run_tile(const Parameters& parameters) {
     load_rows(shared.queries, QueryRows{parameters.q, tile});
     warp.load_keys(blocks.walk.block());
     vortex::commit_copies();
-    vortex::sync_copies();
+    receive(shared.keys);
     warp.begin();
   }
   while (!blocks.done()) {
@@ -154,11 +166,11 @@ __device__ void run_tile(const Parameters& parameters) {
     vortex::commit_copies();
     typename Warp::Scores scores;
     if (needed) warp.score(scores, block);
-    vortex::sync_copies();
+    receive(shared.values);
     if (!blocks.done()) warp.load_keys(blocks.walk.block());
     vortex::commit_copies();
     if (needed) warp.attend(scores, block, blocks.walk);
-    vortex::sync_copies();
+    receive(shared.keys);
   }
   warp.finish();
 }

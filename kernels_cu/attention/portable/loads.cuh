@@ -4,6 +4,7 @@
 #include <vortex/async_copy.cuh>
 
 #include "../common/problem.cuh"
+#include "../paged/pages.cuh"
 
 namespace attention {
 
@@ -16,10 +17,28 @@ extern __shared__ __align__(1024) unsigned char shared_memory[];
 __device__ inline int first_warp_row() { return threadIdx.x / 32 * WARP_ROWS; }
 __device__ inline int first_thread_row() { return first_warp_row() + vortex::lane_index() / 4; }
 
+// A block of one head in a cache of pages, from some column.
+struct PagedRows {
+  PagedBlock pages;
+  const Input& cache;
+  int head, column;
+};
+
+// Fills the columns of `to` from First to End, with zeros past `columns` of each row.
+template <int First, int End, typename To, typename Rows>
+__device__ void load_columns(To& to, const Rows& rows, int columns) {
+  if constexpr (std::is_same_v<Rows, PagedRows>) {
+    rows.pages.template copy<kThreads, First, End>(to, rows.cache, rows.head, rows.column, columns,
+                                                   threadIdx.x);
+  } else {
+    vortex::copy_rows<kThreads, First, End>(to, rows, columns);
+  }
+}
+
 // Fills all of `to`.
-template <typename To, typename Cursor>
-__device__ void load_rows(To& to, const Cursor& rows, int columns = To::kColumns) {
-  vortex::copy_rows<kThreads, 0, To::kColumns>(to, rows, columns);
+template <typename To, typename Rows>
+__device__ void load_rows(To& to, const Rows& rows, int columns = To::kColumns) {
+  load_columns<0, To::kColumns>(to, rows, columns);
 }
 
 // A cursor over the rows of a tile in Q, from some column.
@@ -58,5 +77,23 @@ class KeyRows {
   int64_t stride_;
   int keys_;
 };
+
+// The same in a cache of pages.
+class PagedKeyRows {
+ public:
+  __device__ PagedKeyRows(const Input& cache, const Tile& tile, int head)
+      : cache_(cache), tile_(tile), head_(warp_uniform(head)) {}
+
+  __device__ PagedRows of(int block, int column = 0) const {
+    return {PagedBlock(tile_, block), cache_, head_, column};
+  }
+
+ private:
+  const Input& cache_;
+  const Tile& tile_;
+  int head_;
+};
+
+using SourceRows = std::conditional_t<PAGED, PagedKeyRows, KeyRows>;
 
 }  // namespace attention

@@ -16,7 +16,7 @@
 #include "../common/scheduler.cuh"
 #include "../common/score_step.cuh"
 #include "../common/softmax.cuh"
-#include "../common/varlen.cuh"
+#include "../common/source.cuh"
 
 namespace attention {
 
@@ -114,9 +114,10 @@ cudaError_t launch_wide(const Parameters& parameters, int threads, bool overlap_
   if (parks && parameters.parking.size[0] < int64_t{workers} * TILE_ROWS * kChunks * VALUE_CHUNK) {
     return cudaErrorInvalidValue;
   }
-  VORTEX_TRY(launch_offset_check(problem, stream));
-  return vortex::launch<Kernel>({dim3(workers), dim3(threads), sizeof(Shared), overlap_previous},
-                                stream, parameters);
+  const vortex::LaunchShape shape = {dim3(workers), dim3(threads), sizeof(Shared),
+                                     overlap_previous};
+  return launch_on_source(problem, stream,
+                          [&] { return vortex::launch<Kernel>(shape, stream, parameters); });
 }
 
 // One warp's 16 rows of one tile. `Engine` takes the stages in LoadWalk's order: kPanels of them in

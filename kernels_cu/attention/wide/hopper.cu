@@ -31,7 +31,7 @@ struct Shared {
 
 __device__ inline void load_stage(Stage& stage, const LoadWalk& at, const Tile& tile,
                                   const Parameters& parameters, vortex::Barrier& full) {
-  const int3 box = key_box(tile, at.block());
+  const int3 box = key_box(tile, tile.kv_head, at.block());
   if (at.at_values()) {
     full.arrive_expecting(sizeof(stage.values));
 #pragma unroll

@@ -10,7 +10,6 @@
 
 #include "../common/problem.cuh"
 #include "../common/scheduler.cuh"
-#include "../common/varlen.cuh"
 #include "../portable/loads.cuh"
 #include "algorithm.cuh"
 
@@ -125,7 +124,7 @@ class WarpEngine {
 
   const Parameters& parameters_;
   Shared& shared_;
-  const KeyRows keys_, values_;
+  const SourceRows keys_, values_;
   LoadWalk loads_;
   int free_ = STAGES - 1;  // the stage that was taken last
 };
@@ -143,8 +142,9 @@ static __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
-VORTEX_ENTRY cudaError_t attend(ATTENTION_PARAMETERS, Parking parking, cudaStream_t stream) {
-  const Parameters parameters = {ATTENTION_PROBLEM, q, k, v, parking};
+VORTEX_ENTRY cudaError_t attend(ATTENTION_PARAMETERS, Parking parking,
+                                PAGE_PARAMETERS cudaStream_t stream) {
+  const Parameters parameters = {SOURCE_PROBLEM, q, k, v, parking};
   return launch_wide<portable_wide_attention, Shared>(parameters, kThreads,
                                                       /*overlap_previous=*/false, stream);
 }

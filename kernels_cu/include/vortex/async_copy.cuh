@@ -63,6 +63,9 @@ __device__ void copy_bytes(uint32_t to, const unsigned char* from) {
 // Closes a group of this thread's copies. It may be empty.
 __device__ inline void commit_copies() { asm volatile("cp.async.commit_group;" ::: "memory"); }
 
+// Returns when all of this thread's copies are done.
+__device__ inline void wait_for_copies() { asm volatile("cp.async.wait_all;" ::: "memory"); }
+
 // Returns when all threads are here, and at most Pending groups of each are unfinished.
 template <int Pending = 0>
 __device__ void sync_copies() {

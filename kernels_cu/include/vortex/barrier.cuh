@@ -52,6 +52,11 @@ class Barrier {
                  : "memory");
   }
 
+  // Holds the phase open until this thread's earlier cp.async copies are done. It is no arrival.
+  __device__ void expect_copies() {
+    asm volatile("cp.async.mbarrier.arrive.shared.b64 [%0];" ::"r"(address()) : "memory");
+  }
+
   // Returns when the phase of this parity has ended. A new barrier counts phase 1 as ended.
   __device__ void wait(int parity) {
     asm volatile(
@@ -86,15 +91,15 @@ struct RingPosition {
   }
 };
 
-// The barriers of a ring of buffers that one writer fills and several readers drain in order.
+// The barriers of a ring of buffers that writers fill and readers drain in order.
 template <int Stages>
 struct Ring {
   Barrier full[Stages];
   Barrier empty[Stages];
 
-  __device__ void init(int readers) {
+  __device__ void init(int readers, int writers = 1) {
     for (int stage = 0; stage < Stages; ++stage) {
-      full[stage].init(1);
+      full[stage].init(writers);
       empty[stage].init(readers);
     }
   }

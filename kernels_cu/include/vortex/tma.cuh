@@ -121,12 +121,19 @@ class TileMap {
   // `full` one arrival for the whole tile. Without `Arrives`, a later load gives it.
   template <Reuse Expected, bool Arrives = true>
   __device__ void load(Tile& tile, int rows, int3 at, Barrier& full) const {
-    const uint64_t policy = cache_policy<Expected>();
     const int bytes = rows * Tile::kColumns * 2;
     if (FirstColumn == 0) Arrives ? full.arrive_expecting(bytes) : full.expect(bytes);
+    load_rows<Expected>(tile, 0, at, full);
+  }
+
+  // The same from a `row` of the tile, a multiple of 8. `full` must be told to expect the bytes.
+  template <Reuse Expected>
+  __device__ void load_rows(Tile& tile, int row, int3 at, Barrier& full) const {
+    const uint64_t policy = cache_policy<Expected>();
 #pragma unroll
     for (int column = 0; column < Columns; column += Tile::kPanelColumns) {
-      load_box(panel_of(tile, column), map_for(column), column, at, full, policy);
+      load_box(panel_of(tile, column) + row * Tile::kRowBytes, map_for(column), column, at, full,
+               policy);
     }
   }
 

@@ -8,7 +8,7 @@ from vortex_kernels.ops.attention import gpus
 from vortex_kernels.ops.attention.gradients import by_kernel
 from vortex_kernels.ops.attention.gradients.problem import Backward, Wanted
 from vortex_kernels.ops.attention.options import Options, parse
-from vortex_kernels.ops.attention.problem import Mask, Problem, describe
+from vortex_kernels.ops.attention.problem import Mask, Pages, Problem, describe
 from vortex_kernels.ops.attention.selection import choice
 from vortex_kernels.ops.attention.tensors import Sizes, Tensors, check
 from vortex_kernels.ops.shipped import shipped_template
@@ -27,6 +27,7 @@ FEATURES = {
     "mla": {"right": 0, "rope_dim": 64, "order": (0, 1, 2)},
     "packed": {"right": 0, "packed_tokens": 16_384, "order": (0, 1, 2)},
 }
+LATENT = {"kv_heads": 1, "dim": 576, "value_dim": 512, "pages": Pages(64, latent=True)}
 
 
 def sizes_of(name):
@@ -39,6 +40,12 @@ def choose(sizes, dtype=torch.bfloat16, arch="sm_90a", **fields):
     """`fields` are those of a Problem and of its Options."""
     own = {name: fields.pop(name) for name in set(fields) & set(Problem._fields)}
     return choice.choose(Problem(gpus.Gpu(arch, 132), dtype, sizes, Options(0.1, **fields), **own))
+
+
+def choose_paged(heads=32, kv_heads=8, queries=1, dim=128, value_dim=None, pages=None, **fields):
+    sizes = Sizes(1, heads, kv_heads, queries, 100_000, dim, value_dim or dim)
+    pages = pages or Pages(16)
+    return choose(sizes, right=0, packed_tokens=queries, order=(0, 1, 2), pages=pages, **fields)
 
 
 def backward_steps(name, wanted=(), **fields):

@@ -9,20 +9,29 @@ import torch
 import vortex_kernels as vk
 from tests.ops.attention.problems import (
     FEATURES,
+    LATENT,
     PADDING,
     SHAPES,
     SHARED_KIB,
     assert_kernel_compiles_cleanly,
     choose,
+    choose_paged,
     main_step,
     problem_of,
     sizes_of,
 )
 from vortex_kernels.ops import shipped
 from vortex_kernels.ops.attention.gpus import H100, Gpu
-from vortex_kernels.ops.attention.kernels import KERNELS, Hopper, HopperInt8, kernel_for
+from vortex_kernels.ops.attention.kernels import (
+    KERNELS,
+    Hopper,
+    HopperInt8,
+    HopperLatent,
+    kernel_for,
+)
 from vortex_kernels.ops.attention.kernels.tiling import Needs
 from vortex_kernels.ops.attention.options import Options
+from vortex_kernels.ops.attention.problem import Pages
 from vortex_kernels.ops.attention.selection import choice, cost_model
 from vortex_kernels.ops.attention.tensors import Sizes
 
@@ -65,7 +74,12 @@ def test_the_8_bit_kernel_compiles(name, feature):
 
 @pytest.mark.parametrize(
     ("arch", "kernel"),
-    [(a, k) for a in SHARED_KIB for k in KERNELS if k.runs_on(Gpu(a, 1))],
+    [
+        (a, k)
+        for a in SHARED_KIB
+        for k in KERNELS
+        if k.runs_on(Gpu(a, 1)) and not isinstance(k, HopperLatent)
+    ],
     ids=str,
 )
 def test_every_tiling_fits_its_gpu(arch, kernel):
@@ -76,6 +90,22 @@ def test_every_tiling_fits_its_gpu(arch, kernel):
         tilings = list(kernel.tilings(needs))
         assert tilings[-1].rows == 64
         assert all(kernel.shared_bytes(each, needs) <= 1024 * SHARED_KIB[arch] for each in tilings)
+
+
+@pytest.mark.parametrize(
+    "fields", [{}, {"queries": 8192}, LATENT], ids=["decoding", "prefill", "mla"]
+)
+def test_paged_kernels_do_not_spill(fields):
+    assert_kernel_compiles_cleanly(choose_paged(**fields))
+
+
+@pytest.mark.parametrize("arch", SHARED_KIB)
+def test_an_fp8_cache_has_tiles_that_fit_at_every_width(arch):
+    for dim, queries in itertools.product(range(16, 257, 16), (1, 8192)):
+        kernel, problem, (config,) = choose_paged(
+            queries=queries, dim=dim, pages=Pages(16, fp8=True), arch=arch
+        )
+        assert kernel.fits(config.tiling, cost_model.needs_of(problem))
 
 
 def test_an_option_that_no_kernel_declares_is_refused():
@@ -115,6 +145,7 @@ def test_decode_packs_a_group_and_splits_only_when_sms_would_idle():
     assert (many.configs[0].tiling.packed_heads, many.configs[0].splits) == (4, 1)
     assert one.configs[0].tiling.packed_heads == 4
     assert 100 < units(one) <= 132
+    assert units(choose(sizes_of("decode-1x4k"))) == 64
     padded = choose(sizes_of("decode-1x32k"), mask=PADDING)
     assert main_step(many).constants == main_step(one).constants == main_step(padded).constants
 

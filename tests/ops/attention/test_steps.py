@@ -8,15 +8,19 @@ import torch
 from tests.ops.attention.problems import (
     BIAS,
     FEATURES,
+    LATENT,
     SHARED_KIB,
     backward_steps,
     choose,
+    choose_paged,
     sizes_of,
 )
 from vortex_kernels.jit import target
 from vortex_kernels.ops import shipped
 from vortex_kernels.ops.attention.gradients.problem import Backward
 from vortex_kernels.ops.attention.kernels import KERNELS, backward_kernel_for
+from vortex_kernels.ops.attention.paged.tensors import Scaling
+from vortex_kernels.ops.attention.problem import Pages
 from vortex_kernels.ops.attention.steps.views import Views
 
 CALLS = {
@@ -31,12 +35,18 @@ CALLS = {
     "portable": ("llama", {"portable": True, "right": 0}, "attend"),
     "portable int8": ("4k", {"portable": True, "precision": "int8"}, "quantise attend"),
     "portable wide": ("d1024", {"portable": True}, "attend"),
+    "paged": (
+        None,
+        {"pages": Pages(16, fp8=True, offsets=True, k_scaling=Scaling(per_head=True))},
+        "attend",
+    ),
+    "latent": (None, LATENT, "attend"),
 }
 
 
 def chosen(call):
     name, fields, _ = CALLS[call]
-    return choose(sizes_of(name), **fields)
+    return choose(sizes_of(name), **fields) if name else choose_paged(**fields)
 
 
 @pytest.fixture(autouse=True)

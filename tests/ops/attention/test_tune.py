@@ -12,7 +12,7 @@ from vortex_kernels.jit.tuning import records
 from vortex_kernels.jit.tuning.results import Trial, Tuning
 from vortex_kernels.ops.attention import planner
 from vortex_kernels.ops.attention.gpus import H100
-from vortex_kernels.ops.attention.kernels import KERNELS, kernel_for
+from vortex_kernels.ops.attention.kernels import KERNELS, HopperLatent, kernel_for
 from vortex_kernels.ops.attention.selection import choice, cost_model, saved
 from vortex_kernels.ops.attention.tensors import Sizes, Tensors
 from vortex_kernels.timing import Time
@@ -83,8 +83,9 @@ def test_a_file_cannot_ask_for_tiles_that_were_never_offered(edit):
 
 def test_alternatives_are_distinct_fit_and_start_with_the_tables_choice():
     dims, switch = range(8, 257, 24), (False, True)
+    tuned = [kernel for kernel in KERNELS if not isinstance(kernel, HopperLatent)]
     for dim, value_dim, queries, extra, kernel in itertools.product(
-        dims, dims, (1, 4096), switch, KERNELS
+        dims, dims, (1, 4096), switch, tuned
     ):
         sizes = Sizes(1, 8, 2, queries, 4096, dim, value_dim)
         problem = choose(sizes, softcap=1.0 if extra else None).problem

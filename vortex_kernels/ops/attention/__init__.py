@@ -2,6 +2,16 @@
 
 from vortex_kernels.ops.attention.api import attention, attention_varlen, mla_attention
 from vortex_kernels.ops.attention.merge import merge_attention
+from vortex_kernels.ops.attention.paged.api import append_to_cache, mla_decode, paged_attention
 from vortex_kernels.ops.attention.tune import tune_attention
 
-__all__ = ["attention", "attention_varlen", "merge_attention", "mla_attention", "tune_attention"]
+__all__ = [
+    "append_to_cache",
+    "attention",
+    "attention_varlen",
+    "merge_attention",
+    "mla_attention",
+    "mla_decode",
+    "paged_attention",
+    "tune_attention",
+]

@@ -77,7 +77,7 @@ def readable(tensors: Tensors, precision: str) -> Tensors:
         mask = None  # There is no score to hide.
     if mask is not None and not has_aligned_rows(compact_mask(mask), 1):
         mask = compact_mask(mask).contiguous()
-    starts = _offsets(query_starts), _offsets(key_starts)
+    starts = readable_indices(query_starts), readable_indices(key_starts)
     k_rope = None if k_rope is None else readable_rows(k_rope)
     return Tensors(
         readable_rows(q), readable_rows(k), readable_rows(v), mask, sinks, *starts, k_rope, seed
@@ -113,8 +113,8 @@ def readable_rows(tensor: torch.Tensor) -> torch.Tensor:
     return copy.expand(*tensor.shape[:-1], -1)
 
 
-def _offsets(starts: torch.Tensor | None) -> torch.Tensor | None:
-    if starts is None or (starts.dtype == torch.int32 and starts.is_contiguous()):
-        return starts
-    # Clamped, so that an offset past 32 bits cannot wrap round into a valid one.
-    return starts.clamp(-1, 2**31 - 1).to(torch.int32).contiguous()
+def readable_indices(indices: torch.Tensor | None) -> torch.Tensor | None:
+    if indices is None or (indices.dtype == torch.int32 and has_aligned_rows(indices, 1)):
+        return indices
+    # Clamped, so that an index past 32 bits cannot wrap round into a valid one.
+    return indices.clamp(-1, 2**31 - 1).to(torch.int32).contiguous()

@@ -16,10 +16,14 @@ MAX_TOKENS = 2**29 - 1
 MAX_UNITS = 2**30
 
 
-def check_supported(tensors: Tensors, sizes: Sizes, precision: str, gpu: gpus.Gpu) -> None:
-    q = tensors.q
+def check_gpu(gpu: gpus.Gpu) -> None:
     if not gpu.is_supported:
         raise UnsupportedInput(f"the GPU is {gpu.arch}; accepted for attention: {gpus.OLDEST}")
+
+
+def check_supported(tensors: Tensors, sizes: Sizes, precision: str, gpu: gpus.Gpu) -> None:
+    q = tensors.q
+    check_gpu(gpu)
     if q.dtype == torch.float64:
         raise UnsupportedInput(f"q is {q.dtype}; accepted on CUDA: bfloat16, float16 or float32")
     widest, where = (WIDEST_ON_CHIP, " in 8 bits") if precision == "int8" else (MAX_DIM, "")

@@ -143,7 +143,7 @@ def _bind(choice: Choice, device: torch.device) -> Run:
     views = Views(choice.problem)
     steps = choice.kernel.steps(choice.problem, choice.configs, views)
     program = shipped.bind(steps, views.results, device)
-    if not any(config.claims_tiles for config in choice.configs):
+    if choice.problem.pages or not any(config.claims_tiles for config in choice.configs):
         return program
     counter = tile_counters.new if choice.problem.options.in_operator else tile_counters.kept
     return lambda tensors: program((*tensors, counter(device)))

@@ -13,6 +13,7 @@ import torch
 from vortex_kernels.ops.attention import layout
 from vortex_kernels.ops.attention.gpus import Gpu
 from vortex_kernels.ops.attention.options import Options
+from vortex_kernels.ops.attention.paged.tensors import Scaling
 from vortex_kernels.ops.attention.tensors import Sizes, Tensors
 from vortex_kernels.ops.buffers import memory_order
 
@@ -35,6 +36,17 @@ class Mask(NamedTuple):
         return not self.broadcast[2]
 
 
+class Pages(NamedTuple):
+    """How K and V lie in a cache."""
+
+    size: int  # in slots, or 0 where there is no table
+    fp8: bool = False
+    latent: bool = False  # V is the first columns of K.
+    offsets: bool = False  # Otherwise the sequences have equal shares of the queries.
+    k_scaling: Scaling = Scaling()
+    v_scaling: Scaling = Scaling()
+
+
 class Problem(NamedTuple):
     gpu: Gpu
     dtype: torch.dtype
@@ -46,6 +58,7 @@ class Problem(NamedTuple):
     packed_tokens: int | None = None  # of the queries, where sequences are packed
     order: tuple[int, ...] = (0, 1, 2, 3)  # of q's axes in memory: four, or [tokens, H, D]
     broadcast: tuple[tuple[bool, ...], ...] = ((), (), ())  # the outer axes of q, k and v
+    pages: Pages | None = None  # Its queries are packed, and only their longest is known.
 
     @property
     def features(self) -> set[str]:
@@ -54,6 +67,8 @@ class Problem(NamedTuple):
             "mask": self.mask is not None,
             "sinks": self.sink_dtype is not None,
             "packed": self.packed_tokens is not None,
+            "paged": self.pages is not None,
+            "FP8 cache": self.pages is not None and self.pages.fp8,
             "rope": self.rope_dim > 0,
             "wide heads": max(self.sizes.head_dim, self.sizes.value_dim) > layout.WIDEST_ON_CHIP,
             "float32": self.dtype == torch.float32 and self.options.precision != "int8",
@@ -95,7 +110,7 @@ class Problem(NamedTuple):
         words += [band] * (options.left is not None or options.right is not None)
         words += ["dropout"] * (options.dropout_p > 0)
         unsaid = {"left", "right", "top_left", "dropout_p", "return_lse"}
-        unsaid |= {"exact", "float32", "wide heads"}
+        unsaid |= {"exact", "float32", "wide heads"} | ({"packed"} if self.pages else set())
         return f"attention ({', '.join(words + sorted(self.features - unsaid))})"
 
 

@@ -84,13 +84,15 @@ def check(tensors: Tensors, longest: Longest | None) -> Sizes:
     heads = sizes.heads
     if tensors.mask is not None:
         _check_mask(tensors.mask, q.dtype, [sizes.batch, heads, sizes.query_len, sizes.key_len])
-    if (sinks := tensors.sinks) is not None and (
-        sinks.shape != (heads,) or sinks.dtype not in _FLOATS
-    ):
+    check_sinks(tensors.sinks, heads)
+    return sizes
+
+
+def check_sinks(sinks: torch.Tensor | None, heads: int) -> None:
+    if sinks is not None and (sinks.shape != (heads,) or sinks.dtype not in _FLOATS):
         raise UnsupportedInput(
             f"sinks is {sinks.dtype} of shape {list(sinks.shape)}; accepted: floats, [{heads}]"
         )
-    return sizes
 
 
 def sizes_of(tensors: Tensors, longest: Longest | None) -> Sizes:

@@ -8,6 +8,7 @@ from vortex_kernels.ops.attention.kernels.backward import BackwardKernel
 from vortex_kernels.ops.attention.kernels.hopper import Hopper
 from vortex_kernels.ops.attention.kernels.hopper_backward import HopperBackward
 from vortex_kernels.ops.attention.kernels.hopper_int8 import HopperInt8
+from vortex_kernels.ops.attention.kernels.hopper_latent import HopperLatent
 from vortex_kernels.ops.attention.kernels.kernel import Declared, Kernel
 from vortex_kernels.ops.attention.kernels.portable import Portable
 from vortex_kernels.ops.attention.kernels.portable_backward import PortableBackward
@@ -15,7 +16,15 @@ from vortex_kernels.ops.attention.kernels.portable_int8 import PortableInt8
 from vortex_kernels.ops.attention.kernels.wide import HopperWide, PortableWide
 from vortex_kernels.ops.attention.problem import Problem
 
-KERNELS = [Hopper(), HopperInt8(), HopperWide(), Portable(), PortableInt8(), PortableWide()]
+KERNELS = [
+    Hopper(),
+    HopperInt8(),
+    HopperLatent(),
+    HopperWide(),
+    Portable(),
+    PortableInt8(),
+    PortableWide(),
+]
 BACKWARD_KERNELS = [HopperBackward(), PortableBackward()]
 
 _Kernel = TypeVar("_Kernel", bound=Declared)
@@ -30,8 +39,8 @@ def backward_kernel_for(problem: Problem) -> BackwardKernel:
 
 
 def _first_for(problem: Problem, kernels: Sequence[_Kernel]) -> _Kernel:
-    features = problem.features
     for kernel in kernels:
-        if features <= kernel.features and kernel.runs_on(problem.gpu):
+        if kernel.takes(problem):
             return kernel
-    raise UnsupportedInput(f"no kernel for {problem.gpu.arch} takes all of {sorted(features)}")
+    features = sorted(problem.features)
+    raise UnsupportedInput(f"no kernel for {problem.gpu.arch} takes all of {features}")

@@ -37,7 +37,9 @@ class HopperPipeline(Kernel):
                 replace(
                     shape, staged_output=staged, stages=min(n, deepest), query_stages=for_queries
                 )
-                for staged in ((True, False) if needs.packed_heads == 1 else (False,))
+                for staged in (
+                    (True, False) if needs.packed_heads == 1 and not needs.paged else (False,)
+                )
                 for n, for_queries in ((4, 2), (3, 2), (3, 1), (2, 1))
             )
             if best := next((way for way in ways if self.fits(way, needs)), None):
@@ -46,10 +48,12 @@ class HopperPipeline(Kernel):
 
 class Hopper(HopperPipeline):
     source = "attention/hopper/exact.cu"
-    features = EXACT_FEATURES | {"rope"}
+    features = EXACT_FEATURES | {"rope", "paged", "FP8 cache"}
 
     def tilings(self, needs: Needs) -> Iterable[Tiling]:
         head_dim, value_dim = needs.head_dim, needs.value_dim
+        if needs.fp8_cache:
+            return self._for_fp8(needs)
         if needs.extra_registers and value_dim <= 64:
             tall = Tiling(256, 64)
         elif needs.extra_registers and value_dim <= 128:
@@ -69,6 +73,13 @@ class Hopper(HopperPipeline):
         medium = Tiling(128, 128 if max(head_dim, value_dim) <= 64 else 64, overlap=True)
         low = Tiling(64, 128 if max(head_dim, value_dim) <= 128 else 64, overlap=True)
         return self.with_buffers([tall, low] if tall.rows == 128 else [tall, medium, low], needs)
+
+    def _for_fp8(self, needs: Needs) -> list[Tiling]:
+        """The warpgroup that widens the cache takes the registers of one that would compute."""
+        medium = [Tiling(128, 64, overlap=True)] * (needs.value_dim <= 160)
+        # A third stage keeps loads on their way while one block is widened and one is used.
+        lows = (Tiling(64, keys, needs.packed_heads, overlap=True, stages=3) for keys in (128, 64))
+        return [*self.with_buffers(medium, needs), next(t for t in lows if self.fits(t, needs))]
 
     def worth_timing(self, needs: Needs, queries: int) -> Iterable[Tiling]:
         shapes = []

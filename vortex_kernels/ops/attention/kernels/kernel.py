@@ -13,9 +13,10 @@ from vortex_kernels.jit.constants import Constant
 from vortex_kernels.ops.attention.gpus import Gpu
 from vortex_kernels.ops.attention.kernels.tiling import Config, Needs, Tiling, row_bytes
 from vortex_kernels.ops.attention.limits import MAX_TOKENS
-from vortex_kernels.ops.attention.problem import Problem
+from vortex_kernels.ops.attention.paged.tensors import Scaling
+from vortex_kernels.ops.attention.problem import Pages, Problem
 from vortex_kernels.ops.attention.reference import dropout
-from vortex_kernels.ops.attention.steps import mask_summary, split_keys
+from vortex_kernels.ops.attention.steps import mask_summary, pages, split_keys
 from vortex_kernels.ops.attention.steps.views import Views
 
 # What the shared score step, scheduler and epilogue give to every kernel that is built on them.
@@ -34,6 +35,9 @@ class Declared:
     source: ClassVar[str]  # under kernels_cu
     features: ClassVar[frozenset[str]]  # A problem with any other is never given to it.
     persistent = True  # Each thread block works through many tiles.
+
+    def takes(self, problem: Problem) -> bool:
+        return problem.features <= self.features and self.runs_on(problem.gpu)
 
     def runs_on(self, gpu: Gpu) -> bool:
         return gpu.is_supported if "portable" in self.features else gpu.is_hopper
@@ -88,6 +92,8 @@ class Kernel(Declared, abc.ABC):
             out, lse = views.out.narrowed(2, *rows), views.lse and views.lse.narrowed(2, *rows)
             merge, targets = split_keys.steps(out, lse, config.splits)
             arguments = shared_arguments(problem, config, views) | masks | targets
+            if problem.pages:
+                arguments |= pages.arguments(problem, problem.pages, config)
             constants = shared_constants(problem, config) | self.own_constants(problem, config)
             attend = Step(self.source, "attend", constants, arguments, problem.title)
             if config.start == 0:
@@ -103,6 +109,8 @@ def shared_constants(problem: Problem, config: Config) -> dict[str, Constant]:
     sizes, options, mask, tiling = problem.sizes, problem.options, problem.mask, config.tiling
     baked = options.static and (config.start, config.end) == (0, None)
     softcap, biased = options.softcap is not None, mask is not None and mask.is_bias
+    cache = problem.pages or Pages(0)
+    scaled = cache.fp8 or cache.k_scaling != Scaling()
     per_head = mask is not None and not mask.broadcast[1] and tiling.packed_heads > 1
     return {
         "T": problem.dtype,
@@ -115,7 +123,7 @@ def shared_constants(problem: Problem, config: Config) -> dict[str, Constant]:
         "LEFT_BOUND": options.left is not None,
         "RIGHT_BOUND": options.right is not None,
         "SOFTCAP": softcap,
-        "SCALE_FIRST": softcap or biased or options.scale < _SMALLEST_FOLDED_SCALE,
+        "SCALE_FIRST": softcap or biased or scaled or options.scale < _SMALLEST_FOLDED_SCALE,
         "DROPOUT": options.dropout_p > 0,
         "SINKS": problem.sink_dtype is not None,
         "SINK_T": problem.sink_dtype or torch.float32,
@@ -124,11 +132,15 @@ def shared_constants(problem: Problem, config: Config) -> dict[str, Constant]:
         "MASK_PER_ROW": per_head or (mask is not None and mask.per_query),
         "MASK_RUN": 1 if mask is None else 0 if mask.broadcast[3] else 1 + mask.in_pairs,
         "TRANSPOSED": False,
+        "PAGED": problem.pages is not None,
+        "PAGE_SIZE": cache.size,
+        "FP8_CACHE": cache.fp8,
+        "LATENT": False,
         "TILE_ROWS": tiling.rows,
         "TILE_KEYS": tiling.keys,
         "TILE_RUN": 1,
         "PACKED_HEADS": tiling.packed_heads,
-        "SPLIT": config.splits > 1,
+        "SPLIT": config.splits > 1 or problem.pages is not None,
         "DECODING": False,
     }
 

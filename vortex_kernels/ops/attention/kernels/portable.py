@@ -16,7 +16,7 @@ _HEIGHTS = (128, 64)
 
 class Portable(Kernel):
     source = "attention/portable/exact.cu"
-    features = EXACT_FEATURES | {"rope", "portable"}
+    features = EXACT_FEATURES | {"rope", "paged", "FP8 cache", "portable"}
     persistent = False
 
     def tilings(self, needs: Needs) -> Iterable[Tiling]:

@@ -20,6 +20,8 @@ class Needs(NamedTuple):
     long_band: bool = False
     extra_registers: bool = False  # for a mask tensor, a cap or dropout
     fp32: bool = False
+    paged: bool = False
+    fp8_cache: bool = False
 
 
 @dataclass(frozen=True)

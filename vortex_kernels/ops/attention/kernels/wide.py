@@ -69,7 +69,7 @@ class HopperWide(Kernel):
 
 class PortableWide(HopperWide):
     source = "attention/wide/portable.cu"
-    features = HopperWide.features | {"portable"}
+    features = HopperWide.features | {"paged", "portable"}
     most_stages = 4
     has_spare_registers = False
 
@@ -86,6 +86,7 @@ def _parking(problem: Problem, tiling: Tiling, views: Views, splits: Argument) -
         batch, heads, queries, _ = views.q.sizes
         tiles = batch * (heads // tiling.packed_heads) * ceil_div(queries, tiling.queries)
         workers = minimum(workers, tiles * splits)  # type: ignore[assignment]
-    several_spans = minimum(1, views.k.sizes[2] // (tiling.span * tiling.keys + 1))
+    spans = views.k.sizes[2] // (tiling.span * tiling.keys + 1)
+    several_spans = 1 if problem.pages else minimum(1, spans)
     columns = ceil_div(problem.sizes.value_dim, tiling.value_chunk) * tiling.value_chunk
     return View.of_buffer([several_spans * workers * (tiling.rows * columns)], torch.float32)

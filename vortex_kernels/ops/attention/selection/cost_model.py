@@ -22,6 +22,7 @@ _SPLIT_PENALTY = 1.1
 _LAUNCH_SCORES = 110_000
 _WORTH_A_LAUNCH = 0.98
 _FEWEST_KEYS_IN_A_SPLIT = 256
+_KEYS_IN_A_LONG_SPLIT = 1024
 # In a model that waits for the host, a layer takes hundreds of microseconds whatever we do.
 _KEYS_WORTH_HOST_TIME = 2304  # Splitting fewer saves the GPU less than the merge costs the CPU.
 _SCORES_WORTH_A_KERNEL = 400_000
@@ -34,6 +35,8 @@ def tilings(kernel: Kernel, needs: Needs) -> tuple[Tiling, ...]:
 
 def choose(kernel: Kernel, problem: Problem) -> tuple[Config, ...]:
     """The launches of a call. Exact kernels make one, so as to need no memory."""
+    if problem.pages:
+        return (_for_pages(kernel, problem),)
     cost, whole = _cheapest(kernel, problem)
     if not kernel.parts_last_wave or problem.is_uneven or whole.splits > 1:
         return (whole,)
@@ -76,7 +79,9 @@ def tile_count(problem: Problem, tiling: Tiling) -> int:
 def needs_of(problem: Problem) -> Needs:
     sizes = problem.sizes
     drops = problem.options.dropout_p > 0
-    group = sizes.heads // sizes.kv_heads if sizes.query_len <= FEW_QUERIES and not drops else 1
+    # Any sequence in a cache may have one query, whatever the others have.
+    packs = (sizes.query_len <= FEW_QUERIES or problem.pages) and not drops
+    group = sizes.heads // sizes.kv_heads if packs else 1
     return Needs(
         problem.gpu,
         sizes.head_dim,
@@ -85,7 +90,16 @@ def needs_of(problem: Problem) -> Needs:
         long_band=problem.band_keys > 2048,
         extra_registers=problem.mask is not None or problem.options.softcap is not None or drops,
         fp32=problem.dtype == torch.float32,
+        paged=problem.pages is not None,
+        fp8_cache="FP8 cache" in problem.features,
     )
+
+
+def _for_pages(kernel: Kernel, problem: Problem) -> Config:
+    """The lowest tile that holds a sequence's queries. The device decides on splits."""
+    tallest, *others = tilings(kernel, needs_of(problem))
+    enough = (tiling for tiling in reversed(others) if tiling.queries >= problem.sizes.query_len)
+    return Config(next(enough, tallest), claims_tiles=kernel.persistent)
 
 
 def _cheapest(kernel: Kernel, problem: Problem) -> tuple[float, Config]:
@@ -100,7 +114,11 @@ def _cheapest(kernel: Kernel, problem: Problem) -> tuple[float, Config]:
         )
         return scores if splits == 1 else _SPLIT_PENALTY * scores + _MERGE_SCORES
 
-    ways = [(t, splits) for t in tilings(kernel, needs) for splits in _splits(problem, t, keys)]
+    ways = [
+        (tiling, min(splits, _most_useful_splits(problem, tiling)))
+        for tiling in tilings(kernel, needs)
+        for splits in _splits(problem, tiling, keys)
+    ]
     best = min(ways, key=lambda way: cost(*way))
     if problem.options.host_bound and problem.sizes.query_len > 1:
         usual = tilings(kernel, needs._replace(packed_heads=1))[0], 1
@@ -117,6 +135,14 @@ def _config(kernel: Kernel, problem: Problem, tiling: Tiling, splits: int) -> Co
 
 def _workers(problem: Problem, tiling: Tiling) -> int:
     return problem.gpu.multiprocessors * tiling.resident_blocks
+
+
+def _most_useful_splits(problem: Problem, tiling: Tiling) -> int:
+    """Half of the SMs can draw all that memory gives, so short decoding gains from no more."""
+    if problem.sizes.query_len > 1:
+        return problem.band_keys + 1
+    half = round(_workers(problem, tiling) / 2 / tile_count(problem, tiling))
+    return max(1, half, problem.band_keys // _KEYS_IN_A_LONG_SPLIT)
 
 
 def _splits(problem: Problem, tiling: Tiling, keys: int) -> list[int]:

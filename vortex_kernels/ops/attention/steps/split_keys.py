@@ -18,8 +18,8 @@ def steps(out: View, lse: View | None, splits: int) -> tuple[list[Step], dict[st
     rows = splits * batch * heads * queries
     # One buffer: the outputs, then each LSE with what rounding took from it.
     buffer = View.of_buffer([rows * (width + 2)], torch.float32)
-    parts = _laid_out(buffer, splits, *out.sizes)
-    lses = _laid_out(buffer.moved(rows * width), splits, batch, heads, queries, 2).axes(0, 1, 2, 3)
+    parts = laid_out(buffer, splits, *out.sizes)
+    lses = laid_out(buffer.moved(rows * width), splits, batch, heads, queries, 2).axes(0, 1, 2, 3)
     arguments = {
         "out": out,
         "lse": lse,
@@ -40,5 +40,5 @@ def merge_constants(
     return {"T": out, "PART_T": parts, "RUN": run, "REMAINDERS": remainders}
 
 
-def _laid_out(buffer: View, *sizes: object) -> View:
+def laid_out(buffer: View, *sizes: object) -> View:
     return buffer._replace(sizes=sizes, strides=dense_strides(sizes))  # type: ignore[arg-type]

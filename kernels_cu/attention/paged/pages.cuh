@@ -1,0 +1,92 @@
+// Finds a block of K or V in a cache of pages, and copies it to shared memory with cp.async.
+//
+// A cache is [pages, heads, slots, width]. Key n of a sequence lies in slot n % PAGE_SIZE of the
+// page that its row of the table gives at n / PAGE_SIZE. Keys past its length, and those that its
+// window has left behind, may hold anything: they arrive as zeros, and their entries are not read.
+//
+// FP8 arrives as it is stored, in the first half of each row, for paged/widen.cuh.
+#pragma once
+
+#include <vortex/async_copy.cuh>
+
+#include "../common/mask.cuh"
+
+namespace attention {
+
+// The 16-bit elements that hold this many columns of a cache.
+__host__ __device__ constexpr int stored(int columns) { return FP8_CACHE ? columns / 2 : columns; }
+
+// Every block is made of runs of this many keys that share a page.
+constexpr int kRunKeys = [] {
+  int keys = TILE_KEYS;
+  while (PAGE_SIZE % keys || TILE_KEYS % keys) --keys;
+  return keys;
+}();
+
+// The pages of one block of keys. A whole warp makes it, and each lane holds a few.
+class PagedBlock {
+ public:
+  __device__ PagedBlock(const Tile& tile, int block)
+      : first_(block * TILE_KEYS), held_{tile.paged->first_key, tile.key_len} {
+#pragma unroll
+    for (int row = 0; row < TILE_KEYS; row += 32) {
+      const unsigned key = min(max(first_ + row + vortex::lane_index(), begin()), held_.end - 1);
+      pages_[row / 32] = PAGE_SIZE ? __ldg(tile.paged->table + key / kPageSize) : tile.sequence;
+    }
+  }
+
+  __device__ bool is_whole() const { return first_ >= begin() && first_ + TILE_KEYS <= held_.end; }
+
+  // For each run of a whole block, one lane calls `visit(row, slot, page)`.
+  template <typename Visit>
+  __device__ void for_each_run(const Visit& visit) const {
+#pragma unroll
+    for (int i = 0; i < ceil_div(TILE_KEYS, 32); ++i) {
+      const int row = 32 * i + vortex::lane_index();
+      if (row % kRunKeys == 0 && row < TILE_KEYS) visit(row, (first_ + row) % kPageSize, pages_[i]);
+    }
+  }
+
+  // Fills the columns of `to` from First, the start of a panel, to End. They come from `column` of
+  // the cache, and are zero after `columns`. `thread` is one of Threads, in whole warps.
+  template <int Threads, int First, int End, typename To>
+  __device__ void copy(To& to, const Input& from, int head, int column, int columns,
+                       int thread) const {
+    constexpr int kFilled = stored(ceil_div(End - First, 16) * 16);
+    constexpr int kAcross = kFilled <= 32 && Threads <= 128 ? 4 : 8, kStep = Threads / kAcross;
+    const int own_row = thread / kAcross, own_column = thread % kAcross * 8;
+    const Operand* source;
+#pragma unroll
+    for (int row = 0; row < TILE_KEYS; row += kStep) {
+      if (row + kStep > TILE_KEYS && own_row + row >= TILE_KEYS) break;
+      const int key = first_ + own_row + row;
+      if (kRunKeys % kStep == 0 && row % kRunKeys != 0) {
+        source += kStep * from.stride[2];
+      } else {
+        const int page = __shfl_sync(vortex::kWholeWarp, pages_[row / 32], own_row + row);
+        source = &from(page, head, key % kPageSize, 0) + column + own_column;
+      }
+      const bool present = key < held_.end && (!LEFT_BOUND || key >= held_.begin);
+      const uint32_t place = to.address() + To::swizzled_offset(own_row + row % 8, own_column);
+#pragma unroll
+      for (int at = 0; at < kFilled; at += 8 * kAcross) {
+        if (at + 8 * kAcross > kFilled && at + own_column >= kFilled) break;
+        const bool inside =
+            at + 8 * kAcross <= stored(columns) || at + own_column < stored(columns);
+        vortex::copy_piece(place + To::offset(row - row % 8, First + at), source + at,
+                           present && inside);
+      }
+    }
+  }
+
+ private:
+  static constexpr unsigned kPageSize = PAGE_SIZE ? PAGE_SIZE : 1u << 31;
+
+  __device__ int begin() const { return LEFT_BOUND ? held_.begin : 0; }
+
+  int first_;
+  Range held_;
+  int pages_[ceil_div(TILE_KEYS, 32)];
+};
+
+}  // namespace attention

@@ -1,0 +1,62 @@
+// Turns a block of FP8 e4m3 in shared memory into bf16 or fp16, in place. Nothing is rounded.
+#pragma once
+
+#include <vortex/numeric.cuh>
+#include <vortex/tile.cuh>
+
+#include "../common/problem.cuh"
+
+namespace attention {
+
+// The low or the high two bytes of `four`. The Native conversion needs sm_89.
+template <bool Native>
+__device__ uint32_t widen_pair(uint32_t four, bool high) {
+  uint32_t halves;
+  if constexpr (Native) {
+    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(uint16_t(four >> 16 * high)));
+  } else {
+    const uint32_t bytes = __byte_perm(four, 0, high ? 0x3424 : 0x1404);
+    const uint32_t size = (bytes & 0x7f007f00) >> 1, nan = (size + 0x00800080) & 0x40004000;
+    asm("mul.rn.f16x2 %0, %1, %2;"  // by 256, for the exponents' biases
+        : "=r"(halves)
+        : "r"((bytes & 0x80008000) | size | nan), "r"(0x5c005c00));
+  }
+  if constexpr (std::is_same_v<T, __half>) return halves;
+  const float2 pair = vortex::unpack_pair<__half>(halves);
+  return __byte_perm(__float_as_uint(pair.x), __float_as_uint(pair.y), 0x7632);
+}
+
+// `block` is as PagedBlock leaves it. `thread` is one of Threads, in whole warps.
+template <int Threads, bool Native, typename To>
+__device__ void widen(To& block, unsigned thread) {
+  constexpr int kStep = Threads / 8, kInRow = ceil_div(To::kColumns, 64);
+  constexpr int kRowsAtOnce = ceil_div(Native ? 8 : 4, kInRow);
+  // Eight lanes share a row. Half a warp reads two rows that are four apart, which fill the banks.
+  const int own_row = thread / 64 * 8 + thread / 16 % 4 + thread / 8 % 2 * 4;
+  const int own_column = thread % 8 * 8;
+  const auto for_each_piece = [&](int first, const auto& visit) {
+#pragma unroll
+    for (int i = 0; i < kRowsAtOnce * kInRow; ++i) {
+      const int row = first + i / kInRow * kStep, column = own_column + i % kInRow * 64;
+      if (row < To::kRows && (To::kRows % kStep == 0 || own_row + row < To::kRows) &&
+          (To::kColumns % 64 == 0 || column < To::kColumns)) {
+        visit(i, block.bytes + To::offset(row, 0), column);
+      }
+    }
+  };
+#pragma unroll
+  for (int first = 0; first < To::kRows; first += kRowsAtOnce * kStep) {
+    uint2 eights[kRowsAtOnce * kInRow] = {};
+    for_each_piece(first, [&](int i, unsigned char* rows, int column) {
+      eights[i] = *reinterpret_cast<uint2*>(rows + To::swizzled_offset(own_row, column / 2));
+    });
+    __syncwarp();
+    for_each_piece(first, [&](int i, unsigned char* rows, int column) {
+      *reinterpret_cast<uint4*>(rows + To::swizzled_offset(own_row, column)) = {
+          widen_pair<Native>(eights[i].x, false), widen_pair<Native>(eights[i].x, true),
+          widen_pair<Native>(eights[i].y, false), widen_pair<Native>(eights[i].y, true)};
+    });
+  }
+}
+
+}  // namespace attention

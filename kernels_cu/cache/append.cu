@@ -1,0 +1,95 @@
+// Writes each sequence's new keys and values into the last slots that it has in a cache of pages.
+//
+// A thread block takes one token, and each thread eight columns at a time. With SCALED it divides
+// them by a scale, and FP8 saturates.
+
+#include <cassert>
+
+#include <vortex/launch.cuh>
+#include <vortex/view.cuh>
+
+#include "../attention/common/owner.cuh"
+
+#ifndef VORTEX_JIT  // The loader supplies these. The values here are for editors.
+using T = __nv_bfloat16;
+using STORED_T = __nv_fp8_e4m3;
+constexpr bool SCALED = true;
+#endif
+
+constexpr int kThreads = 128, kRun = 8;
+
+template <typename Element>
+struct alignas(kRun * sizeof(Element)) Run {
+  Element values[kRun];
+};
+
+// K or V. Rows are contiguous and aligned, and an absent side has sizes of 0.
+struct Side {
+  vortex::View<STORED_T, 4> cache;  // [pages, slots, heads, width]
+  vortex::View<const T, 3> tokens;
+  vortex::OptionalView<const float, 1> scales;  // for each head, and multiplied by the number
+  float scale;
+};
+
+struct Append {
+  Side sides[2];
+  vortex::OptionalView<const int32_t, 2> table;
+  vortex::View<const int32_t, 1> lengths;
+  const int32_t* starts;
+};
+
+__device__ inline void write_row(const Side& side, int token, int page, int slot) {
+  const unsigned in_head = side.tokens.size[2] / kRun, runs = side.tokens.size[1] * in_head;
+  for (unsigned i = threadIdx.x; i < runs; i += kThreads) {
+    const int head = i / in_head, column = i % in_head * kRun;
+    const auto given = *reinterpret_cast<const Run<T>*>(&side.tokens(token, head, 0) + column);
+    auto* to = reinterpret_cast<Run<STORED_T>*>(&side.cache(page, slot, head, 0) + column);
+    const float scale = side.scale * (side.scales.data ? side.scales(head) : 1);
+    Run<STORED_T> stored;
+#pragma unroll
+    for (int j = 0; j < kRun; ++j) {
+      stored.values[j] =
+          SCALED ? STORED_T(float(given.values[j]) / scale) : STORED_T(given.values[j]);
+    }
+    *to = stored;
+  }
+}
+
+static __global__ void __launch_bounds__(kThreads) append_kernel(const __grid_constant__ Append a) {
+  const int token = blockIdx.x, tokens = gridDim.x, sequences = a.lengths.size[0];
+  const auto start = [&](int s) { return a.starts ? a.starts[s] : tokens / sequences * s; };
+  for (int64_t s = int64_t{token} * kThreads + threadIdx.x; s <= sequences;
+       s += int64_t{tokens} * kThreads) {
+    assert((s ? start(s) >= start(s - 1) : start(s) == 0) && start(s) <= tokens &&
+           "cu_seqlens must rise from 0 to at most the number of tokens");
+  }
+  if (token >= start(sequences)) return;
+  const int sequence = attention::owner_of(token, sequences, start), length = a.lengths(sequence);
+  if (length == 0) return;  // It only pads the batch.
+
+  const vortex::View<STORED_T, 4>& cache = a.sides[0].cache;
+  const int slots = cache.size[1];
+  const int64_t position = int64_t{length} - (start(sequence + 1) - token);
+  assert(position >= 0 && "key_lengths must count the new tokens, or be 0");
+  assert(length <= slots * (a.table.size[0] ? a.table.size[1] : 1) &&
+         "key_lengths must be at most the number of slots that a sequence can have");
+  const int page = a.table.data ? a.table(sequence, int(position) / slots) : sequence;
+  assert(page >= 0 && page < cache.size[0] &&
+         "page_table must hold page numbers of the cache, as far as key_lengths reach");
+  for (const Side& side : a.sides) write_row(side, token, page, int(position) % slots);
+}
+
+VORTEX_ENTRY cudaError_t
+append(vortex::View<STORED_T, 4> k_cache, vortex::View<const T, 3> k,
+       vortex::OptionalView<const float, 1> key_scales, float key_scale,
+       vortex::OptionalView<STORED_T, 4> v_cache, vortex::OptionalView<const T, 3> v,
+       vortex::OptionalView<const float, 1> value_scales, float value_scale,
+       vortex::OptionalView<const int32_t, 2> page_table, vortex::View<const int32_t, 1> lengths,
+       vortex::OptionalView<const int32_t, 1> starts, cudaStream_t stream) {
+  const Append arguments = {
+      {{k_cache, k, key_scales, key_scale}, {v_cache, v, value_scales, value_scale}},
+      page_table,
+      lengths,
+      starts.data};
+  return vortex::launch<append_kernel>({dim3(k.size[0]), kThreads}, stream, arguments);
+}

@@ -1,0 +1,1 @@
+"""Attention on a cache of pages, and writing to one."""
