@@ -30,6 +30,13 @@ using ScoreTile = vortex::SwizzledTile<TILE_ROWS, kSlotRows>;
 
 // dV's product still runs while dS is worked out.
 constexpr bool kValuesRunOn = SECOND_GRADIENT && OVERLAP;
+// Reads of shared memory wait behind products that take both operands from it. So where registers
+// allow, a block's offsets are read under the last product of the block before, and dP starts from
+// minus delta.
+constexpr bool kCrowded = SOFTCAP || ((MASK || DROPOUT) && HEAD_DIM + VALUE_DIM > 128);
+constexpr bool kReadsAhead = TRANSPOSED && OVERLAP && !kCrowded;
+constexpr bool kCentred = FIRST_GRADIENT && OVERLAP && !kCrowded && !DROPOUT;
+using Terms = RowTerms<kReadsAhead>;
 // The columns of dQ in one product, as far as the registers allow.
 constexpr int kSumColumns =
     HEAD_DIM < 64 || (HEAD_DIM <= 128 && HEAD_DIM + VALUE_DIM <= 256) ? HEAD_DIM : 64;
@@ -92,11 +99,6 @@ __device__ void schedule_and_load_tiles(const Parameters& parameters, Shared& sh
   });
 }
 
-__device__ inline int3 box_of_block(const Tile& tile, int block) {
-  return sequence_box<TILE_KEYS>(tile.batch, head_of_blocks(tile), block * TILE_KEYS,
-                                 tile.key_start, tile.key_len);
-}
-
 __device__ void load_first_blocks(const Parameters& parameters, Shared& shared) {
   const Pass& pass = parameters.pass;
   const auto load = [&](const Tile& tile, int block, int stage) {
@@ -107,8 +109,8 @@ __device__ void load_first_blocks(const Parameters& parameters, Shared& shared) 
       vortex::bulk_load(shared.row_terms[stage], slot_in(pass.row_terms, tile, block), kBytes,
                         full);
     }
-    parameters.first_block.load<vortex::Reuse::kNormal>(shared.first_blocks[stage], TILE_KEYS,
-                                                        box_of_block(tile, block), full);
+    parameters.first_block.load<vortex::Reuse::kNormal>(
+        shared.first_blocks[stage], TILE_KEYS, key_box(tile, head_of_blocks(tile), block), full);
   };
   load_blocks<true>(pass.problem, shared, shared.first_ring, load);
 }
@@ -116,7 +118,7 @@ __device__ void load_first_blocks(const Parameters& parameters, Shared& shared) 
 __device__ void load_second_blocks(const Parameters& parameters, Shared& shared) {
   const auto load = [&](const Tile& tile, int block, int stage) {
     parameters.second_block.load<vortex::Reuse::kNormal>(shared.second_blocks[stage], TILE_KEYS,
-                                                         box_of_block(tile, block),
+                                                         key_box(tile, head_of_blocks(tile), block),
                                                          shared.second_ring.full[stage]);
   };
   load_blocks<false>(parameters.pass.problem, shared, shared.second_ring, load);
@@ -131,12 +133,12 @@ class Consumer {
     const Problem& problem = pass_.problem;
     const Range inner = uniform(blocks_of(problem, tile, 64 * group(), 64).inner);
     GroupWalk blocks = {{problem, tile}, vortex::warp_uniform(tile.end_block), inner};
-    const RowTerms own_terms(pass_, tile, first_row());
+    Terms terms(pass_, tile, first_row());
     const bool ragged = vortex::warp_uniform(!tile.has_row(16 * warp_ + 15));
     if (vortex::warp_uniform(is_first_leg(tile))) shared_.tile_ring.wait_full(tile_at_);
+    if (kReadsAhead && !blocks.done()) receive_first(terms, first_at_);
     while (!blocks.done()) {
       const Block block = blocks.take(problem, tile);
-      const RowTerms terms = TRANSPOSED ? RowTerms(shared_.row_terms[first_at_.stage]) : own_terms;
       step({problem, tile, first_row(), block, blocks.walk}, terms, ragged);
       if constexpr (SUMS_QUERIES) {
         if (turn_ == group()) add_to_queries(tile, block.index);
@@ -152,20 +154,26 @@ class Consumer {
 
  private:
   // With OVERLAP, dP runs under the exponentials. Without, P is rounded first, to save registers.
-  __device__ void step(const ScorePlace& at, const RowTerms& terms, bool ragged) {
+  __device__ void step(const ScorePlace& at, Terms& terms, bool ragged) {
     Scores products, gradients;
-    shared_.first_ring.wait_full(first_at_);
+    if constexpr (!kReadsAhead) receive_first(terms, first_at_);
+    if constexpr (kCentred) {
+#pragma unroll
+      for (int i = 0; i < TILE_KEYS / 2; ++i) gradients[i] = -terms(kDelta, i);
+      vortex::pin(gradients);
+    }
     start_products(products, first_tile(), first_block());
     if constexpr (FIRST_GRADIENT && OVERLAP) {
       shared_.second_ring.wait_full(second_at_);
-      start_products(gradients, second_tile(), second_block());
+      start_products(gradients, second_tile(), second_block(), kCentred);
     }
     finish<FIRST_GRADIENT && OVERLAP>(products);
-    Weights<!OVERLAP> weights(products, at, terms, ragged);
+    Weights<!OVERLAP, Terms> weights(products, at, terms, ragged);
     if constexpr (!FIRST_GRADIENT) {
       shared_.first_ring.release(first_at_);
       shared_.second_ring.wait_full(second_at_);
       start_sum(gradients_.second, weights.rounded, second_block());
+      if (kReadsAhead && !at.next.done()) receive_first(terms, first_at_);
       vortex::wgmma_wait<0>();
       release_second();
     } else {
@@ -175,7 +183,7 @@ class Consumer {
       finish<kValuesRunOn>(gradients);
       if constexpr (!kValuesRunOn) release_second();
       Rounded score_gradients;
-      weights.differentiate(score_gradients, gradients, pass_);
+      weights.differentiate<kCentred>(score_gradients, gradients, pass_);
       if constexpr (SUMS_QUERIES) write_for_queries(score_gradients);
       start_sum(gradients_.first, score_gradients, first_block());
       if constexpr (SUMS_QUERIES) {
@@ -186,9 +194,17 @@ class Consumer {
         vortex::wgmma_wait<1>();
         release_second();
       }
+      auto next = first_at_;
+      next.advance();
+      if (kReadsAhead && !at.next.done()) receive_first(terms, next);
       finish<0>(gradients_.first);
       shared_.first_ring.release(first_at_);
     }
+  }
+
+  __device__ void receive_first(Terms& terms, vortex::RingPosition<STAGES> at) {
+    shared_.first_ring.wait_full(at);
+    if (TRANSPOSED) terms = Terms(shared_.row_terms[at.stage]);
   }
 
   __device__ void release_second() {
@@ -197,9 +213,10 @@ class Consumer {
   }
 
   template <typename Rows, typename Columns>
-  __device__ void start_products(Scores& products, const Rows& tile, const Columns& block) const {
+  __device__ void start_products(Scores& products, const Rows& tile, const Columns& block,
+                                 bool add = false) const {
     const vortex::SharedOperand left(tile, 64 * group());
-    start_product(products, left, vortex::SharedOperand(block));
+    start_product(products, left, vortex::SharedOperand(block), add);
   }
 
   template <int Pending, int Count>

@@ -18,6 +18,7 @@ namespace attention {
 
 using vortex::fragments_of;
 using vortex::Side;
+using Terms = RowTerms<false>;
 
 static_assert(WARP_ROWS == 16 && STAGES <= 2 && (!SUMS_QUERIES || TILE_ROWS % kSlotRows == 0));
 constexpr bool kFewRegisters =
@@ -95,14 +96,14 @@ class Warp {
     const Problem& problem = pass_.problem;
     const Range inner = uniform(blocks_of(problem, tile_, first_warp_row(), WARP_ROWS).inner);
     GroupWalk blocks = {{problem, tile_}, warp_uniform(tile_.end_block), inner};
-    const RowTerms own_terms(pass_, tile_, first_thread_row());
+    const Terms own_terms(pass_, tile_, first_thread_row());
     const bool ragged = warp_uniform(!tile_.has_row(first_warp_row() + 15));
     load_next(blocks, 0);
     for (int stage = 0; !blocks.done(); stage ^= STAGES - 1) {
       const Block block = blocks.take(problem, tile_);
       vortex::sync_copies();
       if (STAGES == 2) load_next(blocks, stage ^ 1);
-      const RowTerms terms = TRANSPOSED ? RowTerms(shared_.row_terms[stage]) : own_terms;
+      const Terms terms = TRANSPOSED ? Terms(shared_.row_terms[stage]) : own_terms;
       step(stage, {problem, tile_, first_thread_row(), block, blocks.walk}, terms, ragged);
       if (SUMS_QUERIES || STAGES == 1) __syncthreads();
       if (STAGES == 1) load_next(blocks, 0);
@@ -129,10 +130,10 @@ class Warp {
     vortex::commit_copies();
   }
 
-  __device__ void step(int stage, const ScorePlace& at, const RowTerms& terms, bool ragged) {
+  __device__ void step(int stage, const ScorePlace& at, const Terms& terms, bool ragged) {
     Scores products;
     multiply(products, shared_.first_tile, shared_.first_blocks[stage]);
-    Weights<kFewRegisters> weights(products, at, terms, ragged);
+    Weights<kFewRegisters, Terms> weights(products, at, terms, ragged);
     if (SECOND_GRADIENT)
       add_block(gradients_.second, weights.rounded, shared_.second_blocks[stage]);
     if constexpr (FIRST_GRADIENT) {

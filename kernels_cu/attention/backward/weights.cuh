@@ -1,6 +1,8 @@
 // From a block's products to its weights P, and from their gradient dP to dS.
 #pragma once
 
+#include <vortex/wgmma.cuh>
+
 #include "../common/dropout.cuh"
 #include "pass.cuh"
 
@@ -11,10 +13,17 @@ using Scores = float[TILE_KEYS / 2];
 using Rounded = uint32_t[kSteps][4];  // the same as the left operand of a product
 
 // The terms for each of a thread's registers. Transposed, they belong to the columns, and are read
-// from a slot in shared memory.
+// from a slot in shared memory where they are used. HoldsOffsets reads the offsets at once.
+template <bool HoldsOffsets>
 class RowTerms {
  public:
-  __device__ explicit RowTerms(const float* slot) : slot_(slot + first_column()) {}
+  __device__ explicit RowTerms(const float* slot) : slot_(slot + first_column()) {
+#pragma unroll
+    for (int i = 0; i < TILE_KEYS / 4 && HoldsOffsets; ++i) {
+      offsets_[i] = read(kOffset, i / 2 * 4 + i % 2);
+    }
+    if constexpr (HoldsOffsets) vortex::pin(offsets_);
+  }
 
   __device__ RowTerms(const Pass& pass, const Tile& tile, int first_row) {
 #pragma unroll
@@ -27,13 +36,18 @@ class RowTerms {
 
   __device__ float operator()(RowTerm term, int i) const {
     if (!TRANSPOSED) return own_[term][half_of(i)];
+    return HoldsOffsets && term == kOffset ? offsets_[i / 4 * 2 + i % 2] : read(term, i);
+  }
+
+ private:
+  __device__ float read(RowTerm term, int i) const {
     const float2 pair = *reinterpret_cast<const float2*>(slot_ + term * kSlotRows + i / 4 * 8);
     return i % 2 ? pair.y : pair.x;
   }
 
- private:
   const float* slot_ = nullptr;
   float own_[3][2] = {};
+  float offsets_[TILE_KEYS / 4];
 };
 
 // A bias near the smallest float would overflow on its way to base 2, so logits stay natural.
@@ -43,11 +57,11 @@ __device__ inline float offset_for(float lse) {
 
 // A thread's share of the weights that the forward pass had. `Narrow` keeps them in 16 bits alone,
 // to save registers.
-template <bool Narrow>
+template <bool Narrow, typename Terms>
 class Weights {
  public:
   // `ragged` says that the tile lacks some of this warp's rows.
-  __device__ Weights(Scores& products, const ScorePlace& at, const RowTerms& terms, bool ragged)
+  __device__ Weights(Scores& products, const ScorePlace& at, const Terms& terms, bool ragged)
       : at_(at), terms_(terms) {
     score_step(products, sloped_, at);
     if (SUMS_QUERIES && ragged) {  // Other passes never mix rows.
@@ -77,12 +91,13 @@ class Weights {
     if (Narrow && kSlopedDiffers) round_weights(rounded_sloped_, sloped_);
   }
 
-  // `gradients` is dP. The result is dS without the scale.
+  // `gradients` is dP, and less delta if it is Centred. The result is dS without the scale.
+  template <bool Centred = false>
   __device__ void differentiate(Rounded& result, Scores& gradients, const Pass& pass) {
     if (Narrow) widen(sloped_, kSlopedDiffers ? rounded_sloped_ : rounded);
     if (Narrow && !DROPOUT) widen(plain_, rounded);
 #pragma unroll
-    for (int i = 0; i < kCount; ++i) {
+    for (int i = 0; i < kCount && !Centred; ++i) {
       const float kept = !DROPOUT                         ? 1
                          : __float_as_int(sloped_[i]) < 0 ? 0
                                                           : pass.problem.dropout_scale;
@@ -125,7 +140,7 @@ class Weights {
   }
 
   const ScorePlace& at_;
-  const RowTerms& terms_;
+  const Terms& terms_;
   Scores plain_;
   Scores sloped_;  // times the slope of the cap, and negative where it is dropped
   Rounded rounded_sloped_;

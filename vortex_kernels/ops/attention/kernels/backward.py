@@ -21,6 +21,7 @@ _MOST_COLUMNS = 320  # of the gradients that a thread can hold its share of
 
 # Tiles that start together read the same blocks at the same time, and so find them in L2.
 _TILE_RUN, _LEG_BLOCKS = 8, 16
+_KEYS_FOR_RUNS = 1024
 _FEW_KEYS = 320  # for each query. Up to here, the sums of dQ cost more than a second pass.
 
 
@@ -116,7 +117,7 @@ class BackwardKernel(kernel.Declared, abc.ABC):
             "SECOND_GRADIENT": "v" in one.gradients,
             "SUMS_QUERIES": one.sums_queries,
             "MASK_GRADIENT": mask_gradient,
-            "TILE_RUN": _TILE_RUN if one.transposed else 1,
+            "TILE_RUN": _tile_run(backward.forward) if one.transposed else 1,
             "LEG_BLOCKS": _LEG_BLOCKS,
             "STAGES": one.tiling.stages,
         }
@@ -150,10 +151,20 @@ def _sums_queries(backward: Backward) -> bool:
     return small or bool(options.softcap or options.dropout_p) or keys > _FEW_KEYS
 
 
+def _tile_run(problem: Problem) -> int:
+    """Runs unbalance the SMs a little, and only pay where a tile reads many heads of long rows."""
+    grouped = problem.sizes.heads > problem.sizes.kv_heads
+    return _TILE_RUN if grouped and _typical_keys(problem) >= _KEYS_FOR_RUNS else 1
+
+
+def _typical_keys(problem: Problem) -> int:
+    sizes, tokens = problem.sizes, problem.packed_tokens
+    return sizes.key_len if tokens is None else min(sizes.key_len, tokens // sizes.batch + 1)
+
+
 def _shares(problem: Problem, tiling: Tiling) -> int:
     """Enough for two waves of tiles, where there are query heads to share out."""
-    sizes, tokens = problem.sizes, problem.packed_tokens
-    keys = sizes.key_len if tokens is None else min(sizes.key_len, tokens // sizes.batch + 1)
-    tiles = sizes.batch * sizes.kv_heads * ceil_div(keys, tiling.rows)
+    sizes = problem.sizes
+    tiles = sizes.batch * sizes.kv_heads * ceil_div(_typical_keys(problem), tiling.rows)
     group, enough = sizes.heads // sizes.kv_heads, 2 * problem.gpu.multiprocessors
     return next((n for n in range(1, group) if group % n == 0 and n * tiles >= enough), group)
