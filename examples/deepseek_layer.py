@@ -1,4 +1,4 @@
-"""DeepSeek-V3's attention layer in prefill: with K built for SDPA, and with no K at all.
+"""DeepSeek-V3's attention layer: with K built for SDPA, and then in prefill and decoding with none.
 
 The weights are random, and the rotary embedding has no YaRN scaling. On a machine with no GPU, this
 runs the CPU reference on a few tokens.
@@ -11,12 +11,13 @@ import vortex_kernels as vk
 
 HIDDEN, HEADS, Q_RANK, KV_RANK = 7168, 128, 1536, 512
 NOPE, ROPE, VALUE = 128, 64, 128
+PAGE = 64
 
 
-def rotate(x):
+def rotate(x, positions):
     """The rotary embedding of `[tokens, heads, ROPE]`."""
     speeds = 10_000 ** -(torch.arange(0, ROPE, 2, device=x.device) / ROPE)
-    angles = torch.arange(len(x), device=x.device)[:, None, None] * speeds
+    angles = positions[:, None, None] * speeds
     pairs = torch.view_as_complex(x.float().unflatten(-1, (-1, 2)))
     return torch.view_as_real(pairs * torch.exp(1j * angles)).flatten(-2).to(x.dtype)
 
@@ -34,14 +35,18 @@ class Model(nn.Module):
         self.q_norm, self.kv_norm = (nn.RMSNorm(n, 1e-6, **where) for n in (Q_RANK, KV_RANK))
         self.out = linear(HEADS * VALUE, HIDDEN)
 
+    def project(self, x, positions):
+        """The queries, and the two parts of each token's row in the cache."""
+        q = self.q_up(self.q_norm(self.q_down(x))).unflatten(1, (HEADS, -1))
+        q[..., NOPE:] = rotate(q[..., NOPE:], positions)
+        latent, k_rope = self.kv_down(x)[:, None].split([KV_RANK, ROPE], -1)
+        return q, self.kv_norm(latent), rotate(k_rope, positions)
+
     def forward(self, x):
         """`x` is one sequence, `[tokens, HIDDEN]`."""
-        q = self.q_up(self.q_norm(self.q_down(x))).unflatten(1, (HEADS, -1))
-        q[..., NOPE:] = rotate(q[..., NOPE:])
-        latent, k_rope = self.kv_down(x).split([KV_RANK, ROPE], -1)
-        kv = self.kv_up(self.kv_norm(latent)).unflatten(1, (HEADS, -1))
-        k_nope, v = kv.split([NOPE, VALUE], -1)
-        return self.out(self.attend(q, k_nope, rotate(k_rope[:, None]), v).flatten(1))
+        q, latent, k_rope = self.project(x, torch.arange(len(x), device=x.device))
+        k_nope, v = self.kv_up(latent[:, 0]).unflatten(1, (HEADS, -1)).split([NOPE, VALUE], -1)
+        return self.out(self.attend(q, k_nope, k_rope, v).flatten(1))
 
     def attend(self, q, k_nope, k_rope, v):
         k = torch.cat([k_nope, k_rope.expand(-1, HEADS, -1)], -1)
@@ -54,6 +59,20 @@ class ModelNew(Model):
     def attend(self, q, k_nope, k_rope, v):
         return vk.mla_attention(q, k_nope, k_rope, v, causal=True)
 
+    def store(self, x, positions, cache, table, lengths):
+        """Writes the new tokens to the cache, and returns their queries."""
+        q, *row = self.project(x, positions)
+        vk.append_to_cache(*cache[:, :, None].split([KV_RANK, ROPE], -1), table, lengths, *row)
+        return q
+
+    def decode(self, x, cache, table, lengths):
+        """`x` has one token of each sequence. `kv_up` is absorbed into q and into the output."""
+        q_nope, q_rope = self.store(x, lengths - 1, cache, table, lengths).split([NOPE, ROPE], -1)
+        k_up, v_up = self.kv_up.weight.unflatten(0, (HEADS, -1)).split([NOPE, VALUE], 1)
+        q = vk.concat_mla_absorb_q(torch.einsum("thn,hnr->thr", q_nope, k_up), q_rope)
+        latents = vk.mla_decode(q, cache, table, lengths, scale=(NOPE + ROPE) ** -0.5)
+        return self.out(torch.einsum("thr,hvr->thv", latents, v_up).flatten(1))
+
 
 device, tokens = ("cuda", 2048) if torch.cuda.is_available() else ("cpu", 16)
 model = Model(device=device, dtype=torch.bfloat16)
@@ -61,9 +80,16 @@ model_new = ModelNew(device="meta")
 model_new.load_state_dict(model.state_dict(), assign=True)
 x = torch.randn(tokens, HIDDEN, device=device, dtype=torch.bfloat16)
 
-with torch.no_grad():
-    expected, out = model(x).float(), model_new(x).float()
+cache = x.new_empty(tokens // PAGE + 1, PAGE, KV_RANK + ROPE)
+table = torch.randperm(len(cache), device=device).int()[None]
+lengths = table.new_tensor([tokens])
 
-difference = (out - expected).norm() / expected.norm()
-assert difference < 0.01, difference
-print(f"ModelNew matches Model on {device}, to {difference:.2%}")
+with torch.no_grad():
+    expected, prefilled = model(x).float(), model_new(x)
+    model_new.store(x[:-1], torch.arange(tokens - 1, device=device), cache, table, lengths - 1)
+    decoded = model_new.decode(x[-1:], cache, table, lengths)
+
+for name, out in (("prefill", prefilled), ("decoding", decoded)):
+    difference = (out - expected[-len(out) :]).norm() / expected[-len(out) :].norm()
+    assert difference < 0.01, difference
+    print(f"ModelNew matches Model in {name} on {device}, to {difference:.2%}")

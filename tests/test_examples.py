@@ -8,18 +8,21 @@ from tests.jit.extension.support import headers_of
 from tests.jit.support import compiles, kernels_in
 from tests.support import ROOT, Guarded, needs_gpu_memory, run_python, torchrun
 
+# What each prints, and the most kernels that it compiles.
 EXPECTED = {
-    "drop_in.py": "ModelNew matches SDPA",
-    "compile_and_reuse.py": "second use: ",
-    "deepseek_layer.py": "ModelNew matches Model",
+    "drop_in.py": ("ModelNew matches SDPA", 1),
+    "compile_and_reuse.py": ("second use: ", 1),
+    "deepseek_layer.py": ("ModelNew matches Model in decoding", 4),
+    "continuous_batching.py": ("6 requests match an unpaged run", 2),
 }
 
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_runs_and_the_second_run_compiles_nothing(name, cache, tmp_path):
     first, second = (run_python(ROOT / "examples" / name, cwd=tmp_path) for _ in range(2))
-    assert EXPECTED[name] in first.stdout
-    assert compiles(first.stderr) == len(kernels_in(cache)) <= 1
+    printed, most_kernels = EXPECTED[name]
+    assert printed in first.stdout
+    assert compiles(first.stderr) == len(kernels_in(cache)) <= most_kernels
     assert compiles(second.stderr) == 0
 
 

@@ -10,6 +10,7 @@ from vortex_kernels.bench.results import Ceilings
 
 COPY_BYTES = 2**30
 _GEMM_SIZE = 8192
+GEMM_FLOPS = 2 * _GEMM_SIZE**3
 
 
 def sdpa(
@@ -35,15 +36,19 @@ def concat(k_nope: torch.Tensor, k_rope: torch.Tensor) -> torch.Tensor:
     return torch.cat([k_nope, k_rope.expand(-1, k_nope.shape[1], -1)], -1)
 
 
-def large_copy() -> timing.Work:
-    source = torch.randint(256, (COPY_BYTES,), dtype=torch.uint8, device="cuda")
+def copy(size: int = COPY_BYTES) -> timing.Work:
+    source = torch.randint(256, (size,), dtype=torch.uint8, device="cuda")
     target = torch.empty_like(source)
     return lambda: target.copy_(source)
 
 
-def measure_ceilings() -> Ceilings:
+def large_gemm() -> timing.Work:
     a, b = torch.randn(2, _GEMM_SIZE, _GEMM_SIZE, dtype=torch.bfloat16, device="cuda")
+    return lambda: a @ b.T
+
+
+def measure_ceilings() -> Ceilings:
     return Ceilings(
-        gemm_tflops=2 * _GEMM_SIZE**3 / timing.device_ms(lambda: a @ b.T) / 1e9,
-        copy_gbps=2 * COPY_BYTES / timing.device_ms(large_copy()) / 1e6,
+        gemm_tflops=GEMM_FLOPS / timing.device_ms(large_gemm()) / 1e9,
+        copy_gbps=2 * COPY_BYTES / timing.device_ms(copy()) / 1e6,
     )

@@ -97,7 +97,7 @@ def _as_copy(
 ) -> Result:
     result = timed(name, baseline, timing.compare(ours, theirs))
     # A share this near to 1 needs its own interleaved copy.
-    copy_ms = result.ours_ms * timing.compare(ours, baselines.large_copy()).speedup
+    copy_ms = result.ours_ms * timing.compare(ours, baselines.copy()).speedup
     return with_bytes(result, moved, 2 * baselines.COPY_BYTES / copy_ms / 1e6)
 
 
