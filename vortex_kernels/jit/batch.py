@@ -8,10 +8,10 @@ import math
 import os
 import re
 import threading
-from collections.abc import Iterable, Mapping
-from concurrent.futures import ThreadPoolExecutor, as_completed
+from collections.abc import Iterable, Iterator, Mapping
+from concurrent.futures import FIRST_COMPLETED, Future, ThreadPoolExecutor, wait
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 from vortex_kernels.errors import CompileError
 from vortex_kernels.jit.build import watchdog
@@ -24,6 +24,7 @@ from vortex_kernels.log import logger
 _BYTES_PER_BUILD = 2**30
 _CGROUP = Path("/sys/fs/cgroup")
 _BAR_DELAY_SECONDS = 0.5  # Cache hits alone draw none.
+_WAKE_SECONDS = 0.1
 
 
 class Request(NamedTuple):
@@ -71,7 +72,7 @@ def _build(requests: list[Request], keep_going: bool, progress: bool) -> list[Pa
     stop, pool = threading.Event(), ThreadPoolExecutor(workers())
     try:
         futures = [pool.submit(build, request) for request in requests]
-        finished = as_completed(futures)
+        finished = _as_completed(futures)
         if progress and logger.isEnabledFor(logging.INFO):
             from tqdm import tqdm  # A warm load need not pay for it.
 
@@ -85,6 +86,14 @@ def _build(requests: list[Request], keep_going: bool, progress: bool) -> list[Pa
     finally:
         stop.set()
         pool.shutdown(cancel_futures=True)
+
+
+def _as_completed(futures: Iterable[Future[Any]]) -> Iterator[Future[Any]]:
+    """It wakes often, because a signal that lands on another thread does not end a wait."""
+    pending = set(futures)
+    while pending:
+        done, pending = wait(pending, _WAKE_SECONDS, FIRST_COMPLETED)
+        yield from done
 
 
 def workers() -> int:
