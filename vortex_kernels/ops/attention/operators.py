@@ -42,6 +42,15 @@ _ARGUMENTS = ", ".join([_TENSORS, *(declared for declared, _ in _OPTIONS.values(
 _COUNT = Tensors._fields.index("seed")  # The tensors that come before the options.
 
 
+def band_for_schema(given: dict[str, Any]) -> dict[str, Any]:
+    """With `causal` as a name or None, and `window` as `left` and `right`."""
+    named = dict(given)
+    if isinstance(causal := named["causal"], bool):
+        named["causal"] = "bottom_right" if causal else None
+    named["left"], named["right"] = named.pop("window", None) or (None, None)
+    return named
+
+
 def attend(tensors: Tensors, longest: Longest | None, given: dict[str, Any]) -> Result:
     """Takes what `planner.plan_for` does."""
     if not torch.compiler.is_compiling():  # The schema's own errors would not say what is accepted.
@@ -50,9 +59,7 @@ def attend(tensors: Tensors, longest: Longest | None, given: dict[str, Any]) -> 
     named = {name: value for name, value in given.items() if name != "return_lse"}
     if tracing.needs_gradient(tensors):
         named["precision"] = backward.precision_for(named["precision"])
-    if isinstance(causal := named["causal"], bool):
-        named["causal"] = "bottom_right" if causal else None
-    named["left"], named["right"] = named.pop("window", None) or (None, None)
+    named = band_for_schema(named)
     named["max_seqlen_q"], named["max_seqlen_k"] = longest or (None, None)
     if named.get("dropout_p"):
         named["seed"] = dropout.new_seed(tensors.q.device)

@@ -30,6 +30,7 @@ class HopperPipeline(Kernel):
 
     def with_buffers(self, shapes: Iterable[Tiling], needs: Needs) -> Iterator[Tiling]:
         """Each shape that fits, with the best use of shared memory: a staged output comes first."""
+        can_stage = needs.packed_heads == 1 and not needs.paged
         for shape in shapes:
             deepest = 2 if shape.rows == 64 else 4  # Decoding is slower with more loads in flight.
             shape = replace(shape, packed_heads=needs.packed_heads)
@@ -37,9 +38,7 @@ class HopperPipeline(Kernel):
                 replace(
                     shape, staged_output=staged, stages=min(n, deepest), query_stages=for_queries
                 )
-                for staged in (
-                    (True, False) if needs.packed_heads == 1 and not needs.paged else (False,)
-                )
+                for staged in ((True, False) if can_stage else (False,))
                 for n, for_queries in ((4, 2), (3, 2), (3, 1), (2, 1))
             )
             if best := next((way for way in ways if self.fits(way, needs)), None):

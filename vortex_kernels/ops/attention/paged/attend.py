@@ -14,6 +14,7 @@ from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.ops import checks, plans
 from vortex_kernels.ops.attention import gpus, limits, planner
 from vortex_kernels.ops.attention.layout import WIDEST_ON_CHIP
+from vortex_kernels.ops.attention.operators import band_for_schema
 from vortex_kernels.ops.attention.options import Options, parse
 from vortex_kernels.ops.attention.paged import reference
 from vortex_kernels.ops.attention.paged import tensors as paged
@@ -114,15 +115,18 @@ def _check_sizes(tensors: PagedTensors, value_dim: Any) -> Sizes:
     return Sizes(1, heads, kv_heads, 1, limits.MAX_TOKENS, head_dim, int(value_dim))
 
 
-def _traced(tensors: PagedTensors, longest: Any, **given: Any) -> Result:
+def _traced(
+    tensors: PagedTensors, longest: Any, k_scale: Any, v_scale: Any, value_dim: Any, **given: Any
+) -> Result:
     checks.refuse_gradients(tensors._asdict())
-    own = [given.pop(name) for name in ("k_scale", "v_scale", "value_dim")]
     if not torch.compiler.is_compiling():  # The schema's own errors would not say what is accepted.
         parse(1, **given)
-    if isinstance(causal := given["causal"], bool):
-        causal = "bottom_right" if causal else None
-    options = causal, given["scale"], *(given["window"] or (None, None)), given["softcap"]
-    return _operator(*tensors[:_TENSORS], longest, *own, *options, given["kernel"])
+    named = band_for_schema(given) | {
+        "k_scale": k_scale,
+        "v_scale": v_scale,
+        "value_dim": value_dim,
+    }
+    return _operator(*tensors[:_TENSORS], longest, *[named[name] for name in _OPTIONS])
 
 
 def _run_operator(*arguments: Any) -> Result:

@@ -47,9 +47,9 @@ class Scaling(NamedTuple):
         """With an element for each head."""
         if self.per_head is None:
             return None
-        return input_view(name, int(self.per_head), torch.float32).axes(
-            0 if self.per_head else None
-        )
+        if self.per_head:
+            return input_view(name, 1, torch.float32)
+        return input_view(name, 0, torch.float32).axes(None)
 
 
 _FIXED = PagedTensors._fields.index("page_table")

@@ -114,11 +114,9 @@ def _cheapest(kernel: Kernel, problem: Problem) -> tuple[float, Config]:
         )
         return scores if splits == 1 else _SPLIT_PENALTY * scores + _MERGE_SCORES
 
-    ways = [
-        (tiling, min(splits, _most_useful_splits(problem, tiling)))
-        for tiling in tilings(kernel, needs)
-        for splits in _splits(problem, tiling, keys)
-    ]
+    ways = [(t, splits) for t in tilings(kernel, needs) for splits in _splits(problem, t, keys)]
+    if problem.sizes.query_len <= 1:
+        ways = [(t, min(splits, _most_decoding_splits(problem, t))) for t, splits in ways]
     best = min(ways, key=lambda way: cost(*way))
     if problem.options.host_bound and problem.sizes.query_len > 1:
         usual = tilings(kernel, needs._replace(packed_heads=1))[0], 1
@@ -137,10 +135,8 @@ def _workers(problem: Problem, tiling: Tiling) -> int:
     return problem.gpu.multiprocessors * tiling.resident_blocks
 
 
-def _most_useful_splits(problem: Problem, tiling: Tiling) -> int:
+def _most_decoding_splits(problem: Problem, tiling: Tiling) -> int:
     """Half of the SMs can draw all that memory gives, so short decoding gains from no more."""
-    if problem.sizes.query_len > 1:
-        return problem.band_keys + 1
     half = round(_workers(problem, tiling) / 2 / tile_count(problem, tiling))
     return max(1, half, problem.band_keys // _KEYS_IN_A_LONG_SPLIT)
 
