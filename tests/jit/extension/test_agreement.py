@@ -213,7 +213,8 @@ def test_nothing_leaks_in_100_000_calls(lean):
                 function(*arguments)
             except (RuntimeError, IndexError, TypeError):
                 pass
-        gc.collect()
+        while gc.collect():  # What earlier tests left can take several passes to free.
+            pass
         watched = x, y, sizes, sizes[0], torch.float32, torch.Tensor, RuntimeError
         return [sys.getrefcount(each) for each in watched], sys.getallocatedblocks()
 
