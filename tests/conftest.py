@@ -1,4 +1,5 @@
 import contextlib
+import gc
 import math
 import os
 import zlib
@@ -67,6 +68,15 @@ def session_cache(tmp_path_factory):
 def seed(request):
     """Each test has data of its own, and the same on every run."""
     torch.manual_seed(zlib.crc32(request.node.nodeid.encode()))
+
+
+@pytest.fixture(autouse=True)
+def gpu_memory_given_back():
+    """Workers share the GPU, and each would keep the memory of its largest test."""
+    yield
+    if torch.cuda.memory_reserved() > 2**29:
+        gc.collect()
+        torch.cuda.empty_cache()
 
 
 @pytest.fixture(scope="session")
