@@ -91,8 +91,7 @@ def _attention(
 ) -> Iterator[batch.Request]:
     """Forward, with the table's tiles and those that the cache holds as tuned; and backward."""
     element = torch.empty((), dtype=getattr(torch, options.dtype))
-    q, k, v = (element.expand(size) for size in shape.sizes)
-    tensors = Tensors(q, k, v)
+    tensors = Tensors(*(element.expand(size) for size in shape.sizes))
     sizes = check(tensors, None)
     limits.check_supported(tensors, sizes, options.precision, gpu)
     copies = layout.readable(tensors, options.precision)

@@ -98,14 +98,11 @@ __device__ inline float sum_of_weights(const RowWork& work, const Slot& slot, in
     float score[1] = {};
     for (int i = 0; products && i < HEAD_DIM; ++i) score[0] += float(q[i]) * float(k[i]);
     scale_and_cap<Units::kProducts>(score, problem, tile);
-    const Place place = {slot.sequence, slot.head, query, key};
-    const float logit =
-        Variant::kChangesScores
-            ? masked(problem.variant.new_score(score[0], place), is_visible(problem.variant, place))
-            : masked(score[0], problem.mask(slot.sequence, slot.head, key, query));
-    sum += __expf(logit - lse);
+    sum += __expf(masked(score[0], problem.mask(slot.sequence, slot.head, key, query)) - lse);
   }
-  sum = vortex::sum_over_warp(sum);
+  for (int distance = 1; distance < 32; distance *= 2) {
+    sum += __shfl_xor_sync(vortex::kWholeWarp, sum, distance);
+  }
   return sum + (problem.sinks.data ? __expf(float(problem.sinks(slot.head)) - lse) : 0);
 }
 

@@ -22,7 +22,6 @@ class Wanted(NamedTuple):
     deterministic: bool = False
     mask_gradient: bool = False
     sink_gradient: bool = False
-    captured_gradient: bool = False  # of a tensor that a score function reads
 
 
 class Backward(NamedTuple):
@@ -35,7 +34,7 @@ class Backward(NamedTuple):
     def row_terms(self) -> int:
         """How many numbers are kept for each query."""
         mask = self.forward.mask
-        return 2 + ((mask is not None and mask.is_bias) or self.forward.changes_scores)
+        return 2 + (mask is not None and mask.is_bias)
 
     @property
     def transposed(self) -> Problem:
