@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import itertools
 import math
 from collections.abc import Iterator
 from typing import Any
@@ -59,14 +58,13 @@ def _sequences(tensors: PagedTensors, tokens: int, name: str) -> Iterator[tuple[
     offsets = [tokens // len(lengths) * i for i in range(len(lengths) + 1)]
     if tensors.starts is not None:
         offsets = tensors.starts.tolist()
-    if offsets[0] != 0 or offsets != sorted(offsets) or offsets[-1] > tokens:
-        raise UnsupportedInput(f"{name} must rise from 0 to at most {tokens} tokens")
+    spans = forward.spans_between(offsets, tokens, name)
     room = tensors.k_cache.shape[1] * (1 if table is None else table.shape[1])
     if not all(0 <= length <= room for length in lengths):
         raise UnsupportedInput(f"key_lengths must be from 0 to the {room} slots of a sequence")
-    for sequence, (begin, end) in enumerate(itertools.pairwise(offsets)):
-        if end > begin:
-            yield sequence, slice(begin, end), lengths[sequence]
+    for sequence, rows in enumerate(spans):
+        if rows.stop > rows.start:
+            yield sequence, rows, lengths[sequence]
 
 
 def _places(tensors: PagedTensors, sequence: int, begin: int, end: int) -> tuple[Any, Any]:

@@ -133,11 +133,16 @@ def _live_keys(k: torch.Tensor, mask: torch.Tensor | None, band: range) -> torch
     return live & shown.unflatten(1, (min(k.shape[1], shown.shape[1]), -1)).any(2)
 
 
+def spans_between(offsets: list[int], tokens: int, name: str) -> list[slice]:
+    """The tokens of each packed sequence. `name` is the argument that gave the offsets."""
+    if offsets[0] != 0 or offsets != sorted(offsets) or offsets[-1] > tokens:
+        raise UnsupportedInput(f"{name} must rise from 0 to at most {tokens} tokens")
+    return [slice(begin, end) for begin, end in itertools.pairwise(offsets)]
+
+
 def _spans(side: str, starts: torch.Tensor | None, tokens: int, longest: int | None) -> list[slice]:
     offsets = [0, tokens] if starts is None else starts.tolist()
-    if offsets[0] != 0 or offsets != sorted(offsets) or offsets[-1] > tokens:
-        raise UnsupportedInput(f"cu_seqlens_{side} must rise from 0 to at most {tokens} tokens")
-    spans = [slice(begin, end) for begin, end in itertools.pairwise(offsets)]
+    spans = spans_between(offsets, tokens, f"cu_seqlens_{side}")
     if longest is not None and any(span.stop - span.start > longest for span in spans):
         raise UnsupportedInput(f"with a mask, no sequence may be longer than max_seqlen_{side}")
     return spans
