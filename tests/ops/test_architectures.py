@@ -21,6 +21,7 @@ from tests.ops.attention.problems import (
 from vortex_kernels.bench.shapes import concat_tensors
 from vortex_kernels.jit import KERNELS_DIR
 from vortex_kernels.jit.build import toolchain
+from vortex_kernels.ops import rotary
 from vortex_kernels.ops.attention.kernels import BACKWARD_KERNELS, KERNELS, HopperWide
 from vortex_kernels.ops.attention.paged import append
 from vortex_kernels.ops.attention.problem import Pages
@@ -34,6 +35,7 @@ PASSES = {
     split_keys.SOURCE: split_keys.merge_constants(torch.bfloat16, torch.float32, True, True),
     CONCAT_SOURCE: concat_constants(*concat_tensors(2, "cpu")),
     append.SOURCE: {"T": torch.bfloat16, "STORED_T": torch.float8_e4m3fn, "SCALED": True},
+    rotary.SOURCE: {"T": torch.bfloat16, "TABLE_T": torch.float32},
 }
 PROBLEMS = {
     "exact": ("llama", {"right": 0}),

@@ -10,6 +10,8 @@ import vortex_kernels as vk
 from tests.ops.attention.oracle import offsets
 from tests.support import run_python
 from vortex_kernels import tracing
+from vortex_kernels.integrations import flash_attn, sageattention
+from vortex_kernels.ops import rotary
 from vortex_kernels.ops.attention.selection import versus_torch
 
 
@@ -44,6 +46,20 @@ def append(cache, table, lengths, k):
     return k_cache, v_cache
 
 
+def to_turn(device, length):
+    """q, k, the tables of a rotary embedding, and each sequence's first position."""
+    first = torch.tensor([length - 2, 1, 9], dtype=torch.int32, device=device)
+    return [*random(device, 2, 3, 2, 4, 64), *random(device, 2, length, 16), first]
+
+
+def decode(cache, q, k, cos, sin, used):
+    k_cache, v_cache = cache.clone(), cache.clone()
+    out = flash_attn.flash_attn_with_kvcache(
+        q, k_cache, v_cache, k, -k, cos, sin, used, cache_leftpad=used // 2, causal=True
+    )
+    return out, k_cache, v_cache
+
+
 # A function, and what makes its inputs from a device and a length.
 OPERATIONS = {
     "attention": (lambda *x: vk.attention(*x, causal=True), heads_inside),
@@ -75,6 +91,7 @@ OPERATIONS = {
         lambda device, n: [random(device, 3, 16, 576), *cached(device, n, 576)],
     ),
     "append": (append, lambda device, n: [*cached(device, n, 2, 128), random(device, 3, 2, 128)]),
+    "rotary": (lambda *x: rotary.rotate(rotary.Inputs(*x), True, True), to_turn),
     "concat": (concat, lambda device, n: [random(device, n, 4, 128), random(device, n, 1, 64)]),
     "absorb": (
         vk.concat_mla_absorb_q,
@@ -89,7 +106,25 @@ THROUGH_SDPA = {
     "sdpa 5-D": (vk.sdpa, lambda device, n: list(random(device, 3, 2, 3, 4, n, 64))),
     "ModelNew": (vk.ModelNew(causal=True, precision="int8"), heads_inside),
 }
-EVERY = OPERATIONS | THROUGH_SDPA
+ADAPTERS = {
+    "flash_attn": (
+        lambda qkv: flash_attn.flash_attn_qkvpacked_func(qkv, causal=True, window_size=(50, -1)),
+        lambda device, n: [random(device, 2, n, 3, 4, 64)],
+    ),
+    "flash_attn_varlen": (
+        lambda qkv, starts: flash_attn.flash_attn_varlen_qkvpacked_func(qkv, starts, len(qkv)),
+        lambda device, n: [random(device, n, 3, 4, 64), offsets([30, n - 30], device)],
+    ),
+    "flash_attn_with_kvcache": (
+        decode,
+        lambda device, n: [random(device, 3, n, 4, 64), *to_turn(device, n)],
+    ),
+    "sageattn": (
+        lambda *x: sageattention.sageattn(*x, "NHD", is_causal=True),
+        lambda device, n: list(random(device, 3, 2, n, 4, 64)),
+    ),
+}
+EVERY = OPERATIONS | THROUGH_SDPA | ADAPTERS
 
 
 @pytest.fixture(autouse=True)
@@ -145,7 +180,7 @@ def test_one_full_graph_serves_every_length(device, name):
             torch.testing.assert_close(compiled(*inputs), function(*inputs), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["attention", "sdpa"])
+@pytest.mark.parametrize("name", ["attention", "sdpa", "flash_attn"])
 def test_a_compiled_backward(device, name, monkeypatch):
     # On a GPU that has not been timed, `sdpa` would compare torch with itself.
     monkeypatch.setattr(versus_torch, "is_timed", tracing.constant_when_compiled(lambda _: True))

@@ -116,7 +116,7 @@ def attention(
         "dropout_p": dropout_p,
         "deterministic": deterministic,
     }
-    return _run(Tensors(q, k, v, mask, sinks), None, given)
+    return attend(Tensors(q, k, v, mask, sinks), None, given)
 
 
 @overload
@@ -209,7 +209,7 @@ def attention_varlen(
         "dropout_p": dropout_p,
         "deterministic": deterministic,
     }
-    return _run(tensors, Longest(max_seqlen_q, max_seqlen_k), given)
+    return attend(tensors, Longest(max_seqlen_q, max_seqlen_k), given)
 
 
 @overload
@@ -299,10 +299,11 @@ def mla_attention(
         "dropout_p": dropout_p,
         "deterministic": deterministic,
     }
-    return _run(tensors, longest, given)
+    return attend(tensors, longest, given)
 
 
-def _run(tensors: Tensors, longest: Longest | None, given: dict[str, Any]) -> Tensor | Pair:
+def attend(tensors: Tensors, longest: Longest | None, given: dict[str, Any]) -> Tensor | Pair:
+    """What the functions above come down to. `given` must hold `window` and `return_lse`."""
     if isinstance(given["window"], list):  # A key cannot hold one.
         given["window"] = tuple(given["window"])
     if tracing.is_traced():

@@ -58,11 +58,11 @@ def attend(tensors: Tensors, longest: Longest | None, given: dict[str, Any]) -> 
     checks.refuse_tangents(dict(zip(Tensors._fields, tensors, strict=True)))
     named = {name: value for name, value in given.items() if name != "return_lse"}
     if tracing.needs_gradient(tensors):
-        named["precision"] = backward.precision_for(named["precision"])
+        named["precision"] = backward.precision_for(named.get("precision", "exact"))
     named = band_for_schema(named)
     named["max_seqlen_q"], named["max_seqlen_k"] = longest or (None, None)
     if named.get("dropout_p"):
-        named["seed"] = dropout.new_seed(tensors.q.device)
+        named["seed"] = dropout.new_seed(tensors.q.device) if tensors.seed is None else tensors.seed
     options = [named.pop(name, default) for name, (_, default) in _OPTIONS.items()]
     if named:
         raise UnsupportedInput(f"{', '.join(named)} cannot be traced")
@@ -106,14 +106,14 @@ def _backward(
         tensors,
         strict=True,
     )
-    return [_laid_out(found, x) for found, x in pairs if found is not None and x is not None]
+    return [laid_out(found, x) for found, x in pairs if found is not None and x is not None]
 
 
-def _laid_out(gradient: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """As `_fake_backward` promises."""
+def laid_out(result: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """With the strides of `torch.empty_like`, which compiled code has been promised."""
     promised = torch.empty_like(like)
-    found = gradient.stride(), gradient.dtype, gradient.storage_offset()
-    return gradient if found == (promised.stride(), like.dtype, 0) else promised.copy_(gradient)
+    found = result.stride(), result.dtype, result.storage_offset()
+    return result if found == (promised.stride(), like.dtype, 0) else promised.copy_(result)
 
 
 def _fake_backward(

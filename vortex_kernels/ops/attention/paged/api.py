@@ -11,7 +11,7 @@ from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.ops.attention.api import Pair
 from vortex_kernels.ops.attention.options import Causal, KernelName, Window
 from vortex_kernels.ops.attention.paged.append import append
-from vortex_kernels.ops.attention.paged.attend import attend
+from vortex_kernels.ops.attention.paged.attend import plan_for
 from vortex_kernels.ops.attention.paged.tensors import PagedTensors, Scale, split_scales
 
 
@@ -242,5 +242,5 @@ def _run(
 ) -> Tensor | Pair:
     given["window"] = tuple(window) if isinstance(window, list) else window  # A key holds no list.
     given["return_lse"] = return_lse
-    result = attend(tensors, longest, given)
+    result = plan_for(tensors, given)(tensors, longest)
     return result if return_lse else result[0]

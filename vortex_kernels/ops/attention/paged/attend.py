@@ -27,17 +27,19 @@ _Run = Callable[[PagedTensors, Any], Result]  # Takes max_seqlen_q too.
 _STARTS = "cu_seqlens_q"
 
 
-def attend(tensors: PagedTensors, longest: Any, given: dict[str, Any]) -> Result:
-    """`given` has keywords of `options.parse`, the scales that are numbers, and `value_dim`."""
+def plan_for(tensors: PagedTensors, given: dict[str, Any]) -> _Run:
+    """Checks the tensors and the options, and launches nothing.
+
+    `given` has keywords of `options.parse`, the scales that are numbers, and `value_dim`.
+    """
     if tracing.is_traced():
-        return _traced(tensors, longest, **given)
-    return _eager(tensors, longest, given)
+        return lambda tensors, longest: _traced(tensors, longest, **given)
+    return _eager(tensors, given)
 
 
-def _eager(tensors: PagedTensors, longest: Any, given: dict[str, Any]) -> Result:
+def _eager(tensors: PagedTensors, given: dict[str, Any]) -> _Run:
     key = paged.key_of(tensors, given)
-    run = planner.memo.get(key) or plans.remember(planner.memo, key, _plan(tensors, **given))
-    return run(tensors, longest)
+    return planner.memo.get(key) or plans.remember(planner.memo, key, _plan(tensors, **given))
 
 
 def _plan(tensors: PagedTensors, k_scale: Any, v_scale: Any, value_dim: Any, **given: Any) -> _Run:
@@ -134,7 +136,8 @@ def _run_operator(*arguments: Any) -> Result:
     given = dict(zip(_OPTIONS, options, strict=True))
     given["window"] = given.pop("left"), given.pop("right")
     given |= {"causal": given["causal"] or False, "return_lse": True}
-    return _eager(PagedTensors(*arguments[:_TENSORS]), longest, given)
+    tensors = PagedTensors(*arguments[:_TENSORS])
+    return _eager(tensors, given)(tensors, longest)
 
 
 def _fake(*arguments: Any) -> Result:
