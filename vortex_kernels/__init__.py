@@ -5,6 +5,7 @@ from vortex_kernels._version import __version__
 from vortex_kernels.checking.comparison import compare
 from vortex_kernels.errors import CompileError, UnsupportedInput
 from vortex_kernels.integrations import notebook as _notebook
+from vortex_kernels.integrations import torch_flash as _torch_flash
 from vortex_kernels.integrations.distributed import sequence_parallel_attention
 from vortex_kernels.integrations.model_new import ModelNew
 from vortex_kernels.integrations.sdpa import override_sdpa, sdpa
@@ -52,3 +53,4 @@ __all__ = [
 ]
 
 load_ipython_extension = _notebook.register  # What `%load_ext vortex_kernels` calls.
+_torch_flash.register()  # By name only: nothing changes until it is activated.

@@ -1,0 +1,219 @@
+"""Our kernels as torch's flash back end, after `activate_flash_attention_impl("vortex")`.
+
+That replaces the CUDA kernels of the operators that SDPA's flash back end and `varlen_attn` call.
+So their arguments, layouts and strides are torch's: a batch is `[B, S, H, D]`, `is_causal` is
+aligned bottom-right, and a packed LSE is `[H, tokens]`.
+"""
+
+from __future__ import annotations
+
+import warnings
+from typing import Any
+
+import torch
+from torch import Tensor
+from torch.nn.attention import register_flash_attention_impl
+
+from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.integrations.adapting import heads_first, window_of
+from vortex_kernels.ops.attention import paged_attention, planner
+from vortex_kernels.ops.attention.gradients import backward
+from vortex_kernels.ops.attention.layout import WIDEST_ON_CHIP
+from vortex_kernels.ops.attention.operators import laid_out
+from vortex_kernels.ops.attention.options import parse
+from vortex_kernels.ops.attention.reference import dropout
+from vortex_kernels.ops.attention.reference.backward import Results
+from vortex_kernels.ops.attention.tensors import Longest, Result, Tensors, check
+
+_QKV = [name in ("q", "k", "v") for name in Tensors._fields]
+
+
+def register() -> None:
+    register_flash_attention_impl("vortex", register_fn=Activation)
+
+
+class Activation:
+    """Ours stand in for torch's kernels on that kind of device, until `remove` is called."""
+
+    def __init__(self, dispatch_key: str = "CUDA") -> None:
+        from torch.nn.attention import varlen  # It takes seconds.
+
+        self._library: torch.library.Library | None = torch.library.Library("aten", "IMPL")
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
+            for name, kernel in _KERNELS.items():
+                if hasattr(torch.ops.aten, name):  # torch 2.11 lacks the one that takes `out`.
+                    self._library.impl(name, kernel, dispatch_key)
+        # In torch 2.14, varlen_attn prefers cuDNN, and no public switch reaches that choice.
+        self._varlen = vars(varlen)
+        self._before = {"_should_use_cudnn": self._varlen["_should_use_cudnn"]}
+        self._varlen["_should_use_cudnn"] = lambda device_index: False
+
+    def remove(self) -> None:
+        self._library = None  # Its kernels go with it.
+        self._varlen.update(self._before)
+
+
+def _forward(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    query_starts: Tensor | None,
+    key_starts: Tensor | None,
+    max_q: int,
+    max_k: int,
+    dropout_p: float,
+    is_causal: bool,
+    return_debug_mask: bool,
+    *,
+    seqused_k: Tensor | None = None,
+    block_table: Tensor | None = None,
+    **options: Any,
+) -> tuple[Tensor, ...]:
+    given = _options(dropout_p, is_causal, return_debug_mask=return_debug_mask, **options)
+    state = _random_state(q.device, dropout_p)
+    tensors, longest = _tensors(q, k, v, query_starts, key_starts, max_q, max_k, dropout_p, state)
+    if seqused_k is None and block_table is None:
+        out, lse = planner.plan_for(tensors, longest, given | {"in_operator": True}).run(tensors)
+    else:
+        out, lse = _from_cache(tensors, max_q, max_k, seqused_k, block_table, given)
+    out, lse = (out, lse.T.contiguous()) if longest else (out.transpose(1, 2), lse)
+    return laid_out(out, q), lse, state, state.new_empty(()), q.new_empty(0)
+
+
+def _backward(
+    grad_out: Tensor,
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    out: Tensor,
+    lse: Tensor,
+    query_starts: Tensor | None,
+    key_starts: Tensor | None,
+    max_q: int,
+    max_k: int,
+    dropout_p: float,
+    is_causal: bool,
+    state: Tensor,
+    unused: Tensor,
+    **options: Any,
+) -> tuple[Tensor, ...]:
+    """Under `context_parallel`, `out` and `lse` are those of all keys, and k holds only some.
+
+    The backward kernels go by what they are given, so they return these keys' share.
+    """
+    tensors, longest = _tensors(q, k, v, query_starts, key_starts, max_q, max_k, dropout_p, state)
+    if longest:
+        results = Results(out, lse.T.contiguous(), grad_out, None)
+    else:
+        results = Results(out.transpose(1, 2), lse, grad_out.transpose(1, 2), None)
+    _check_results(tensors, longest, results)
+    parsed = parse(q.shape[-1], in_operator=True, **_options(dropout_p, is_causal, **options))
+    found: Any = backward.gradients(tensors, longest, parsed, results, _QKV)[:3]
+    return tuple(map(laid_out, found if longest else heads_first(*found), (q, k, v)))
+
+
+def _forward_into(out: Tensor, *arguments: Any, **options: Any) -> Tensor:
+    result, lse, *_ = _forward(*arguments, **options)
+    if (out.shape, out.dtype, out.device) != (result.shape, result.dtype, result.device):
+        raise UnsupportedInput("out differs from query in its shape, dtype or device")
+    out.copy_(result)
+    return lse
+
+
+def _options(
+    dropout_p: float,
+    is_causal: bool,
+    scale: float | None = None,
+    window_size_left: int | None = None,
+    window_size_right: int | None = None,
+    **others: Any,
+) -> dict[str, Any]:
+    for name, value in others.items():
+        if isinstance(value, Tensor) or value:
+            raise UnsupportedInput(
+                f"{name} is given, and the 'vortex' flash back end has no such option; "
+                "torch.nn.attention.restore_flash_attention_impl() brings torch's own back"
+            )
+    sides = [-1 if side is None else side for side in (window_size_left, window_size_right)]
+    return {
+        "dropout_p": dropout_p,
+        "causal": is_causal,
+        "scale": scale,
+        "window": window_of(sides),
+        "return_lse": True,
+    }
+
+
+def _random_state(device: torch.device, dropout_p: float) -> Tensor:
+    """The two words that torch keeps for the backward pass. Each holds our seed."""
+    if not dropout_p:
+        return torch.empty(2, dtype=torch.uint64, device=device)
+    return dropout.new_seed(device).repeat(2).view(torch.uint64)
+
+
+def _tensors(
+    q: Tensor,
+    k: Tensor,
+    v: Tensor,
+    query_starts: Tensor | None,
+    key_starts: Tensor | None,
+    max_q: int,
+    max_k: int,
+    dropout_p: float,
+    state: Tensor,
+) -> tuple[Tensors, Longest | None]:
+    # These are torch's own limits, and those of the backward kernels.
+    if q.element_size() != 2 or not WIDEST_ON_CHIP >= q.shape[-1] == v.shape[-1]:
+        raise UnsupportedInput(
+            f"query is {q.dtype} of head dim {q.shape[-1]}, and value has {v.shape[-1]}; accepted "
+            f"by the flash back end: bfloat16 or float16, and one head dim up to {WIDEST_ON_CHIP}"
+        )
+    seed = state.view(torch.int64)[:1] if dropout_p else None
+    if query_starts is None and key_starts is None:
+        return Tensors(*heads_first(q, k, v), seed=seed), None
+    return Tensors(q, k, v, None, None, query_starts, key_starts, seed=seed), Longest(max_q, max_k)
+
+
+def _check_results(tensors: Tensors, longest: Longest | None, results: Results) -> None:
+    """Anyone can call the backward operator, and the kernels trust what they are given."""
+    check(tensors, longest)
+    q = tensors.q
+    like_q = q.shape, q.dtype, q.device
+    expected = like_q, (q.shape[:-1], torch.float32, q.device), like_q
+    for name, x, fitting in zip(("out", "logsumexp", "grad_out"), results, expected, strict=False):
+        if x is None or (x.shape, x.dtype, x.device) != fitting:
+            raise UnsupportedInput(f"{name} is not what the forward pass gives for this query")
+
+
+def _from_cache(
+    tensors: Tensors,
+    max_q: int,
+    max_k: int,
+    lengths: Tensor | None,
+    table: Tensor | None,
+    given: dict[str, Any],
+) -> Result:
+    """Where the keys are in pages, or each sequence uses only the first of its own."""
+    q, k, v, starts = *tensors[:3], tensors.key_starts
+    if given.pop("dropout_p") or tensors.query_starts is None:
+        raise UnsupportedInput("accepted with seqused_k or block_table: cum_seq_q, and no dropout")
+    if table is None or lengths is None:
+        if starts is None:
+            raise UnsupportedInput(
+                "cum_seq_k is None; accepted with that: seqused_k and block_table"
+            )
+        if lengths is None:
+            lengths = starts.diff()
+        else:  # Each token is a page of its own.
+            k, v = k[:, None], v[:, None]
+            table = starts[:-1, None] + torch.arange(max_k, dtype=torch.int32, device=k.device)
+    given |= {"cu_seqlens_q": tensors.query_starts, "max_seqlen_q": max_q}
+    return paged_attention(q, k, v, table, lengths, **given)
+
+
+_KERNELS: dict[str, Any] = {
+    "_flash_attention_forward": _forward,
+    "_flash_attention_forward_no_dropout_inplace": _forward_into,
+    "_flash_attention_backward": _backward,
+}
