@@ -16,7 +16,7 @@ from vortex_kernels.integrations.distributed.transport import Transport
 from vortex_kernels.ops.attention import gpus
 from vortex_kernels.ops.attention.api import Pair
 from vortex_kernels.ops.attention.limits import check_supported
-from vortex_kernels.ops.attention.options import Causal, Precision, parse
+from vortex_kernels.ops.attention.options import Causal, Precision, Window, parse
 from vortex_kernels.ops.attention.tensors import Tensors, check
 
 _METHODS = {"all_to_all": methods.all_to_all, "ring": methods.ring}
@@ -27,8 +27,11 @@ class Keywords(TypedDict, total=False):
     group: dist.ProcessGroup | None
     causal: Causal
     scale: float | None
+    window: Window
     softcap: float | None
     sinks: torch.Tensor | None
+    dropout_p: float
+    deterministic: bool | None
     precision: Precision
     method: Method
 
@@ -68,8 +71,11 @@ def sequence_parallel_attention(
     group: dist.ProcessGroup | None = None,
     causal: Causal = False,
     scale: float | None = None,
+    window: Window = None,
     softcap: float | None = None,
     sinks: torch.Tensor | None = None,
+    dropout_p: float = 0.0,
+    deterministic: bool | None = None,
     precision: Precision = "exact",
     return_lse: bool = False,
     method: Method = "auto",
@@ -83,7 +89,7 @@ def sequence_parallel_attention(
         v: `[B, Hkv, this rank's keys, Dv]`.
         group: Defaults to all ranks.
         method: "all_to_all", where the number of ranks divides `Hkv`; "ring", which has no
-            gradient; or "auto", for the first that fits.
+            gradient, window or dropout; or "auto", for the first that fits.
 
     The other options are those of `attention`, and must be the same on all ranks.
     """
@@ -95,10 +101,13 @@ def sequence_parallel_attention(
     options: dict[str, Any] = {
         "causal": causal,
         "scale": scale,
+        "window": window,
         "softcap": softcap,
+        "dropout_p": dropout_p,
+        "deterministic": deterministic,
         "precision": precision,
+        "return_lse": return_lse,
     }
-    options["return_lse"] = return_lse
     transport = Transport(group, q.device if isinstance(q, torch.Tensor) else torch.device("cpu"))
 
     # A rank that raised alone would leave the others waiting.
@@ -137,6 +146,12 @@ def _checked_method(inputs: Tensors, options: dict[str, Any], method: Method, ra
         )
     if method == "auto":
         method = "all_to_all" if divides else "ring"
+    for name in ("window", "dropout_p"):
+        if method == "ring" and options[name]:
+            raise UnsupportedInput(
+                f"{name} is {options[name]!r}; accepted for that: 'all_to_all', "
+                f"with a multiple of {ranks} K/V heads"
+            )
     if tracing.needs_gradient(inputs) and (method == "ring" or options["precision"] == "int8"):
         raise UnsupportedInput(
             "an input requires a gradient; accepted for that: exact precision and 'all_to_all', "

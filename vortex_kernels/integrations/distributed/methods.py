@@ -8,6 +8,8 @@ import torch
 
 from vortex_kernels.integrations.distributed.transport import Transport
 from vortex_kernels.ops.attention import attention, merge_attention
+from vortex_kernels.ops.attention.api import attend
+from vortex_kernels.ops.attention.reference.dropout import new_seed
 from vortex_kernels.ops.attention.reference.forward import wide_dtype
 from vortex_kernels.ops.attention.tensors import Result, Tensors
 
@@ -36,7 +38,9 @@ def all_to_all(
 
     q, k, v = map(by_heads, inputs[:3], (shards.queries, shards.keys, shards.keys))
     sinks = None if inputs.sinks is None else inputs.sinks.chunk(ranks)[rank]
-    result: Any = attention(q, k, v, sinks=sinks, **options)
+    # Ranks are often seeded alike, and their heads would then all drop the same weights.
+    seed = new_seed(q.device) + rank if options["dropout_p"] else None
+    result: Any = attend(Tensors(q, k, v, sinks=sinks, seed=seed), None, options)
     if not options["return_lse"]:
         return by_tokens(result), None
     out, lse = result
