@@ -250,3 +250,23 @@ def test_dropout_with_a_softcap():
     torch.manual_seed(0)
     expected = vk.attention(q, q, q, causal=True, dropout_p=0.5, softcap=1.0)
     assert torch.equal(out.transpose(1, 2), expected)
+
+
+def test_generate_batch_runs_by_the_line_that_the_error_gives(device, ours):
+    model, inputs = decoder("llama", device), [list(range(2, 40)), [7, 8, 9]]
+    wanted = transformers.GenerationConfig(max_new_tokens=6, do_sample=False, eos_token_id=-1)
+    expected = [
+        model.generate(torch.tensor([x], device=device), wanted)[0, len(x) :].tolist()
+        for x in inputs
+    ]
+    with pytest.raises(vk.UnsupportedInput, match=r"^attn_impl.*override_sdpa\(all_threads=True"):
+        model.generate_batch(inputs, wanted)
+
+    config = transformers.ContinuousBatchingConfig(num_blocks=8, max_batch_tokens=64)
+    has_the_option = hasattr(config, "auto_switch_to_flash")
+    config.auto_switch_to_flash = False
+    model.set_attn_implementation("sdpa" if has_the_option else "paged|sdpa")
+    with vk.override_sdpa(all_threads=True) as report:
+        results = model.generate_batch(inputs, wanted, continuous_batching_config=config)
+    assert [x.generated_tokens for x in results.values()] == expected
+    assert set(report.kernels) == {ours}

@@ -26,6 +26,7 @@ def register(name: str = "vortex", precision: Precision = "exact", *, wait: bool
     """
     try:
         from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+        from transformers.generation import GenerationMixin
         from transformers.masking_utils import sdpa_mask
     except ImportError as error:
         raise ImportError(
@@ -46,6 +47,8 @@ def register(name: str = "vortex", precision: Precision = "exact", *, wait: bool
     if not _names:
         check = PreTrainedModel.get_correct_attn_implementation
         PreTrainedModel.get_correct_attn_implementation = _with_refusals(check)
+        start = GenerationMixin.init_continuous_batching
+        GenerationMixin.init_continuous_batching = _without_our_names(start)
     _names.add(name)
 
 
@@ -64,6 +67,23 @@ def _with_refusals(check: Callable[..., str]) -> Callable[..., str]:
                     if isinstance(table, dict) and isinstance(table.get("eager"), type):
                         table.setdefault(name, functools.partial(_refuse, table["eager"]))
         return name
+
+    return checked
+
+
+def _without_our_names(start: Callable[..., Any]) -> Callable[..., Any]:
+    """Continuous batching knows only its own names, and may swap another for flash attention."""
+
+    @functools.wraps(start)
+    def checked(model: Any, *arguments: Any, **keywords: Any) -> Any:
+        if (name := model.config._attn_implementation) in _names:
+            raise UnsupportedInput(
+                f"attn_implementation is {name!r}, which transformers' continuous batching does "
+                "not take. Use 'sdpa' with ContinuousBatchingConfig(auto_switch_to_flash=False), "
+                "or 'paged|sdpa' where that option does not exist, and generate inside "
+                "`with vortex_kernels.override_sdpa(all_threads=True):`."
+            )
+        return start(model, *arguments, **keywords)
 
     return checked
 
