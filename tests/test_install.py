@@ -44,4 +44,5 @@ def test_demo_runs_after_install(route, source, tmp_path):
     assert str(site) in run_python("-c", where, cwd=tmp_path, PYTHONPATH=path).stdout
     demo = run_python(site / "bin/vortex-kernels", "demo", cwd=tmp_path, PYTHONPATH=path)
     assert "equal to torch.cat" in demo.stdout
-    assert "error against float64" in demo.stdout
+    assert "second load" in demo.stdout
+    assert demo.stdout.count("error against float64") == 2

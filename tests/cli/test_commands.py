@@ -27,19 +27,21 @@ def test_demo_without_a_gpu_compiles_and_says_that_no_kernel_ran(cache):
     assert len(re.findall(r"first build .*\(compiled\)", out)) == 2
     assert len(re.findall(r"second build .*\(cache hit\)", out)) == 2
     assert re.search(r"[1-9]\d+ registers .* [1-9]\d+ KiB of shared memory, 0 bytes spilled", out)
-    assert out.count("CPU reference, ") == 2
+    assert re.search(r"first load .*\(compiled\)\n +second load .*\(cache hit\)", out)
+    assert out.count("CPU reference, ") == 3
     assert "No kernel ran" in out
     assert "TFLOP/s" not in out
-    assert [path.parents[2].name for path in kernels_in(cache)] == ["sm_90a"] * 2
+    assert [path.parents[2].name for path in kernels_in(cache)] == ["sm_90a"] * 3
 
 
 @pytest.mark.hopper
 def test_demo_on_a_gpu_uses_the_kernels_that_were_built_without_one(cache):
     command("demo", **NO_GPU)
+    command("build", "4k", **NO_GPU)  # for the training step
     out = command("demo", VORTEX_NO_COMPILE=1).stdout
     assert len(re.findall(r"first call .*\(cache hit\)", out)) == 2
-    assert out.count("kernel: ") == 2
-    assert re.search(r"TFLOP/s, SDPA \d+ TFLOP/s", out)
+    assert out.count("kernel: ") == 4
+    assert len(re.findall(r"TFLOP/s, SDPA \d+ TFLOP/s", out)) == 2
     assert "No kernel ran" not in out
 
 
@@ -47,6 +49,17 @@ def test_demo_fails_on_a_wrong_result(monkeypatch, capsys):
     monkeypatch.setattr(demo, "concat_mla_k", lambda *_: None)
     assert main(["demo"]) == 1
     assert "differs from torch.cat" in capsys.readouterr().err
+
+
+def test_demo_fails_on_wrong_gradients(monkeypatch, capsys):
+    def attention(q, k, v, **options):  # The output is right.
+        return vk.attention(q, k.detach() + 0 * k, v, **options)
+
+    monkeypatch.setattr(demo, "attention", attention)
+    assert main(["demo"]) == 1
+    printed = capsys.readouterr()
+    assert "a training step" in printed.out
+    assert "error against float64" in printed.err
 
 
 def test_info_describes_the_machine_and_writes_nothing(cache, capsys):

@@ -1,16 +1,16 @@
-"""Compile, reuse, check and time attention and the MLA concat."""
+"""Compile, reuse, check and time the MLA concat, load_inline, attention and its gradients."""
 
 from __future__ import annotations
 
 import argparse
 import functools
 import time
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 
 import torch
 
 from vortex_kernels import timing
-from vortex_kernels.bench import baselines
+from vortex_kernels.bench import baselines, loaders
 from vortex_kernels.bench.shapes import ATTENTION, AttentionShape, concat_tensors
 from vortex_kernels.errors import WrongResult
 from vortex_kernels.jit import report, target
@@ -31,6 +31,11 @@ _ATTENTION_TITLE = (
     f"attention, bf16 [{_SHAPE.batch}, {_SHAPE.heads}, {_SHAPE.length}, {_SHAPE.head_dim}]"
 )
 _CONCAT_TITLE = f"concat_mla_k, bf16 [{_TOKENS}, 128, 128 + 64]"
+_TRAINING_TITLE = "a training step of that attention, forward and backward"
+_STEP_IN_FORWARD_PASSES = 3.5
+
+_Attend = Callable[..., torch.Tensor]
+_Tensors = Sequence[torch.Tensor]
 
 
 def run(options: argparse.Namespace) -> int:
@@ -38,11 +43,13 @@ def run(options: argparse.Namespace) -> int:
     if not target.has_gpu():
         print("No GPU: compiling for sm_90a, and checking the CPU reference.")
         _concat_without_gpu()
+        _load_inline("cpu")
         _attention_without_gpu()
         print("\nNo kernel ran, and no speed was measured: this machine has no GPU.")
         return 0
     print(f"GPU: {torch.cuda.get_device_name()}")
     _concat_on_gpu()
+    _load_inline("cuda")
     if gpus.describe(torch.device("cuda", torch.cuda.current_device())).is_supported:
         _attention_on_gpu()
     else:
@@ -61,14 +68,43 @@ def _concat_on_gpu() -> None:
     _show_speed(times, (k.nbytes + k_nope.nbytes + k_rope.nbytes) / 1e6, "GB/s", "torch.cat")
 
 
+def _load_inline(device: str) -> None:
+    print("\nload_inline, a torch::Tensor function that doubles its input")
+    x = torch.randn(loaders.ELEMENTS, device=device)
+    out = torch.full_like(x, torch.nan)
+    load = loaders.lean(out, x)
+    _show_first_and_second("load", load)
+    if x.is_cuda:
+        load()()
+        if not torch.equal(out, 2 * x):
+            raise WrongResult("load_inline's function differs from 2 * x")
+        _show("check", "kernel: equal to 2 * x")
+
+
 def _attention_on_gpu() -> None:
     print(f"\n{_ATTENTION_TITLE}")
-    q, k, v = _SHAPE.tensors()
-    call = functools.partial(attention, q, k, v, static=True)
-    _show_first_and_second("call", call)
-    _check_attention("kernel", call(), q, k, v)
-    times = timing.compare(call, lambda: baselines.sdpa(q, k, v))
+    qkv, static = _SHAPE.tensors(), functools.partial(attention, static=True)
+    _show_first_and_second("call", lambda: static(*qkv))
+    _check_attention("kernel", _forward, static, qkv)
+    times = timing.compare(lambda: _forward(static, qkv), lambda: _forward(baselines.sdpa, qkv))
     _show_speed(times, _SHAPE.flops / 1e9, "TFLOP/s", "SDPA")
+
+    print(f"\n{_TRAINING_TITLE}")
+    _show_first_and_second("step", lambda: _train(attention, qkv))
+    _check_attention("kernel", _train, attention, qkv)
+    times = timing.compare(lambda: _train(attention, qkv), lambda: _train(baselines.sdpa, qkv))
+    _show_speed(times, _STEP_IN_FORWARD_PASSES * _SHAPE.flops / 1e9, "TFLOP/s", "SDPA")
+
+
+def _forward(attend: _Attend, qkv: _Tensors) -> _Tensors:
+    return [attend(*qkv)]
+
+
+def _train(attend: _Attend, qkv: _Tensors) -> _Tensors:
+    """The gradients of half the output's squared norm."""
+    leaves = [x.detach().requires_grad_() for x in qkv]
+    out = attend(*leaves)
+    return torch.autograd.grad(out, leaves, out.detach())
 
 
 def _concat_without_gpu() -> None:
@@ -86,8 +122,10 @@ def _attention_without_gpu() -> None:
     (step,), needs = choice.steps(), cost_model.needs_of(choice.problem)
     shared_bytes = choice.kernel.shared_bytes(choice.configs[0].tiling, needs)
     _show_build(step.source, step.constants, "hopper_attention", shared_bytes)
-    q, k, v = AttentionShape("small", 1, 2, 2, 256, _SHAPE.head_dim).tensors("cpu")
-    _check_attention("CPU reference, 256 tokens", attention(q, k, v), q, k, v)
+    qkv = AttentionShape("small", 1, 2, 2, 256, _SHAPE.head_dim).tensors("cpu")
+    _check_attention("CPU reference, 256 tokens", _forward, attention, qkv)
+    print(f"\n{_TRAINING_TITLE}")
+    _check_attention("CPU reference, 256 tokens", _train, attention, qkv)
 
 
 def _show_build(
@@ -123,14 +161,19 @@ def _check_concat(what: str, k: torch.Tensor, k_nope: torch.Tensor, k_rope: torc
 
 
 def _check_attention(
-    what: str, out: torch.Tensor, q: torch.Tensor, k: torch.Tensor, v: torch.Tensor
+    what: str, work: Callable[[_Attend, _Tensors], _Tensors], attend: _Attend, qkv: _Tensors
 ) -> None:
     """Checks the last head: all of them in float64 would take gigabytes."""
-    q64, k64, v64 = (x[-1, -1].double() for x in (q, k, v))
-    expected = (q64 @ k64.T * q.shape[-1] ** -0.5).softmax(-1) @ v64
+
+    def by_definition(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+        return (q @ k.T * q.shape[-1] ** -0.5).softmax(-1) @ v
+
+    expected = torch.cat([*work(by_definition, [x[-1, -1].double() for x in qkv])])
     ours, theirs = (
-        ((x[-1, -1] - expected).norm() / expected.norm()).item()
-        for x in (out, baselines.sdpa(q, k, v))
+        (
+            (torch.cat([x[-1, -1] for x in work(each, qkv)]) - expected).norm() / expected.norm()
+        ).item()
+        for each in (attend, baselines.sdpa)
     )
     verdict = f"{what}: error against float64 {ours:.2%}, SDPA's {theirs:.2%}"
     if not ours <= 2 * theirs:
