@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from torch.nn import attention
 from torch.utils.checkpoint import checkpoint
 
 import vortex_kernels as vk
@@ -105,6 +106,26 @@ def test_a_real_measurement_is_stored(untimed, how):
     out, (kernel, _) = routed(q, k, v, **options)
     assert kernel == ("torch" if found.constants["TORCH"] else "exact")
     assert how == "tune" or torch.equal(first, out)
+
+
+@pytest.fixture
+def plugged_in():
+    assert not versus_torch.flash_is_ours()
+    attention.activate_flash_attention_impl("vortex")
+    yield
+    attention.restore_flash_attention_impl()
+
+
+def test_our_flash_back_end_is_noticed(plugged_in):
+    assert versus_torch.flash_is_ours()
+
+
+@pytest.mark.gpu
+def test_our_flash_back_end_is_not_timed_as_torchs(untimed, plugged_in):
+    qkv = random_qkv("cuda")
+    assert routed(*qkv)[1] == ("exact", "torch's flash back end is ours too")
+    vk.tune_attention(*qkv)
+    assert records.recall(torch.cuda.get_device_name(), KEY) is None
 
 
 @pytest.mark.gpu

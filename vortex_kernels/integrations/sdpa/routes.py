@@ -68,6 +68,8 @@ def _choose(call: Call, given: dict[str, Any]) -> _Route:
     if versus_torch.is_timed(device):
         reason = versus_torch.table_prefers_torch(problem)
         return _in_torch(reason) if reason else _ours(call, tensors, given, "the table prefers it")
+    if versus_torch.flash_is_ours():
+        return _ours(call, tensors, given, "torch's flash back end is ours too")
     if target.is_capturing(device):
         return _in_torch("not yet measured, and a graph is being captured")._replace(lasting=False)
     try:

@@ -83,7 +83,8 @@ def tune_attention(
     key = saved.key(usual.problem)
     tuning = Tuning("attention", key, records.gpu_model(q.device), best.constants, trials, True)
     records.remember(key, tuning)
-    if versus_torch.sdpa_can_express(problem := describe(tensors, sizes, options, gpu, exact=True)):
+    problem = describe(tensors, sizes, options, gpu, exact=True)
+    if versus_torch.sdpa_can_express(problem) and not versus_torch.flash_is_ours():
         run = planner.make_plan(tensors, None, sizes, options).run
         versus_torch.measure(problem, tensors, lambda given: run(given)[0])
     planner.forget_plans()

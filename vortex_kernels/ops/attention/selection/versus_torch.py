@@ -37,6 +37,11 @@ def is_timed(device: torch.device) -> bool:
     )
 
 
+def flash_is_ours() -> bool:
+    """Then a measurement could time our kernel against itself, and store that as torch's time."""
+    return torch.nn.attention.current_flash_attention_impl() == "vortex"
+
+
 def table_prefers_torch(problem: Problem) -> str | None:
     """Why torch is faster, on a GPU that has been timed."""
     sizes = problem.sizes
