@@ -8,6 +8,7 @@ import pytest
 import torch
 
 from tests.support import DEVICES, Guarded
+from vortex_kernels import tracing
 from vortex_kernels.jit import target
 from vortex_kernels.jit.binding import launcher
 from vortex_kernels.jit.tuning import records
@@ -109,9 +110,13 @@ def device(request):
 @pytest.fixture
 def poisoned_outputs(monkeypatch):
     """Fills whatever an operation allocates with NaN, and checks the bytes around it afterwards."""
-    allocated = []
+    allocated, real = [], torch.empty_strided
 
-    def empty_strided(shape, strides, *, dtype, device):
+    def empty_strided(shape, strides, *, dtype, device, **others):
+        if (
+            others or tracing.is_traced() or torch.device(device).type == "meta"
+        ):  # torch's own tracer calls it too.
+            return real(shape, strides, dtype=dtype, device=device, **others)
         allocated.append(Guarded(math.prod(shape), dtype, device))
         return allocated[-1].inside.as_strided(shape, strides)
 

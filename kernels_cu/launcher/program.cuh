@@ -35,7 +35,7 @@ struct Head {
   int64_t most_words;
 };
 
-constexpr int kMostBuffers = 16;
+constexpr int kMostBuffers = 16, kMostInputs = 64;
 
 // Returns null after a Python error.
 inline PyObject* allocate(PyObject* allocator, const int64_t*& code, const int64_t* values) {
@@ -53,7 +53,7 @@ inline PyObject* allocate(PyObject* allocator, const int64_t*& code, const int64
 inline PyObject* run(PyObject*, PyObject* const* arguments, int64_t) {
   const Head& head = *reinterpret_cast<const Head*>(PyBytes_AsString(arguments[0]));
   const int64_t* code = reinterpret_cast<const int64_t*>(&head + 1);
-  Tensor tensors[kMostTensors];
+  Tensor tensors[kMostInputs];
   for (int i = 0, count = PyTuple_Size(arguments[1]); i < count; ++i) {
     PyObject* const value = PyTuple_GetItem(arguments[1], i);
     if (value != given.none && given.exchange->view(value, &tensors[i])) return nullptr;

@@ -16,13 +16,18 @@ struct LiveAxes {
 
 inline bool is_multiple(int64_t number, int power_of_two) { return !(number & (power_of_two - 1)); }
 
+// TMA can read 16-bit elements in runs of eight, so that counts as well as the granule.
+inline int alignment_class(const Tensor& tensor, int64_t number, int granule) {
+  return is_multiple(number, granule) + (tensor.dtype_bits == 16 && is_multiple(number, 8));
+}
+
 // In place of the stride: what decides whether the tensor can be read as it lies, and its order.
 inline int64_t stride_class(const Tensor& tensor, int axis, int granule) {
   const int64_t stride = tensor.stride[axis];
   int outer = 0;
   for (int other = 0; other < tensor.rank; ++other) outer += tensor.stride[other] > stride;
-  return (stride == 0) | (stride == 1) << 1 | (is_multiple(stride, granule)) << 2 |
-         (stride >= kHugeStride) << 3 | outer << 4;
+  return (stride == 0) | (stride == 1) << 1 | alignment_class(tensor, stride, granule) << 2 |
+         (stride >= kHugeStride) << 4 | outer << 5;
 }
 
 // From a tensor's first byte to the end of its last. As `extent` in ops/overlap.py.
@@ -94,7 +99,8 @@ inline PyObject* signature(PyObject*, PyObject* const* arguments, int64_t) {
       if (which && lengths[which - 1] < 0) lengths[which - 1] = size;
       if (which > known) known = which;
       const bool agrees = which && size > 1 && size == lengths[which - 1];
-      *word++ = agrees ? -1 - (back == 0 && is_multiple(size, live[i].granule)) : size;
+      *word++ =
+          agrees ? -1 - (back == 0 ? alignment_class(tensor, size, live[i].granule) : 0) : size;
       *word++ = live ? stride_class(tensor, axis, live[i].granule) : tensor.stride[axis];
     }
   }

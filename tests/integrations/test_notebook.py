@@ -49,6 +49,26 @@ def execute(client, code):
     return shown
 
 
+def run_notebook(name, folder):
+    """All that its cells show, by kind."""
+    cells = json.loads((ROOT / "examples" / name).read_text(encoding="utf-8"))["cells"]
+    own_results = (
+        "import pathlib; from vortex_kernels.jit.tuning import records\n"
+        "records._folder = lambda: pathlib.Path('tuning')"
+    )
+    shown = collections.defaultdict(str)
+    with jupyter(folder) as (_, client):
+        for code in [
+            own_results,
+            *("".join(c["source"]) for c in cells if c["cell_type"] == "code"),
+        ]:
+            for kind, text in execute(client, code).items():
+                shown[kind] += text
+            assert not shown["error"]
+    print(shown["text/plain"], shown["stderr"], sep="\n")
+    return shown
+
+
 @pytest.fixture(scope="module")
 def kernel(tmp_path_factory):
     folder = tmp_path_factory.mktemp("nb")
@@ -158,21 +178,7 @@ def test_the_example(gpu, tmp_path_factory, monkeypatch):
     folder = tmp_path_factory.mktemp("nb")
     if not gpu:
         monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    cells = json.loads((ROOT / "examples/first_kernel.ipynb").read_text(encoding="utf-8"))["cells"]
-    own_results = (
-        "import pathlib; from vortex_kernels.jit.tuning import records\n"
-        "records._folder = lambda: pathlib.Path('tuning')"
-    )
-    shown = collections.defaultdict(str)
-    with jupyter(folder) as (_, client):
-        for code in [
-            own_results,
-            *("".join(c["source"]) for c in cells if c["cell_type"] == "code"),
-        ]:
-            for kind, text in execute(client, code).items():
-                shown[kind] += text
-            assert not shown["error"]
-    print(shown["text/plain"], shown["stderr"], sep="\n")
+    shown = run_notebook("first_kernel.ipynb", folder)
     assert "mul.f32" in shown["stdout"] and "rms_norm" in shown["text/html"]
     if gpu:
         assert "[0.0, 2.0, 4.0, 6.0, 8.0]" in shown["stdout"]
@@ -182,3 +188,9 @@ def test_the_example(gpu, tmp_path_factory, monkeypatch):
         assert shown["image/png"]
     else:
         assert "no kernel will run" in shown["stdout"]
+
+
+def test_the_notebook_on_variants(tmp_path_factory):
+    shown = run_notebook("attention_variant.ipynb", tmp_path_factory.mktemp("nb"))
+    assert shown["image/png"]
+    assert "bool shows(" in shown["stdout"] and "Relative error" in shown["stdout"]

@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import vortex_kernels as vk
+from tests.ops.attention.flex.variants import alibi, causal
 from tests.ops.attention.problems import (
     FEATURES,
     LATENT,
@@ -17,6 +18,7 @@ from tests.ops.attention.problems import (
     choose,
     choose_paged,
     sizes_of,
+    variant_of,
 )
 from vortex_kernels.bench.shapes import concat_tensors
 from vortex_kernels.jit import KERNELS_DIR
@@ -25,13 +27,15 @@ from vortex_kernels.ops import rotary
 from vortex_kernels.ops.attention.kernels import BACKWARD_KERNELS, KERNELS, HopperWide
 from vortex_kernels.ops.attention.paged import append
 from vortex_kernels.ops.attention.problem import Pages
-from vortex_kernels.ops.attention.steps import fp32_parts, mask_summary, split_keys
+from vortex_kernels.ops.attention.steps import fp32_parts, mask_summary, split_keys, variant
 from vortex_kernels.ops.mla.concat import CONCAT_SOURCE, concat_constants
 
 ARCHES = pytest.mark.parametrize("arch", SHARED_KIB)
 PASSES = {
     fp32_parts.SOURCE: {"GROUP": 32},
     mask_summary.SOURCE: {"MASK_T": torch.bfloat16},
+    mask_summary.BLOCKS_SOURCE: {},
+    mask_summary.ORDER_SOURCE: {},
     split_keys.SOURCE: split_keys.merge_constants(torch.bfloat16, torch.float32, True, True),
     CONCAT_SOURCE: concat_constants(*concat_tensors(2, "cpu")),
     append.SOURCE: {"T": torch.bfloat16, "STORED_T": torch.float8_e4m3fn, "SCALED": True},
@@ -105,6 +109,7 @@ def test_no_source_is_left_out():
     }  # Tested apart.
     assert shipped - probes == {
         *PASSES,
+        variant.SOURCE,
         *(kernel.source for kernel in [*KERNELS, *BACKWARD_KERNELS]),
     }
 
@@ -132,6 +137,14 @@ def test_the_attention_kernels_compile_with_cuda_12(other_toolkit, problem, port
 def test_the_backward_kernels_compile_with_cuda_12(other_toolkit, arch):
     (step,), _ = backward_steps("llama", arch=arch, right=0)
     assert_compiles_cleanly(step.source, step.constants, math.inf, arch)
+
+
+def test_a_variant_compiles_with_cuda_12(other_toolkit):
+    chosen = choose(
+        sizes_of("1k"), arch="sm_80", precision="int8", variant=variant_of(alibi, causal)
+    )
+    for step in chosen.steps():
+        assert_compiles_cleanly(step.source, step.constants, math.inf, "sm_80", step.header)
 
 
 def test_the_latent_kernel_compiles_with_cuda_12(other_toolkit):

@@ -7,7 +7,7 @@ import functools
 import torch
 
 from vortex_kernels import timing
-from vortex_kernels.bench import baselines, host, mla, models, serving, startup, training
+from vortex_kernels.bench import baselines, host, mla, models, serving, startup, training, variants
 from vortex_kernels.bench.results import Ceilings, Result
 from vortex_kernels.bench.rows import Case, check_close, timed, with_bytes, with_flops
 from vortex_kernels.bench.shapes import (
@@ -128,12 +128,14 @@ GROUPS: dict[str, dict[str, Case]] = {
     "static": {f"static-{name}": functools.partial(_static, s) for name, s in ATTENTION.items()},
     "host": host.CASES | {"host-concat": mla.host_concat},
     "training": training.CASES,
+    "variants": variants.CASES,
     "serving": serving.CASES,
     "models": models.CASES,
     "startup": {
         "cold-concat": startup.cold_concat,
         "warm-concat": functools.partial(startup.warm_load, "concat"),
         "warm-attention": functools.partial(startup.warm_load, "attention"),
+        "warm-variant": functools.partial(startup.warm_load, "variant"),
     },
     "toolkit": {
         **{

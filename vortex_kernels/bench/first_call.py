@@ -17,7 +17,7 @@ from vortex_kernels.bench.shapes import AttentionShape, concat_tensors
 from vortex_kernels.errors import WrongResult
 from vortex_kernels.jit import Module, Template
 from vortex_kernels.jit.tuning import autotune
-from vortex_kernels.ops.attention import attention
+from vortex_kernels.ops.attention import attention, create_block_mask, flex_attention
 from vortex_kernels.ops.mla import concat_mla_k
 
 
@@ -64,12 +64,19 @@ def _autotune() -> dict[str, Any]:
     }
 
 
+def _with_a_variant(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor) -> torch.Tensor:
+    """Causal ALiBi, with the making of its block mask."""
+    block_mask = create_block_mask(lambda b, h, i, j: i >= j, None, None, q.shape[2], k.shape[2])
+    return flex_attention(q, k, v, lambda s, b, h, i, j: s + (j - i) / 2 ** (h + 1), block_mask)
+
+
 def _measure(operation: str, *flags: str) -> dict[str, Any]:
     if operation == "concat":
         return {"first_ms": _ms(functools.partial(concat_mla_k, *concat_tensors(16)))}
-    if operation == "attention":
+    if operation in ("attention", "variant"):
         tensors = AttentionShape("", 1, 8, 8, 512, 128).tensors()
-        return {"first_ms": _ms(functools.partial(attention, *tensors))}
+        attend: Any = attention if operation == "attention" else _with_a_variant
+        return {"first_ms": _ms(functools.partial(attend, *tensors))}
     return _autotune() if operation == "autotune" else _small_kernel(operation, "--warm" in flags)
 
 

@@ -34,7 +34,7 @@ def _leaves(tensors: Sequence[torch.Tensor]) -> list[torch.Tensor]:
     return [x.requires_grad_() for x in tensors]
 
 
-def _check_gradients(name: str, ours: Sequence[Any], theirs: Sequence[Any]) -> None:
+def check_gradients(name: str, ours: Sequence[Any], theirs: Sequence[Any]) -> None:
     for own, other in zip(ours, theirs, strict=False):
         check_close(name, own, other)
 
@@ -48,16 +48,16 @@ def _backward(shape: AttentionShape, name: str, ceilings: Ceilings, **options: A
     ours, theirs = (
         functools.partial(torch.autograd.grad, out, qkv, seed, retain_graph=True) for out in outs
     )
-    _check_gradients(name, ours(), theirs())
+    check_gradients(name, ours(), theirs())
     label = "SDPA's FlashAttention 2" if portable else "SDPA"
-    return with_flops(timed(name, label, _compare(ours, theirs)), 2.5 * shape.flops, ceilings)
+    return with_flops(timed(name, label, compare(ours, theirs)), 2.5 * shape.flops, ceilings)
 
 
-def _both_passes(attend: _Attend, leaves: Sequence[torch.Tensor], seed: torch.Tensor) -> Any:
+def both_passes(attend: _Attend, leaves: Sequence[torch.Tensor], seed: torch.Tensor) -> Any:
     return torch.autograd.grad(attend(*leaves), leaves, seed)
 
 
-def _compare(ours: timing.Work, theirs: timing.Work) -> timing.Comparison:
+def compare(ours: timing.Work, theirs: timing.Work) -> timing.Comparison:
     # Waking autograd's thread can take longer than a short pass, and would be timed as the GPU's.
     with torch.autograd.set_multithreading_enabled(False):
         return timing.compare(ours, theirs)
@@ -69,10 +69,10 @@ def through_sdpa(name: str, ceilings: Ceilings) -> Result:
     qkv = _leaves(shape.tensors())
     seed = torch.randn_like(qkv[0])
     ours, theirs = (
-        functools.partial(_both_passes, functools.partial(each, is_causal=shape.causal), qkv, seed)
+        functools.partial(both_passes, functools.partial(each, is_causal=shape.causal), qkv, seed)
         for each in (sdpa, F.scaled_dot_product_attention)
     )
-    _check_gradients(name, on_our_kernels(name, ours, "exact"), theirs())
+    check_gradients(name, on_our_kernels(name, ours, "exact"), theirs())
     return timed(name, "SDPA", timing.compare(ours, theirs))
 
 
@@ -84,14 +84,12 @@ def _with_option(name: str, ceilings: Ceilings, sinks: bool = False, **options: 
     def attend(q: Any, k: Any, v: Any, sinks: Any = None) -> torch.Tensor:
         return attention(q, k, v, causal=True, sinks=sinks, **options)
 
-    ours = functools.partial(_both_passes, attend, leaves, seed)
+    ours = functools.partial(both_passes, attend, leaves, seed)
     first = _leaves([x.detach()[:1].float() if x.dim() > 1 else x for x in leaves])
-    _check_gradients(
-        name, [x[:1] for x in ours()[:3]], _both_passes(attend, first, seed[:1].float())
-    )
+    check_gradients(name, [x[:1] for x in ours()[:3]], both_passes(attend, first, seed[:1].float()))
     plain = functools.partial(baselines.sdpa, causal=True)
-    theirs = functools.partial(_both_passes, plain, leaves[:3], seed)
-    return timed(name, "SDPA with no option", _compare(ours, theirs))
+    theirs = functools.partial(both_passes, plain, leaves[:3], seed)
+    return timed(name, "SDPA with no option", compare(ours, theirs))
 
 
 def _with_dropout(name: str, ceilings: Ceilings) -> Result:
@@ -106,10 +104,10 @@ def _with_dropout(name: str, ceilings: Ceilings) -> Result:
         theirs = functools.partial(
             F.scaled_dot_product_attention, attn_mask=mask, dropout_p=dropout_p
         )
-        return [functools.partial(_both_passes, each, qkv, seed) for each in (ours, theirs)]
+        return [functools.partial(both_passes, each, qkv, seed) for each in (ours, theirs)]
 
-    _check_gradients(name, *(work() for work in works(0)))
-    return timed(name, "SDPA", _compare(*works(0.1)))
+    check_gradients(name, *(work() for work in works(0)))
+    return timed(name, "SDPA", compare(*works(0.1)))
 
 
 def _packed(batches: int, name: str, ceilings: Ceilings) -> Result:
@@ -125,7 +123,7 @@ def _packed(batches: int, name: str, ceilings: Ceilings) -> Result:
 
     def work(attend: _Attend, **options: Any) -> Any:
         lengths = itertools.cycle(sets)
-        return lambda: _both_passes(lambda *x: attend(*x, *next(lengths), **options), qkv, seed)
+        return lambda: both_passes(lambda *x: attend(*x, *next(lengths), **options), qkv, seed)
 
     # Later versions of torch must be told of GQA.
     gqa = {"enable_gqa": True} if "enable_gqa" in varlen_attn.__code__.co_varnames else {}
@@ -133,8 +131,8 @@ def _packed(batches: int, name: str, ceilings: Ceilings) -> Result:
         work(attention_varlen, causal=True),
         work(varlen_attn, window_size=(-1, 0), **gqa),
     )
-    _check_gradients(name, ours(), theirs())
-    return timed(name, "torch's FlashAttention 2", _compare(ours, theirs))
+    check_gradients(name, ours(), theirs())
+    return timed(name, "torch's FlashAttention 2", compare(ours, theirs))
 
 
 _MODES: dict[str, dict[str, Any]] = {

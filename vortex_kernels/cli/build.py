@@ -91,7 +91,8 @@ def _attention(
 ) -> Iterator[batch.Request]:
     """Forward, with the table's tiles and those that the cache holds as tuned; and backward."""
     element = torch.empty((), dtype=getattr(torch, options.dtype))
-    tensors = Tensors(*(element.expand(size) for size in shape.sizes))
+    q, k, v = (element.expand(size) for size in shape.sizes)
+    tensors = Tensors(q, k, v)
     sizes = check(tensors, None)
     limits.check_supported(tensors, sizes, options.precision, gpu)
     copies = layout.readable(tensors, options.precision)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import functools
+import hashlib
 from collections.abc import Sequence
 
 import torch
@@ -20,22 +21,32 @@ _loaded: set[tuple[str, str, str]] = set()
 
 
 @functools.cache
-def shipped_template(source: str) -> Template:
-    """`source` is a path under kernels_cu. Tests bound the spills."""
-    name = source.removesuffix(".cu").replace("/", "_")
+def shipped_template(source: str, header: str = "") -> Template:
+    """`source` is a path under kernels_cu, and `header` goes before it. Tests bound the spills."""
+    name, path = source.removesuffix(".cu").replace("/", "_"), KERNELS_DIR / source
     flags = _SKIPPED_HEADERS if source.startswith("attention/") else ()
-    return Template.from_file(KERNELS_DIR / source, name, flags=flags, allow_spills=True)
+    if not header:
+        return Template.from_file(path, name, flags=flags, allow_spills=True)
+    name += f"_{hashlib.sha256(header.encode()).hexdigest()[:24]}"
+    template = Template(header + path.read_text("utf-8"), name, flags=flags, allow_spills=True)
+    template._folder = path.parent.resolve()
+    return template
 
 
 @functools.cache
-def shipped_module(source: str, device: torch.device | None, **constants: Constant) -> Module:
+def shipped_module(
+    source: str, device: torch.device | None, header: str = "", /, **constants: Constant
+) -> Module:
     """Like `specialize`, without looking for edits to the files on each call."""
-    return shipped_template(source).specialize(device=device, **constants)
+    return shipped_template(source, header).specialize(device=device, **constants)
 
 
 def requests(steps: Sequence[Step], arch: str) -> list[batch.Request]:
     """The distinct builds that the steps need."""
-    each = (batch.Request(shipped_template(s.source), arch, s.constants, s.title) for s in steps)
+    each = (
+        batch.Request(shipped_template(s.source, s.header), arch, s.constants, s.title)
+        for s in steps
+    )
     return list({request.identity: request for request in each}.values())
 
 
@@ -50,7 +61,7 @@ def bind(steps: Sequence[Step], outputs: Sequence[View | None], device: torch.de
     wanted = requests(steps, target.current_arch(gpu))
     if new := [request for request in wanted if request.identity not in _loaded]:
         batch.build_all(new, progress=False)
-    modules = [shipped_module(step.source, gpu, **step.constants) for step in steps]
+    modules = [shipped_module(step.source, gpu, step.header, **step.constants) for step in steps]
     _loaded.update(request.identity for request in new)
     calls = zip(modules, steps, strict=True)
     return Program([(getattr(m, s.entry_point), s.arguments) for m, s in calls], outputs, device)

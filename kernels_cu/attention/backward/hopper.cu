@@ -33,7 +33,7 @@ constexpr bool kValuesRunOn = SECOND_GRADIENT && OVERLAP;
 // Reads of shared memory wait behind products that take both operands from it. So where registers
 // allow, a block's offsets are read under the last product of the block before, and dP starts from
 // minus delta.
-constexpr bool kCrowded = SOFTCAP || ((MASK || DROPOUT) && HEAD_DIM + VALUE_DIM > 128);
+constexpr bool kCrowded = kBendsScores || ((MASK || DROPOUT) && HEAD_DIM + VALUE_DIM > 128);
 constexpr bool kReadsAhead = TRANSPOSED && OVERLAP && !kCrowded;
 constexpr bool kCentred = FIRST_GRADIENT && OVERLAP && !kCrowded && !DROPOUT;
 using Terms = RowTerms<kReadsAhead>;
@@ -101,7 +101,8 @@ __device__ void schedule_and_load_tiles(const Parameters& parameters, Shared& sh
 
 __device__ void load_first_blocks(const Parameters& parameters, Shared& shared) {
   const Pass& pass = parameters.pass;
-  const auto load = [&](const Tile& tile, int block, int stage) {
+  const auto load = [&](const Tile& tile, const BlockWalk& walk, int stage) {
+    const int block = walk.block();
     vortex::Barrier& full = shared.first_ring.full[stage];
     if constexpr (TRANSPOSED) {
       constexpr int kBytes = sizeof(shared.row_terms[0]);
@@ -116,7 +117,8 @@ __device__ void load_first_blocks(const Parameters& parameters, Shared& shared) 
 }
 
 __device__ void load_second_blocks(const Parameters& parameters, Shared& shared) {
-  const auto load = [&](const Tile& tile, int block, int stage) {
+  const auto load = [&](const Tile& tile, const BlockWalk& walk, int stage) {
+    const int block = walk.block();
     parameters.second_block.load<vortex::Reuse::kNormal>(shared.second_blocks[stage], TILE_KEYS,
                                                          key_box(tile, head_of_blocks(tile), block),
                                                          shared.second_ring.full[stage]);

@@ -27,7 +27,7 @@ static_assert(TRANSPOSED ? TILE_KEYS == kSlotRows : !SECOND_GRADIENT && !SUMS_QU
 // For each query: what is added to its exponents, delta, and beside a bias what is added after
 // that.
 enum RowTerm { kOffset, kDelta, kRemainder };
-constexpr bool kBiased = MASK && !std::is_same_v<MASK_T, bool>;
+constexpr bool kBiased = (MASK && !std::is_same_v<MASK_T, bool>) || Variant::kChangesScores;
 constexpr int kSlotTerms = (2 + kBiased) * kSlotRows;
 
 using Gradient = vortex::View<T, 4>;

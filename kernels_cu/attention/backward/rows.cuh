@@ -98,11 +98,14 @@ __device__ inline float sum_of_weights(const RowWork& work, const Slot& slot, in
     float score[1] = {};
     for (int i = 0; products && i < HEAD_DIM; ++i) score[0] += float(q[i]) * float(k[i]);
     scale_and_cap<Units::kProducts>(score, problem, tile);
-    sum += __expf(masked(score[0], problem.mask(slot.sequence, slot.head, key, query)) - lse);
+    const Place place = {slot.sequence, slot.head, query, key};
+    const float logit =
+        Variant::kChangesScores
+            ? masked(problem.variant.new_score(score[0], place), is_visible(problem.variant, place))
+            : masked(score[0], problem.mask(slot.sequence, slot.head, key, query));
+    sum += __expf(logit - lse);
   }
-  for (int distance = 1; distance < 32; distance *= 2) {
-    sum += __shfl_xor_sync(vortex::kWholeWarp, sum, distance);
-  }
+  sum = vortex::sum_over_warp(sum);
   return sum + (problem.sinks.data ? __expf(float(problem.sinks(slot.head)) - lse) : 0);
 }
 

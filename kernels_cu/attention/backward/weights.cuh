@@ -63,6 +63,8 @@ class Weights {
   // `ragged` says that the tile lacks some of this warp's rows.
   __device__ Weights(Scores& products, const ScorePlace& at, const Terms& terms, bool ragged)
       : at_(at), terms_(terms) {
+#pragma unroll
+    for (int i = 0; i < kCount; ++i) old_scores_[i] = products[i] * at.problem.scale;
     score_step(products, sloped_, at);
     if (SUMS_QUERIES && ragged) {  // Other passes never mix rows.
       const bool present[2] = {at.tile.has_row(at.row), at.tile.has_row(at.row + 8)};
@@ -78,7 +80,8 @@ class Weights {
       plain_[i] =
           vortex::fast_exp2(SCALE_FIRST ? fmaf(products[i] + offset, vortex::kLog2E, remainder)
                                         : fmaf(products[i], to_log2, offset));
-      sloped_[i] *= plain_[i];
+      // A function may have no derivative where a key is hidden.
+      sloped_[i] = Variant::kSloped && plain_[i] == 0 ? 0 : sloped_[i] * plain_[i];
       products[i] = plain_[i];
     }
     if constexpr (DROPOUT) {
@@ -105,6 +108,8 @@ class Weights {
     }
     if constexpr (MASK_GRADIENT) add_to_mask(gradients, pass.grad_mask);
 #pragma unroll
+    for (int which = 0; which < Variant::kContributions; ++which) add_to_captured(gradients, which);
+#pragma unroll
     for (int i = 0; i < kCount; ++i) gradients[i] *= DROPOUT ? fabsf(sloped_[i]) : sloped_[i];
     round_weights(result, gradients);
   }
@@ -113,7 +118,7 @@ class Weights {
 
  private:
   static constexpr int kCount = TILE_KEYS / 2;
-  static constexpr bool kSlopedDiffers = SOFTCAP || DROPOUT;
+  static constexpr bool kSlopedDiffers = SOFTCAP || DROPOUT || Variant::kSloped;
 
   __device__ static void widen(Scores& values, const Rounded& pairs) {
 #pragma unroll
@@ -139,10 +144,34 @@ class Weights {
     }
   }
 
+  // Many scores often read the same element, so a thread sums each run of them first. If a warp's
+  // last runs are all for one element, it sums those too.
+  __device__ void add_to_captured(const Scores& centred, int which) const {
+    float *sum = nullptr, run = 0;
+#pragma unroll
+    for (int step = 0; step < kCount; ++step) {
+      const int along = step % (kCount / 2),
+                i = along / 2 * 4 + step / (kCount / 2) * 2 + along % 2;
+      const Contribution own = at_.problem.variant.contribution(which, old_scores_[i], at_.of(i));
+      if (step > 0 && own.sum != sum) {
+        if (run != 0) atomicAdd(sum, run);
+        run = 0;
+      }
+      sum = own.sum;
+      const bool counts = plain_[i] != 0 && at_.tile.has_row(at_.row + 8 * half_of(i));
+      run += counts ? plain_[i] * centred[i] * own.slope : 0;
+    }
+    int shared;
+    __match_all_sync(vortex::kWholeWarp, reinterpret_cast<uint64_t>(sum), &shared);
+    if (shared) run = vortex::sum_over_warp(run);
+    if (run != 0 && (!shared || vortex::lane_index() == 0)) atomicAdd(sum, run);
+  }
+
   const ScorePlace& at_;
   const Terms& terms_;
+  Scores old_scores_;  // as the score function got them
   Scores plain_;
-  Scores sloped_;  // times the slope of the cap, and negative where it is dropped
+  Scores sloped_;  // times the slope of the score step, and negative where it is dropped
   Rounded rounded_sloped_;
 };
 

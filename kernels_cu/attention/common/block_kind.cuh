@@ -11,4 +11,14 @@ enum BlockKind : uint8_t {
   kNeedsMask = 2,   // some score is hidden or biased
 };
 
+// Of a block in which some score counts, or is hidden or biased, or both.
+__host__ __device__ inline uint8_t block_kind(bool visible, bool changed) {
+  return !visible ? kHidden : changed ? kHasVisible | kNeedsMask : kHasVisible;
+}
+
+// A row tile, and the range of blocks that holds all that it sees; see steps/tile_order.cu.
+struct alignas(16) RowSpan {
+  int row, first_block, end_block, cost;
+};
+
 }  // namespace attention

@@ -23,7 +23,8 @@ constexpr bool MASK = false;
 using MASK_T = bool;
 constexpr bool MASK_PER_ROW = false;  // the rows of a tile may differ in their mask
 constexpr int MASK_RUN = 1;  // keys read at once: 2 or 1, or 0 where one value serves every key
-constexpr bool TRANSPOSED = false;  // keys and queries have changed places; see backward/pass.cuh
+constexpr bool STAGED_BIAS = false;  // the mask comes through shared memory; see hopper/bias.cuh
+constexpr bool TRANSPOSED = false;   // keys and queries have changed places; see backward/pass.cuh
 
 // K and V in a cache of pages; see paged/pages.cuh.
 constexpr bool PAGED = false;      // with VARLEN and SPLIT

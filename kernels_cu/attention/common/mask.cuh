@@ -2,6 +2,7 @@
 #pragma once
 
 #include <vortex/barrier.cuh>
+#include <vortex/fragments.cuh>
 #include <vortex/numeric.cuh>
 
 #include "block_kind.cuh"
@@ -204,6 +205,25 @@ __device__ void apply_mask_tensor(Score (&scores)[Count], const Problem& problem
     }
 #pragma unroll
     for (int j = 0; j < kRun; ++j) scores[i + j] = masked(scores[i + j], run.values[j]);
+  }
+}
+
+// One block of a 16-bit bias; see hopper/bias.cuh.
+using BiasTile = vortex::SwizzledTile<STAGED_BIAS ? TILE_ROWS : 64, 64>;
+static_assert(!STAGED_BIAS || (TILE_KEYS == 64 && sizeof(MASK_T) == 2 && PACKED_HEADS == 1));
+
+template <int Count>
+__device__ void apply_staged_bias(float (&scores)[Count], const BiasTile& bias, int row) {
+  const auto fragments = vortex::fragments_of<vortex::Side::kA>(bias, row & ~15);
+#pragma unroll
+  for (int first = 0; first < Count; first += 8) {
+    uint32_t pairs[4];
+    fragments.read(pairs, 0, 2 * first);
+#pragma unroll
+    for (int i = 0; i < 8; ++i) {
+      const float2 pair = vortex::unpack_pair<MASK_T>(pairs[i / 2]);
+      scores[first + i] = masked(scores[first + i], i % 2 ? pair.y : pair.x);
+    }
   }
 }
 

@@ -10,6 +10,7 @@
 #include <vortex/random.cuh>
 #include <vortex/view.cuh>
 
+#include "../flex/variant.cuh"
 #include "constants.cuh"
 #include "elements.cuh"
 #include "owner.cuh"
@@ -20,6 +21,12 @@ using vortex::ceil_div;
 // What the tensor cores multiply. steps/fp32_parts.cu cuts each float into two.
 using Operand = std::conditional_t<std::is_same_v<T, float>, __nv_bfloat16, T>;
 using Input = vortex::View<const Operand, 4>;
+
+#ifndef VARIANT
+#define VARIANT_PARAMETERS
+#define VARIANT Variant()
+using Variant = NoVariant;
+#endif
 
 constexpr int kOwnKeyColumns = HEAD_DIM - ROPE_DIM;
 constexpr int kTileQueries = TILE_ROWS / PACKED_HEADS;
@@ -53,6 +60,7 @@ struct Problem {
   vortex::OptionalView<const MASK_T, 4> mask;
   // [batch, heads / PACKED_HEADS, row tiles, key blocks]; see steps/mask_summary.cu.
   vortex::OptionalView<const uint8_t, 4> mask_summary;
+  vortex::OptionalView<const int32_t, 3> tile_order;  // [batch, row tiles], and then a RowSpan
   const int32_t* query_starts;
   const int32_t* key_starts;
 
@@ -81,6 +89,7 @@ struct Problem {
   uint32_t dropout_threshold;
   float dropout_scale;  // of the weights that are kept
 
+  Variant variant;
   Pages pages[PAGED];  // Like the other arrays that are sized so, it is empty where it is not used.
 
   __device__ bool is_split() const { return SPLIT && splits > 1; }
@@ -95,22 +104,23 @@ struct Problem {
       vortex::OptionalView<float, 4> partial, vortex::OptionalView<const Operand, 4> k_rope,    \
       vortex::OptionalView<const SINK_T, 1> sinks, vortex::OptionalView<const MASK_T, 4> mask,  \
       vortex::OptionalView<const uint8_t, 4> mask_summary,                                      \
+      vortex::OptionalView<const int32_t, 3> tile_order,                                        \
       vortex::OptionalView<const int32_t, 1> query_starts,                                      \
       vortex::OptionalView<const int32_t, 1> key_starts,                                        \
       vortex::OptionalView<uint32_t, 1> tile_counter, int left, int right, bool top_left,       \
       float scale, float softcap, int splits, int heads_per_section, int heads_in_last_section, \
       int multiprocessors, vortex::OptionalView<const int64_t, 1> seed,                         \
-      uint32_t dropout_threshold, float dropout_scale
+      VARIANT_PARAMETERS uint32_t dropout_threshold, float dropout_scale
 
 // In the order of Problem's fields.
 #define ATTENTION_PROBLEM                                                                       \
   Problem {                                                                                     \
-    out, lse, sinks, mask, mask_summary, query_starts.data, key_starts.data,                    \
+    out, lse, sinks, mask, mask_summary, tile_order, query_starts.data, key_starts.data,        \
         /*batch=*/int(VARLEN ? query_starts.size[0] - 1 : q.size[0]), /*heads=*/int(q.size[1]), \
         /*heads_per_kv_head=*/int(q.size[1] / k.size[1]), /*query_len=*/int(q.size[2]),         \
         /*key_len=*/int(k.size[2]), left, right, top_left, scale, softcap, splits,              \
         heads_per_section, heads_in_last_section, multiprocessors, tile_counter.data, partial,  \
-        seed.data, dropout_threshold, dropout_scale                                             \
+        seed.data, dropout_threshold, dropout_scale, VARIANT                                    \
   }
 
 // What a paged call adds to a Tile. Its pointer must not pad the tiles of other calls.

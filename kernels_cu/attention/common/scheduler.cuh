@@ -3,6 +3,7 @@
 // Heads are taken a section at a time, so that the K and V in use fit in L2. Within a section the
 // last rows go first: under a causal mask they are the longest. (Transposed, the first are.) The
 // last section is larger, so that it has enough short tiles to bring all SMs to the end together.
+// Under a mask, the rows may come in the order of steps/tile_order.cu.
 #pragma once
 
 #include "mask.cuh"
@@ -97,6 +98,13 @@ class Scheduler {
     index -= first_row * in_section;
     const unsigned head = heads - 1 - (first_head + index / run), row = first_row + index % run;
     tile.first_query = (TRANSPOSED ? rows - 1 - row : row) * kTileQueries;
+    Range shown = {0, INT32_MAX};
+    if (MASK_PER_ROW && !VARLEN && problem.tile_order.data) {
+      const int32_t& entry = problem.tile_order(head / head_units, rows - 1 - row, 0);
+      const RowSpan span = reinterpret_cast<const RowSpan&>(entry);
+      tile.first_query = span.row * kTileQueries;
+      shown = {span.first_block, span.end_block};
+    }
     if (VARLEN && tile.first_query >= tile.query_len) return false;
     if (!VARLEN) set_sequence(problem, head / head_units, tile);
     tile.head = head % head_units * PACKED_HEADS;
@@ -105,6 +113,7 @@ class Scheduler {
     if constexpr (PAGED) set_scales(problem, tile);
 
     Range blocks = blocks_of(problem, tile, 0, kTileQueries * PACKED_HEADS).touched;
+    if (MASK_PER_ROW) blocks = {max(blocks.begin, shown.begin), min(blocks.end, shown.end)};
     if constexpr (SPLIT) {
       const int share = ceil_div<unsigned>(max(0, blocks.end - blocks.begin), splits);
       blocks.begin += tile.split * share;

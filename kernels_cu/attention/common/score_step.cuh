@@ -1,4 +1,5 @@
-// What every kernel does to Q K^T before the softmax: the scale, the cap, the bias and the mask.
+// What every kernel does to Q K^T before the softmax: the scale, the cap or the score function, the
+// bias and the mask.
 #pragma once
 
 #include <vortex/numeric.cuh>
@@ -53,7 +54,33 @@ struct ScorePlace {
   int row;
   const Block& block;
   const BlockWalk& next;
+  const BiasTile* staged_bias = nullptr;
+
+  // Of the score in register i.
+  __device__ Place of(int i) const {
+    const int own = row + 8 * half_of(i), down = tile.query_of(own);
+    const int across = block.index * TILE_KEYS + first_column() + column_of(i);
+    return {tile.sequence, tile.head_of(own), TRANSPOSED ? across : down,
+            TRANSPOSED ? down : across};
+  }
 };
+
+// Whether the step needs whole logits, and not only their differences along a row.
+constexpr bool kBendsScores = SOFTCAP || Variant::kChangesScores;
+
+template <typename Score, int Count>
+__device__ void apply_mask_function(Score (&scores)[Count], const ScorePlace& at) {
+  constexpr int kRows = TRANSPOSED ? Variant::kBlockKeys : Variant::kBlockQueries;
+  constexpr int kColumns = TRANSPOSED ? Variant::kBlockQueries : Variant::kBlockKeys;
+  // Then all these scores lie in one of the BlockMask's blocks, which must be a partial one.
+  constexpr bool kNested = PACKED_HEADS == 1 && kRows % TILE_ROWS == 0 && kColumns % TILE_KEYS == 0;
+  const Variant& variant = at.problem.variant;
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    scores[i] =
+        masked(scores[i], kNested ? variant.shows(at.of(i)) : is_visible(variant, at.of(i)));
+  }
+}
 
 // A cap, a bias and a scale of zero or below all need the true logits before the maximum is taken.
 // Without SCALE_FIRST, products stay products, and the softmax folds the scale into its exponent.
@@ -71,11 +98,20 @@ __device__ void scale_and_cap(Score (&scores)[Count], const Problem& problem, co
 template <Units Given, typename Score, int Count>
 __device__ void bias_and_hide(Score (&scores)[Count], const ScorePlace& at) {
   const Problem& problem = at.problem;
-  if constexpr (Given != Units::kIntegers || std::is_same_v<MASK_T, bool>) {
+  if constexpr (Variant::kChangesScores && Given != Units::kIntegers) {
+#pragma unroll
+    for (int i = 0; i < Count; ++i) scores[i] = problem.variant.new_score(scores[i], at.of(i));
+  }
+  if constexpr (Variant::kBlockKeys > 0) {
+    if (at.block.needs_mask) apply_mask_function(scores, at);
+  } else if constexpr (STAGED_BIAS && Given == Units::kProducts) {
+    if (at.block.needs_mask) apply_staged_bias(scores, *at.staged_bias, at.row);
+  } else if constexpr (Given != Units::kIntegers || std::is_same_v<MASK_T, bool>) {
     if (at.block.needs_mask) apply_mask_tensor(scores, problem, at.tile, at.row, at.block.index);
   }
   if (at.block.on_edge) hide_outside_band(scores, problem, at.tile, at.row, at.block.index);
-  if (at.next.needs_mask()) prefetch_mask(problem, at.tile, at.row, at.next.block());
+  if (!STAGED_BIAS && at.next.needs_mask())
+    prefetch_mask(problem, at.tile, at.row, at.next.block());
 }
 
 template <Units Given = Units::kProducts, typename Score, int Count>
@@ -92,7 +128,7 @@ __device__ void score_step(float (&scores)[Count], float (&slopes)[Count], const
 #pragma unroll
   for (int i = 0; i < Count; ++i) {
     const float bent = scores[i] * per_cap;
-    slopes[i] = SOFTCAP ? fmaf(-bent, bent, 1.f) : 1.f;
+    slopes[i] = SOFTCAP ? fmaf(-bent, bent, 1.f) : at.problem.variant.slope(scores[i], at.of(i));
   }
   bias_and_hide<Units::kProducts>(scores, at);
 }

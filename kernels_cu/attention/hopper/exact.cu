@@ -171,10 +171,11 @@ struct ExactConsumer {
     const Block block = blocks.take(group.problem, tile);
     vortex::wgmma_wait<Pending>();
     vortex::pin(scores);
-    group.release_keys(blocks);
+    if (!STAGED_BIAS) group.release_keys(blocks);
     const ScorePlace place = group.place_of(block, blocks, tile);
     score_step(scores, place);
     softmax.update(scores);
+    if (STAGED_BIAS) group.release_keys(blocks);  // Any earlier, and it spills.
     drop_out(scores, place);
   }
 

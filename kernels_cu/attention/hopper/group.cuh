@@ -54,7 +54,7 @@ class ConsumerGroup {
 
   __device__ ScorePlace place_of(const Block& block, const GroupWalk& rest,
                                  const Tile& tile) const {
-    return {problem, tile, first_row(), block, rest.walk};
+    return {problem, tile, first_row(), block, rest.walk, shared.bias + key_at_.stage};
   }
 
   template <typename RunningSoftmax>

@@ -42,7 +42,13 @@ __device__ void load_keys_or_values(const Parameters<Keys>& parameters, Shared<K
     copy_pages<IsKeys>(parameters, shared);
   } else {
     vortex::Ring<STAGES>& ring = IsKeys ? shared.key_ring : shared.value_ring;
-    const auto load = [&](const Tile& tile, int block, int stage) {
+    const auto load = [&](const Tile& tile, const BlockWalk& walk, int stage) {
+      const int block = walk.block();
+      if constexpr (IsKeys && STAGED_BIAS) {
+        if (walk.needs_mask())
+          parameters.bias->load(shared.bias[stage], parameters.problem, tile, block,
+                                ring.full[stage]);
+      }
       parameters.keys.template load<IsKeys>(shared, stage, tile, block, ring.full[stage]);
     };
     load_blocks<IsKeys>(parameters.problem, shared, ring, load);
@@ -91,6 +97,7 @@ cudaError_t launch_roles(Parameters<Keys>& parameters, const Input& q, cudaStrea
   const Problem& problem = parameters.problem;
   VORTEX_TRY(parameters.queries.init(query_rows(q)));
   if (STAGED_OUTPUT) VORTEX_TRY(parameters.output.init(rows_of(problem.out, 1, 16)));
+  if constexpr (STAGED_BIAS) VORTEX_TRY(parameters.bias->init(problem));
   const int workers = min(unit_count(problem), problem.multiprocessors);
   return vortex::launch<Kernel>({dim3(workers), kThreads, kBytes, /*overlap_previous=*/true},
                                 stream, parameters);

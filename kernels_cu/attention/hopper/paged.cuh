@@ -54,8 +54,8 @@ template <bool IsKeys, typename Keys>
 __device__ void copy_pages(const Parameters<Keys>& parameters, Shared<Keys>& shared) {
   vortex::Ring<STAGES>& ring = IsKeys ? shared.key_ring : shared.value_ring;
   walk_blocks<IsKeys, STAGES>(
-      parameters.problem, shared, [&](const Tile& tile, int block, auto at) {
-        const PagedBlock pages(tile, block);  // The table is read under the wait.
+      parameters.problem, shared, [&](const Tile& tile, const BlockWalk& walk, auto at) {
+        const PagedBlock pages(tile, walk.block());  // The table is read under the wait.
         ring.wait_empty(at);
         vortex::Barrier& arrived =
             FP8_CACHE ? shared.stored[2 * at.stage + !IsKeys] : ring.full[at.stage];
@@ -73,7 +73,7 @@ __device__ void widen_pages(const Problem& problem, Shared<Keys>& shared) {
     __syncwarp();
     if (vortex::elect_one()) full.arrive();
   };
-  walk_blocks<false, STAGES>(problem, shared, [&](const Tile&, int, auto at) {
+  walk_blocks<false, STAGES>(problem, shared, [&](const Tile&, const BlockWalk&, auto at) {
     shared.stored[2 * at.stage].wait(at.parity);
     pass_on(shared.blocks.keys[at.stage], shared.key_ring.full[at.stage]);
     shared.stored[2 * at.stage + 1].wait(at.parity);

@@ -25,7 +25,7 @@ __device__ void schedule(Order order, const Problem& problem, Memory& shared, co
   }
 }
 
-// A whole warp calls `visit(tile, block, at)` for each block, with its place in the rings. One of
+// A whole warp calls `visit(tile, walk, at)` for each block, with its place in the rings. One of
 // the warps that do so `Leads`.
 template <bool Leads, int Stages, typename Memory, typename Visit>
 __device__ void walk_blocks(const Problem& problem, Memory& shared, const Visit& visit) {
@@ -38,19 +38,20 @@ __device__ void walk_blocks(const Problem& problem, Memory& shared, const Visit&
         announced = true;
       }
       if (walk.done()) return;
-      visit(tile, walk.block(), at);
+      visit(tile, walk, at);
     }
   });
 }
 
-// One thread calls `load(tile, block, stage)` for each block, once that stage is free.
+// One thread calls `load(tile, walk, stage)` for each block, once that stage is free.
 template <bool Leads, int Stages, typename Memory, typename Load>
 __device__ void load_blocks(const Problem& problem, Memory& shared, vortex::Ring<Stages>& ring,
                             const Load& load) {
-  walk_blocks<Leads, Stages>(problem, shared, [&](const Tile& tile, int block, auto at) {
-    ring.wait_empty(at);
-    if (vortex::elect_one()) load(tile, block, at.stage);
-  });
+  walk_blocks<Leads, Stages>(problem, shared,
+                             [&](const Tile& tile, const BlockWalk& walk, auto at) {
+                               ring.wait_empty(at);
+                               if (vortex::elect_one()) load(tile, walk, at.stage);
+                             });
 }
 
 }  // namespace attention

@@ -9,6 +9,7 @@
 #include <vortex/tile.cuh>
 #include <vortex/tma.cuh>
 
+#include "bias.cuh"
 #include "roles.cuh"
 
 namespace attention {
@@ -23,6 +24,7 @@ template <typename Keys>
 struct Parameters {
   vortex::TileMap<QueryTile> queries;
   vortex::TileMap<OutputTile> output;
+  BiasMap bias[STAGED_BIAS];
   Keys keys;
   Problem problem;
 };
@@ -31,6 +33,7 @@ template <typename Keys>
 struct Shared {
   QueryTile queries[QUERY_STAGES];
   typename Keys::Buffers blocks;
+  BiasTile bias[STAGED_BIAS ? STAGES : 0];
 
   TileQueue tiles;
   vortex::Ring<QUERY_STAGES> query_ring;

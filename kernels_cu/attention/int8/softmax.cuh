@@ -53,7 +53,7 @@ class ByteSoftmax {
 
   __device__ void weigh_block(ByteWeights& weights, Scores& scores, const ScorePlace& at,
                               bool in_pairs) {
-    if (SOFTCAP || (!std::is_same_v<MASK_T, bool> && at.block.needs_mask)) {
+    if (kBendsScores || (!std::is_same_v<MASK_T, bool> && at.block.needs_mask)) {
       float logits[TILE_KEYS / 2];
       to_logits(logits, scores);
       score_step<Units::kLogits>(logits, at);
@@ -134,12 +134,12 @@ class ByteSoftmax {
     });
   }
 
-  // A bias or a cap needs the scores as floats. Only a cap needs the mean's part in them.
+  // For a bias, a cap or a score function. A bias alone does without the mean's part.
   __device__ void to_logits(float (&logits)[TILE_KEYS / 2], const Scores& scores) const {
 #pragma unroll
     for (int i = 0; i < TILE_KEYS / 2; ++i) {
       logits[i] = logit_of(scores[i] >> 8, half_of(i));
-      if constexpr (SOFTCAP) logits[i] += mean_logit_[half_of(i)];
+      if constexpr (kBendsScores) logits[i] += mean_logit_[half_of(i)];
     }
   }
 
@@ -190,7 +190,7 @@ class ByteSoftmax {
   }
 
   __device__ RowTotal finish(int half, float sink) const {
-    return row_total(reference_[half] + (SOFTCAP ? 0 : mean_logit_[half]), sum_[half], sink);
+    return row_total(reference_[half] + (kBendsScores ? 0 : mean_logit_[half]), sum_[half], sink);
   }
 
  private:

@@ -37,23 +37,12 @@ struct Work {
   __device__ int splits(int limit) const { return max(1, ceil_div(most_blocks(), limit)); }
 };
 
-template <typename Combine>
-__device__ float over_warp(float value, const Combine& combine) {
-  for (int distance = 1; distance < 32; distance *= 2) {
-    value = combine(value, __shfl_xor_sync(vortex::kWholeWarp, value, distance));
-  }
-  return value;
-}
-
-__device__ inline float sum_over_warp(float value) {
-  return over_warp(value, [](float a, float b) { return a + b; });
-}
-
 // The first warp splits nothing. The others go down from twice a worker's share, to a sixteenth.
 __device__ inline int limit_to_try(const Problem& problem, int warp) {
   float keys = 0;
   for (int s = vortex::lane_index(); s < problem.batch; s += 32) keys += Work(problem, s).keys();
-  const float share = sum_over_warp(keys) * (problem.heads / PACKED_HEADS) / problem.pages->workers;
+  const float share =
+      vortex::sum_over_warp(keys) * (problem.heads / PACKED_HEADS) / problem.pages->workers;
   const float blocks = warp ? share / TILE_KEYS * exp2f((7 - warp) / 6.f) : vortex::kInfinity;
   return max(kFewestSplitBlocks, __float2int_ru(fminf(blocks, 0x1p29f)));
 }
@@ -71,10 +60,10 @@ __device__ inline float estimate_time(const Problem& problem, int limit) {
     total += work.keys() + own * extra;
     longest = fmaxf(longest, ceil_div(work.most_blocks(), splits) * TILE_KEYS + extra);
   }
-  if (sum_over_warp(split_tiles) > most_split_tiles(problem)) return vortex::kInfinity;
-  units = fmaxf(1, sum_over_warp(units));
-  longest = over_warp(longest, [](float a, float b) { return fmaxf(a, b); });
-  const float mean = sum_over_warp(total) / units;
+  if (vortex::sum_over_warp(split_tiles) > most_split_tiles(problem)) return vortex::kInfinity;
+  units = fmaxf(1, vortex::sum_over_warp(units));
+  longest = vortex::over_warp(longest, [](float a, float b) { return fmaxf(a, b); });
+  const float mean = vortex::sum_over_warp(total) / units;
   const float waves = ceilf(units * (problem.heads / PACKED_HEADS) / problem.pages->workers);
   return fmaxf(longest, waves * mean + (longest - mean) / 2);
 }

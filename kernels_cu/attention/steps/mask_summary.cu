@@ -35,6 +35,30 @@ __device__ int kind_of(Value value) {
   }
 }
 
+// This thread's share of them, read Run values at a time.
+template <int Run>
+__device__ int kind_of_rows(const MASK_T* first, int64_t stride, int rows, int keys) {
+  struct alignas(Run * sizeof(MASK_T)) Values {
+    MASK_T each[Run];
+  };
+  constexpr int kInFlight = 4;
+  const unsigned runs = keys / Run, count = rows * runs;
+  int kind = 0;
+  // Once a warp has seen both, nothing further can change the answer.
+  for (unsigned done = 0; done < count && !__any_sync(~0u, kind == block_kind(true, true));
+       done += kInFlight * 32 * kWarps) {
+#pragma unroll
+    for (int i = 0; i < kInFlight; ++i) {
+      const unsigned own = min(done + i * 32 * kWarps + threadIdx.x, count - 1);
+      const Values values =
+          reinterpret_cast<const Values*>(first + own / runs * stride)[own % runs];
+#pragma unroll
+      for (const MASK_T value : values.each) kind |= kind_of(value);
+    }
+  }
+  return kind;
+}
+
 static __global__ void __launch_bounds__(32 * kWarps)
     summarise_kernel(vortex::View<uint8_t, 4> summary, vortex::View<const MASK_T, 4> mask,
                      TileShape tile) {
@@ -50,22 +74,19 @@ static __global__ void __launch_bounds__(32 * kWarps)
   const int queries = min(int64_t{tile.queries}, mask.size[2] - query);
   const int keys = min(int64_t{tile.keys}, mask.size[3] - key);
 
-  constexpr int kBoth = kHasVisible | kNeedsMask;
+  const MASK_T* const first = &mask(at[0], head, query, key);
+  constexpr int kRun = 16 / sizeof(MASK_T);
+  const bool aligned = reinterpret_cast<uintptr_t>(first) % 16 == 0 && keys % kRun == 0 &&
+                       (heads == 1 || mask.stride[1] % kRun == 0) && mask.stride[2] % kRun == 0;
   int kind = 0;
-  // Once a warp has seen both, nothing further can change the answer.
-  for (int row = threadIdx.x / 32; row < heads * queries && !__any_sync(~0u, kind == kBoth);
-       row += kWarps) {
-    const MASK_T* values = &mask(at[0], head + row / queries, query + row % queries, key);
-#pragma unroll 4
-    for (int column = threadIdx.x % 32; column < keys; column += 32) {
-      kind |= kind_of(values[column]);
-    }
+  for (int i = 0; i < heads; ++i) {
+    const MASK_T* const rows = first + i * mask.stride[1];
+    kind |= aligned ? kind_of_rows<kRun>(rows, mask.stride[2], queries, keys)
+                    : kind_of_rows<1>(rows, mask.stride[2], queries, keys);
   }
   const bool visible = __syncthreads_or(kind & kHasVisible);
   const bool changed = __syncthreads_or(kind & kNeedsMask);
-  if (threadIdx.x == 0) {
-    summary(at[0], at[1], at[2], at[3]) = !visible ? kHidden : changed ? kBoth : kHasVisible;
-  }
+  if (threadIdx.x == 0) summary(at[0], at[1], at[2], at[3]) = block_kind(visible, changed);
 }
 
 // The mask's last axis is contiguous.

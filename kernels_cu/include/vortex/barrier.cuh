@@ -17,6 +17,19 @@ __device__ inline int lane_index() { return threadIdx.x % 32; }
 // which wgmma and TMA take their operands.
 __device__ inline int warp_uniform(int value) { return __shfl_sync(kWholeWarp, value, 0); }
 
+// Every lane gets the result.
+template <typename Combine>
+__device__ float over_warp(float value, const Combine& combine) {
+  for (int distance = 1; distance < 32; distance *= 2) {
+    value = combine(value, __shfl_xor_sync(kWholeWarp, value, distance));
+  }
+  return value;
+}
+
+__device__ inline float sum_over_warp(float value) {
+  return over_warp(value, [](float a, float b) { return a + b; });
+}
+
 // True in one lane of a converged warp.
 __device__ inline bool elect_one() {
 #if __CUDA_ARCH__ < 900

@@ -5,6 +5,8 @@ import torch
 from vortex_kernels.bench.shapes import ATTENTION, DECODE, WIDE
 from vortex_kernels.jit import report
 from vortex_kernels.ops.attention import gpus
+from vortex_kernels.ops.attention.flex.functions import program_of
+from vortex_kernels.ops.attention.flex.program import Blocks, Variant
 from vortex_kernels.ops.attention.gradients import by_kernel
 from vortex_kernels.ops.attention.gradients.problem import Backward, Wanted
 from vortex_kernels.ops.attention.options import Options, parse
@@ -17,7 +19,7 @@ SHAPES = ATTENTION | DECODE | WIDE
 # For one thread block, from the CUDA programming guide.
 SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90a": 227, "sm_100": 227, "sm_120": 99}
 PADDING = Mask(torch.bool, 4, (False, True, True, False))
-BIAS = Mask(torch.bfloat16, 4, (True, False, False, False), in_pairs=True)
+BIAS = Mask(torch.bfloat16, 4, (True, False, False, False), in_pairs=True, in_boxes=True)
 FEATURES = {
     "static fp16": {"static": True, "dtype": torch.float16},
     "window": {"left": 1023, "right": 0},
@@ -54,6 +56,11 @@ def backward_steps(name, wanted=(), **fields):
     return by_kernel.steps_of(Backward(problem, Wanted(**dict.fromkeys(wanted, True))))
 
 
+def variant_of(score_mod=None, mask_mod=None, block_size=(128, 128), learned=()):
+    text, _ = program_of(score_mod, mask_mod, torch.empty(0))
+    return Variant(text, mask_mod and Blocks(*block_size, (True, True), True), learned)
+
+
 def problem_of(q, k, v, mask=None, gpu=None, exact=True, **keywords):
     """`keywords` are those of `attention`."""
     tensors = Tensors(q, k, v, mask)
@@ -66,8 +73,8 @@ def main_step(chosen):
     return next(step for step in chosen.steps() if step.entry_point == "attend")
 
 
-def assert_compiles_cleanly(source, constants, most_spilled=0, arch="sm_90a"):
-    library = shipped_template(source).build(arch, **constants)
+def assert_compiles_cleanly(source, constants, most_spilled=0, arch="sm_90a", header=""):
+    library = shipped_template(source, header).build(arch, **constants)
     assert max(kernel.spilled_bytes for kernel in report.resources(library)) <= most_spilled
     # ptxas says so when it has to serialise wgmma or ignore setmaxnreg.
     assert "Performance Loss" not in report.read_report(library)
@@ -77,5 +84,5 @@ def assert_compiles_cleanly(source, constants, most_spilled=0, arch="sm_90a"):
 def assert_kernel_compiles_cleanly(chosen, most_spilled=0, arch=None):
     step = main_step(chosen)
     assert_compiles_cleanly(
-        step.source, step.constants, most_spilled, arch or chosen.problem.gpu.arch
+        step.source, step.constants, most_spilled, arch or chosen.problem.gpu.arch, step.header
     )

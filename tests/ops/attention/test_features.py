@@ -210,3 +210,18 @@ def test_the_portable_kernel_can_be_asked_for(launched, dim, dtype, precision, s
     out, expected = vk.attention(q, k, v, kernel="portable", precision=precision), exact(q, k, v)[0]
     assert (out - expected).norm() < (0.043 if precision == "int8" else 0.004) * expected.norm()
     assert [path for path, _ in launched] == [f"attention/{source}"]
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize(("dim", "outer"), [(128, (1, 4)), (64, (2, 1))])
+def test_a_long_bias_comes_through_shared_memory(force_tiles, launched, dim, outer):
+    force_tiles(0, multiprocessors=3)
+    q, k, v = random_qkv("cuda", 2, 4, 2, 601, 712, dim)
+    bias = torch.randn(*outer, 601, 720, device="cuda").to(q.dtype)[..., 8:]
+    bias[..., 128:256], bias[..., 300:, 320:470] = 0, -torch.inf
+    check(q, k, v, mask=bias)
+    check(q, k, v, mask=bias, causal=True)
+    assert all(constants["STAGED_BIAS"] for _, constants in launched)
+    # The same class of lengths, but rows that TMA cannot read.
+    check(q, k[:, :, :-2], v[:, :, :-2], mask=bias[..., :-2].contiguous())
+    assert not launched[-1][1]["STAGED_BIAS"]

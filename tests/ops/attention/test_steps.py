@@ -5,6 +5,7 @@ import itertools
 import pytest
 import torch
 
+from tests.ops.attention.flex.variants import capped, causal
 from tests.ops.attention.problems import (
     BIAS,
     FEATURES,
@@ -14,6 +15,7 @@ from tests.ops.attention.problems import (
     choose,
     choose_paged,
     sizes_of,
+    variant_of,
 )
 from vortex_kernels.jit import target
 from vortex_kernels.ops import shipped
@@ -23,6 +25,8 @@ from vortex_kernels.ops.attention.paged.tensors import Scaling
 from vortex_kernels.ops.attention.problem import Pages
 from vortex_kernels.ops.attention.steps.views import Views
 
+TABLE = torch.zeros(1, 1, dtype=torch.bfloat16)
+VARIANT = variant_of(lambda s, b, h, q, k: s * TABLE[h, q - k], causal, learned=(0,))
 CALLS = {
     "padding": ("4k", FEATURES["padding"], "summarise attend"),
     "packed": ("4k", FEATURES["packed"], "attend"),
@@ -35,6 +39,12 @@ CALLS = {
     "portable": ("llama", {"portable": True, "right": 0}, "attend"),
     "portable int8": ("4k", {"portable": True, "precision": "int8"}, "quantise attend"),
     "portable wide": ("d1024", {"portable": True}, "attend"),
+    "variant": ("4k", {"variant": VARIANT}, "spread sort_tiles attend"),
+    "variant in 8 bits": (
+        "1k",
+        {"variant": variant_of(capped, causal, (64, 100)), "precision": "int8"},
+        "spread regroup find_live_keys quantise attend",
+    ),
     "paged": (
         None,
         {"pages": Pages(16, fp8=True, offsets=True, k_scaling=Scaling(per_head=True))},
@@ -70,8 +80,9 @@ def test_arguments_fit(call):
         (["mask_gradient"], {"mask": BIAS, "dropout_p": 0.1}, 1),
         (["deterministic"], FEATURES["packed"], 2),
         (["sink_gradient"], FEATURES["softcap and sinks"] | {"portable": True}, 1),
+        (["captured_gradient"], {"variant": VARIANT, "portable": True}, 1),
     ],
-    ids=["bias and dropout", "packed", "portable"],
+    ids=["bias and dropout", "packed", "portable", "variant"],
 )
 def test_the_backward_passs_arguments_fit(wanted, fields, passes):
     steps, views = backward_steps("gpt2", wanted, **fields)

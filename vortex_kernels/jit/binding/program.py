@@ -41,7 +41,7 @@ class Program:
         words = [index, len(self._places), len(calls), len(outputs), most, *self._values, *words]
         self._code = struct.pack(f"{len(words)}q", *words)
 
-    def __call__(self, tensors: tuple[torch.Tensor | None, ...]) -> Any:
+    def __call__(self, tensors: tuple[Any, ...]) -> Any:
         result = launcher.run(self._code, tensors, torch.empty_strided)
         if type(result) is list:
             raise self._functions[result[0]]._failure(result[1])

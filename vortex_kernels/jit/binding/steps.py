@@ -112,13 +112,17 @@ Argument = View | Live | float | None
 
 
 class Step(NamedTuple):
-    """One call of a `VORTEX_ENTRY` in a source under kernels_cu. `title` names it in messages."""
+    """One call of a `VORTEX_ENTRY` in a source under kernels_cu. `title` names it in messages.
+
+    `header` is generated CUDA that goes before the source.
+    """
 
     source: str
     entry_point: str
     constants: Mapping[str, Constant]
     arguments: Mapping[str, Argument]
     title: str
+    header: str = ""
 
 
 def dense_strides(sizes: Sequence[Any], order: Sequence[int] = ()) -> tuple[Any, ...]:

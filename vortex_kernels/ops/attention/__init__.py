@@ -1,6 +1,7 @@
 """Attention, exact and in 8 bits."""
 
 from vortex_kernels.ops.attention.api import attention, attention_varlen, mla_attention
+from vortex_kernels.ops.attention.flex.api import create_block_mask, flex_attention, flex_source
 from vortex_kernels.ops.attention.merge import merge_attention
 from vortex_kernels.ops.attention.paged.api import append_to_cache, mla_decode, paged_attention
 from vortex_kernels.ops.attention.tune import tune_attention
@@ -9,6 +10,9 @@ __all__ = [
     "append_to_cache",
     "attention",
     "attention_varlen",
+    "create_block_mask",
+    "flex_attention",
+    "flex_source",
     "merge_attention",
     "mla_attention",
     "mla_decode",

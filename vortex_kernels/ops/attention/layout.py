@@ -72,7 +72,7 @@ def readable(tensors: Tensors, precision: str) -> Tensors:
         (q_top, q_rest), (k_top, k_rest) = _top_and_rest(tensors.q), _top_and_rest(tensors.k)
         q, k = torch.cat([q_top, q_top, q_rest, q_rest], -1), torch.cat([k_top, k_rest] * 2, -1)
         tensors = tensors._replace(q=q, k=k)
-    q, k, v, mask, sinks, query_starts, key_starts, k_rope, seed = tensors
+    q, k, v, mask, sinks, query_starts, key_starts, k_rope, seed, variant = tensors
     if mask is not None and mask.numel() == 0:
         mask = None  # There is no score to hide.
     if mask is not None and not has_aligned_rows(compact_mask(mask), 1):
@@ -80,7 +80,15 @@ def readable(tensors: Tensors, precision: str) -> Tensors:
     starts = readable_indices(query_starts), readable_indices(key_starts)
     k_rope = None if k_rope is None else readable_rows(k_rope)
     return Tensors(
-        readable_rows(q), readable_rows(k), readable_rows(v), mask, sinks, *starts, k_rope, seed
+        readable_rows(q),
+        readable_rows(k),
+        readable_rows(v),
+        mask,
+        sinks,
+        *starts,
+        k_rope,
+        seed,
+        variant,
     )
 
 
@@ -102,8 +110,12 @@ def _bf16(tensor: torch.Tensor) -> torch.Tensor:
     return without_broadcast(tensor).bfloat16().expand(tensor.shape)
 
 
+def fits_tma(tensor: torch.Tensor) -> bool:
+    return has_aligned_rows(tensor, 8) and max(tensor.stride()) < _TMA_STRIDE_LIMIT
+
+
 def readable_rows(tensor: torch.Tensor) -> torch.Tensor:
-    if has_aligned_rows(tensor, 8) and max(tensor.stride()) < _TMA_STRIDE_LIMIT:
+    if fits_tma(tensor):
         return tensor
     source = without_broadcast(tensor, -1)
     width = tensor.shape[-1]

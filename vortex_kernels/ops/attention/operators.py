@@ -55,7 +55,7 @@ def attend(tensors: Tensors, longest: Longest | None, given: dict[str, Any]) -> 
     """Takes what `planner.plan_for` does."""
     if not torch.compiler.is_compiling():  # The schema's own errors would not say what is accepted.
         parse(1, **given)
-    checks.refuse_tangents(dict(zip(Tensors._fields, tensors, strict=True)))
+    checks.refuse_tangents(tensors._asdict())
     named = {name: value for name, value in given.items() if name != "return_lse"}
     if tracing.needs_gradient(tensors):
         named["precision"] = backward.precision_for(named.get("precision", "exact"))
@@ -87,7 +87,7 @@ def _forward(*arguments: Any) -> Result:
     return planner.plan_for(tensors, longest, given).run(tensors)
 
 
-def _fake_forward(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any) -> Result:
+def fake_forward(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any) -> Result:
     return layout.empty_output(q, v.shape[-1]), q.new_empty(q.shape[:-1], dtype=torch.float32)
 
 
@@ -103,7 +103,7 @@ def _backward(
     options, results = parse(tensors.q.shape[-1], **given), Results(out, lse, grad_out, grad_lse)
     pairs = zip(
         backward.gradients(tensors, longest, options, results, [*wanted, False]),
-        tensors,
+        tensors.flat(),
         strict=True,
     )
     return [laid_out(found, x) for found, x in pairs if found is not None and x is not None]
@@ -127,7 +127,7 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Result) -> None:
     if given["precision"] != "exact":
         raise UnsupportedInput("an input requires a gradient; accepted precision: 'exact'")
     ctx.set_materialize_grads(False)
-    ctx.save_for_backward(*output, *tensors)
+    ctx.save_for_backward(*output, *tensors.flat())
     ctx.options = inputs[_COUNT : _COUNT + list(_OPTIONS).index("seed")]
 
 
@@ -142,7 +142,7 @@ def _differentiate(
 
 
 _attention = tracing.operator(
-    "attention", f"({_ARGUMENTS}) -> (Tensor, Tensor)", _forward, _fake_forward
+    "attention", f"({_ARGUMENTS}) -> (Tensor, Tensor)", _forward, fake_forward
 )
 _attention.register_autograd(_differentiate, setup_context=_save)
 _attention_backward = tracing.operator(

@@ -10,6 +10,7 @@ from functools import cached_property
 from typing import Any, Literal
 
 from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.ops.attention.flex.program import Variant
 
 Causal = bool | Literal["bottom_right", "top_left"]
 Precision = Literal["exact", "int8", "auto"]
@@ -39,6 +40,7 @@ class Options:
     static: bool = False
     precision: str = "exact"
     portable: bool = False
+    variant: Variant | None = None
     deterministic: bool | None = None  # of the backward pass. None follows torch's setting.
     # torch.compile may run an operator in a CUDA graph's memory pool, where nothing may be kept.
     in_operator: bool = False
@@ -80,7 +82,7 @@ def parse(
     static: Any = False,
     kernel: Any = None,
     deterministic: Any = None,
-    **circumstances: bool,
+    **circumstances: Any,
 ) -> Options:
     if not (isinstance(causal, bool) or causal in ("top_left", "bottom_right")):
         raise UnsupportedInput(

@@ -88,7 +88,8 @@ def make_plan(tensors: Tensors, longest: Longest | None, sizes: Sizes, options: 
         return Plan(
             lambda given: run(given._replace(seed=dropout.new_seed(given.q.device))), kernel
         )
-    if tracing.needs_gradient(tensors) and not options.in_operator:
+    learns = options.variant and options.variant.learned and torch.is_grad_enabled()
+    if (learns or tracing.needs_gradient(tensors)) and not options.in_operator:
         options = autograd.forward_options(options)
         with torch.no_grad():
             run, kernel = make_plan(tensors, longest, sizes, options)
@@ -144,9 +145,9 @@ def _bind(choice: Choice, device: torch.device) -> Run:
     steps = choice.kernel.steps(choice.problem, choice.configs, views)
     program = shipped.bind(steps, views.results, device)
     if choice.problem.pages or not any(config.claims_tiles for config in choice.configs):
-        return program
+        return (lambda given: program(given.inputs())) if choice.problem.variant else program
     counter = tile_counters.new if choice.problem.options.in_operator else tile_counters.kept
-    return lambda tensors: program((*tensors, counter(device)))
+    return lambda tensors: program(tensors.inputs(counter(device)))
 
 
 @functools.lru_cache(maxsize=4096)

@@ -11,6 +11,7 @@ from typing import NamedTuple
 import torch
 
 from vortex_kernels.ops.attention import layout
+from vortex_kernels.ops.attention.flex.program import Blocks, Variant
 from vortex_kernels.ops.attention.gpus import Gpu
 from vortex_kernels.ops.attention.options import Options
 from vortex_kernels.ops.attention.paged.tensors import Scaling
@@ -26,6 +27,7 @@ class Mask(NamedTuple):
     rank: int
     broadcast: tuple[bool, ...]  # along the batch, the heads, the queries and the keys
     in_pairs: bool = False  # Two neighbouring keys can be read at once.
+    in_boxes: bool = False  # It is a 16-bit bias whose rows TMA can read.
 
     @property
     def is_bias(self) -> bool:
@@ -59,6 +61,25 @@ class Problem(NamedTuple):
     order: tuple[int, ...] = (0, 1, 2, 3)  # of q's axes in memory: four, or [tokens, H, D]
     broadcast: tuple[tuple[bool, ...], ...] = ((), (), ())  # the outer axes of q, k and v
     pages: Pages | None = None  # Its queries are packed, and only their longest is known.
+
+    @property
+    def variant(self) -> Variant | None:
+        return self.options.variant
+
+    @property
+    def blocks(self) -> Blocks | None:
+        return self.variant.blocks if self.variant else None
+
+    @property
+    def changes_scores(self) -> bool:
+        """Whether it has a score function."""
+        return self.variant is not None and self.variant.program.score is not None
+
+    @property
+    def may_be_sparse(self) -> bool:
+        """Whether a mask may hide other blocks from each tile."""
+        mask = self.mask
+        return bool(self.blocks or (mask and not mask.is_bias and not any(mask.broadcast[2:])))
 
     @property
     def features(self) -> set[str]:
@@ -96,7 +117,7 @@ class Problem(NamedTuple):
     @property
     def is_uneven(self) -> bool:
         """Whether tiles may differ in their number of keys."""
-        causes = self.options.left, self.options.right, self.packed_tokens, self.mask
+        causes = self.options.left, self.options.right, self.packed_tokens, self.mask, self.blocks
         return any(cause is not None for cause in causes)
 
     @property
@@ -170,4 +191,6 @@ def _describe_mask(mask: torch.Tensor, packed: bool, options: Options) -> Mask:
     in_pairs = compact.shape[2] > 1 and not packed and layout.has_aligned_rows(compact, 2)
     # A model's boolean masks are only read at their edges, so pairs are not worth a second kernel.
     in_pairs = in_pairs and not (options.host_bound and mask.dtype == torch.bool)
-    return Mask(mask.dtype, mask.dim(), tuple(size == 1 for size in compact.shape), in_pairs)
+    in_boxes = in_pairs and mask.dtype.itemsize == 2 and layout.fits_tma(compact)
+    broadcast = tuple(size == 1 for size in compact.shape)
+    return Mask(mask.dtype, mask.dim(), broadcast, in_pairs, in_boxes)

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import numbers
+from collections.abc import Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -37,6 +38,22 @@ class Tensors(NamedTuple):
     key_starts: torch.Tensor | None = None
     k_rope: torch.Tensor | None = None
     seed: torch.Tensor | None = None  # of dropout
+    variant: tuple[torch.Tensor, ...] | None = None  # See flex/program.py.
+
+    @classmethod
+    def of_flat(cls, flat: Sequence[Any]) -> Tensors:
+        return cls._make((*flat[:_SINGLE], tuple(flat[_SINGLE:]) or None))
+
+    def flat(self) -> tuple[Any, ...]:
+        """With a variant's tensors in place of their tuple."""
+        return *self[:_SINGLE], *(self.variant or ())
+
+    def inputs(self, *others: torch.Tensor | None) -> tuple[Any, ...]:
+        """As a program takes them: these, the others, and a variant's from VARIANT_INPUTS on."""
+        if self.variant is None:
+            return *self, *others
+        first = *self[:_SINGLE], None, *others
+        return *first, *[None] * (VARIANT_INPUTS - len(first)), *self.variant
 
     @property
     def rope_dim(self) -> int:
@@ -47,6 +64,10 @@ class Tensors(NamedTuple):
             return self
         k = torch.cat([self.k, self.k_rope.expand(-1, self.k.shape[1], -1)], -1)
         return self._replace(k=k, k_rope=None)
+
+
+_SINGLE = Tensors._fields.index("variant")
+VARIANT_INPUTS = 16
 
 
 class Sizes(NamedTuple):

@@ -22,7 +22,7 @@ def forward_options(options: Options) -> Options:
 def attend(
     run: Callable[[Tensors], Result], options: Options, longest: Longest | None, tensors: Tensors
 ) -> Result:
-    return _Attention.apply((run, options, longest), *tensors)
+    return _Attention.apply((run, options, longest), *tensors.flat())
 
 
 class _Attention(torch.autograd.Function):
@@ -31,7 +31,7 @@ class _Attention(torch.autograd.Function):
         run, ctx.options, ctx.longest = call
         if ctx.options.deterministic is None and torch.are_deterministic_algorithms_enabled():
             ctx.options = replace(ctx.options, deterministic=True)
-        out, lse = run(Tensors(*tensors))
+        out, lse = run(Tensors.of_flat(tensors))
         ctx.set_materialize_grads(False)
         ctx.save_for_backward(out, lse, *tensors)
         return out, lse
@@ -57,4 +57,6 @@ def _gradients(
     ctx: Any, grad_out: Any, grad_lse: Any, out: torch.Tensor, lse: torch.Tensor, *tensors: Any
 ) -> tuple[torch.Tensor | None, ...]:
     results, wanted = Results.of(out, lse, grad_out, grad_lse), ctx.needs_input_grad[1:]
-    return tuple(backward.gradients(Tensors(*tensors), ctx.longest, ctx.options, results, wanted))
+    return tuple(
+        backward.gradients(Tensors.of_flat(tensors), ctx.longest, ctx.options, results, wanted)
+    )

@@ -45,25 +45,31 @@ def gradients(
     results: Results,
     needed: Sequence[bool],
 ) -> list[torch.Tensor | None]:
-    """Of each of the tensors, or None where it is not needed."""
+    """Of each of `tensors.flat()`, or None where it is not needed."""
     whole, mask = tensors.with_whole_keys(), tensors.mask
     longest = longest and filled_in(tensors, longest)
     deterministic = options.deterministic
     if deterministic is None:
         deterministic = torch.are_deterministic_algorithms_enabled()
-    needs = Tensors(*needed)  # type: ignore[arg-type]
-    wanted = Wanted(deterministic, bool(needs.mask), bool(needs.sinks))
+    needs = Tensors.of_flat(needed)
+    learned = options.variant.learned if options.variant else ()
+    wanted = Wanted(deterministic, bool(needs.mask), bool(needs.sinks), bool(learned))
     key = _key(whole, longest, results, {"options": options, "wanted": wanted})
     run = memo.get(key) or _plan(key, whole, longest, options, results, wanted)
     grad_mask = None
     if mask is not None and wanted.mask_gradient:
         grad_mask = mask.new_zeros(mask.shape, dtype=wide_dtype(mask))
+    captured: Any = None
+    if own := tensors.variant:
+        sums = {i: own[i].new_zeros(own[i].shape, dtype=wide_dtype(tensors.q)) for i in learned}
+        captured = tuple(map(sums.get, range(len(own))))
+        whole = whole._replace(variant=(*own, *sums.values()))
     dq, dk, dv, grad_sinks = run(whole, results, grad_mask)
     rope = None
     if tensors.k_rope is not None:
         dk, rope = dk.split([tensors.k.shape[-1], tensors.rope_dim], -1)
         rope = rope.sum(1, keepdim=True, dtype=rope.dtype)
-    found = Tensors(dq, dk, dv, grad_mask, grad_sinks, k_rope=rope)
+    found = Tensors(dq, dk, dv, grad_mask, grad_sinks, k_rope=rope, variant=captured).flat()
     return [gradient if need else None for gradient, need in zip(found, needed, strict=True)]
 
 
@@ -73,7 +79,7 @@ def _key(
     """Lengths only decide how the work is shared out, so broad classes will do."""
     exact = longest and tensors.mask is not None
     axes = None if exact else _LIVE_AXES[tensors.q.dim()]
-    found, lengths = launcher.signature((*tensors, *results), axes, given)
+    found, lengths = launcher.signature((*tensors[:-1], None, *results), axes, given)
     stated = [n if exact else packed_class(int(n)) for n in longest or ()]
     return found and (found, *map(packed_class, lengths), *stated)
 

@@ -29,8 +29,8 @@ def takes(dtype: torch.dtype, sizes: Sizes, wanted: Wanted) -> bool:
     return (
         dtype.itemsize == 2
         and max(sizes.head_dim, sizes.value_dim) <= layout.WIDEST_ON_CHIP
-        # The kernels add to a mask's gradient in no fixed order.
-        and not (wanted.deterministic and wanted.mask_gradient)
+        # The kernels add to the gradient of a mask or a captured tensor in no fixed order.
+        and not (wanted.deterministic and (wanted.mask_gradient or wanted.captured_gradient))
     )
 
 
@@ -59,7 +59,7 @@ def plan(
         if copied:
             tensors, results = _readable(tensors, results)
         sums = None if grad_mask is None else _broadcasting(grad_mask)
-        dq, dk, dv, sink_terms = program((*tensors, *results, sums))
+        dq, dk, dv, sink_terms = program(tensors.inputs(*results, sums))
         if views.shares > 1:
             dk, dv = (_summed(x.unflatten(1, (-1, views.shares))) for x in (dk, dv))
         if padded != sizes:

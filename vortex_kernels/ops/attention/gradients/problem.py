@@ -22,6 +22,7 @@ class Wanted(NamedTuple):
     deterministic: bool = False
     mask_gradient: bool = False
     sink_gradient: bool = False
+    captured_gradient: bool = False  # of a tensor that a score function reads
 
 
 class Backward(NamedTuple):
@@ -34,7 +35,7 @@ class Backward(NamedTuple):
     def row_terms(self) -> int:
         """How many numbers are kept for each query."""
         mask = self.forward.mask
-        return 2 + (mask is not None and mask.is_bias)
+        return 2 + ((mask is not None and mask.is_bias) or self.forward.changes_scores)
 
     @property
     def transposed(self) -> Problem:

@@ -9,13 +9,13 @@ import abc
 from collections.abc import Iterable
 from typing import ClassVar, NamedTuple
 
-from vortex_kernels.jit.binding.steps import Argument, Step, View, ceil_div
+from vortex_kernels.jit.binding.steps import Argument, Step, ceil_div
 from vortex_kernels.jit.constants import Constant
 from vortex_kernels.ops.attention.gradients.problem import SLOT_ROWS, Backward, BackwardViews
 from vortex_kernels.ops.attention.kernels import kernel
 from vortex_kernels.ops.attention.kernels.tiling import Config, Tiling, row_bytes
 from vortex_kernels.ops.attention.problem import Problem
-from vortex_kernels.ops.attention.steps import mask_summary
+from vortex_kernels.ops.attention.steps import mask_summary, variant
 
 _MOST_COLUMNS = 320  # of the gradients that a thread can hold its share of
 
@@ -87,17 +87,11 @@ class BackwardKernel(kernel.Declared, abc.ABC):
 
     def steps(self, backward: Backward, passes: Passes, views: BackwardViews) -> list[Step]:
         """All the launches of a call, in order."""
-        summaries: list[Step] = []
-        masks: dict[Tiling, dict[str, Argument]] = {}
-        launches = []
+        summaries, launches = mask_summary.Summaries(backward.forward, views.plain), []
         for one in passes.each:
-            rows, keys = one.tiling.rows, one.tiling.keys
-            tile = Tiling(keys, rows) if one.transposed else Tiling(rows, keys)
-            if tile not in masks:
-                summary, masks[tile] = mask_summary.steps(backward.forward, tile, views.plain)
-                summaries += summary
-            launches.append(self._step(backward, one, views, masks[tile]))
-        return summaries + launches
+            masks = summaries.arguments(one.tiling, one.transposed)
+            launches.append(self._step(backward, one, views, masks))
+        return summaries.steps + launches
 
     def _best(self, backward: Backward, gradients: str) -> Pass | None:
         most, ways = backward.forward.gpu.shared_bytes, self.ways(backward, gradients)
@@ -121,20 +115,21 @@ class BackwardKernel(kernel.Declared, abc.ABC):
             "LEG_BLOCKS": _LEG_BLOCKS,
             "STAGES": one.tiling.stages,
         }
-        masks = masks | {"grad_mask": views.grad_mask if mask_gradient else None}
-        if one.transposed:
-            masks = {n: x.axes(0, 1, 3, 2) if isinstance(x, View) else x for n, x in masks.items()}
+        header, captured = variant.header_and_arguments(
+            problem.variant, views.plain, learns="k" in one.gradients
+        )
         own = views.transposed if one.transposed else views.plain
         sums = SLOT_ROWS * problem.sizes.head_dim
         arguments = kernel.shared_arguments(problem, config, own) | views.in_every_pass | masks
-        arguments |= {
+        arguments |= captured | {
+            "grad_mask": views.grad_mask.axes(0, 1, 3, 2) if mask_gradient else None,
             "second": views.plain.v if one.transposed else views.grad_out,
             "out": views.dk if one.transposed else views.dq,
             "query_sums": views.for_each_slot(sums) if one.sums_queries else None,
         }
         names = ", ".join(f"d{letter.upper()}" for letter in one.gradients)
         title = f"{names} of {backward.forward.title}"
-        return Step(self.source, "differentiate", constants, arguments, title)
+        return Step(self.source, "differentiate", constants, arguments, title, header)
 
 
 def _sums_queries(backward: Backward) -> bool:
@@ -145,10 +140,12 @@ def _sums_queries(backward: Backward) -> bool:
     # The sums fill whole slots, which would be many times the size of short sequences.
     if backward.wanted.deterministic or queries < sizes.batch * SLOT_ROWS // 2:
         return False
-    # A second pass is one more compile, and works out each cap and dropout again.
+    # A second pass is one more compile, and works out each cap, function and dropout again.
     small = queries * sizes.heads < 4 * SLOT_ROWS * problem.gpu.multiprocessors
     keys = problem.band_keys / (1 + problem.is_triangular)
-    return small or bool(options.softcap or options.dropout_p) or keys > _FEW_KEYS
+    return (
+        small or bool(options.softcap or options.dropout_p or options.variant) or keys > _FEW_KEYS
+    )
 
 
 def _tile_run(problem: Problem) -> int:

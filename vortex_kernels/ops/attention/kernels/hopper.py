@@ -30,8 +30,9 @@ class HopperPipeline(Kernel):
 
     def with_buffers(self, shapes: Iterable[Tiling], needs: Needs) -> Iterator[Tiling]:
         """Each shape that fits, with the best use of shared memory: a staged output comes first."""
-        can_stage = needs.packed_heads == 1 and not needs.paged
         for shape in shapes:
+            # A bias comes from DRAM, and needs the room for a third stage.
+            can_stage = needs.packed_heads == 1 and not needs.paged and not shape.staged_bias
             deepest = 2 if shape.rows == 64 else 4  # Decoding is slower with more loads in flight.
             shape = replace(shape, packed_heads=needs.packed_heads)
             ways = (
@@ -53,10 +54,13 @@ class Hopper(HopperPipeline):
         head_dim, value_dim = needs.head_dim, needs.value_dim
         if needs.fp8_cache:
             return self._for_fp8(needs)
-        if needs.extra_registers and value_dim <= 64:
+        if needs.sparse_keys:
+            keys = needs.sparse_keys if max(head_dim, value_dim) <= 128 else 64
+            tall = Tiling(128, keys, overlap=value_dim <= 192, take_turns=True)
+        elif needs.extra_registers and value_dim <= 64 and not needs.stages_bias:
             tall = Tiling(256, 64)
         elif needs.extra_registers and value_dim <= 128:
-            tall = Tiling(192, 64, overlap=True, take_turns=True)
+            tall = Tiling(192, 64, overlap=True, take_turns=True, staged_bias=needs.stages_bias)
         elif needs.extra_registers:
             tall = Tiling(128, 64, overlap=value_dim <= 192, take_turns=value_dim > 192)
         elif value_dim <= 32 and head_dim <= 64 and needs.long_band:
@@ -70,7 +74,8 @@ class Hopper(HopperPipeline):
         else:
             tall = Tiling(128, 80, overlap=True)
         medium = Tiling(128, 128 if max(head_dim, value_dim) <= 64 else 64, overlap=True)
-        low = Tiling(64, 128 if max(head_dim, value_dim) <= 128 else 64, overlap=True)
+        low_keys = (needs.sparse_keys or 128) if max(head_dim, value_dim) <= 128 else 64
+        low = Tiling(64, low_keys, overlap=True)
         return self.with_buffers([tall, low] if tall.rows == 128 else [tall, medium, low], needs)
 
     def _for_fp8(self, needs: Needs) -> list[Tiling]:

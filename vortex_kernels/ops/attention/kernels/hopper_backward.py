@@ -25,10 +25,12 @@ class HopperBackward(BackwardKernel):
         problem = backward.forward
         sizes, options = problem.sizes, problem.options
         columns = sizes.head_dim * (gradients != "v") + sizes.value_dim * ("v" in gradients)
-        shape = Tiling(128, SLOT_ROWS, overlap=columns <= 256 and options.softcap is None)
+        variant = problem.variant
+        sloped = options.softcap or (variant and (variant.program.is_sloped or variant.learned))
+        shape = Tiling(128, SLOT_ROWS, overlap=columns <= 256 and not sloped)
         if gradients == "qkv":
             narrow = max(sizes.head_dim, sizes.value_dim) <= 64
-            plain = not (problem.mask or options.softcap or options.dropout_p)
+            plain = not (problem.mask or options.softcap or options.dropout_p or variant)
             if narrow and plain and problem.band_keys >= _KEYS_FOR_A_TALL_TILE:
                 shape = Tiling(192, SLOT_ROWS, staged_output=True)
             elif not narrow and sizes.head_dim <= 128:

@@ -25,6 +25,7 @@ class HopperInt8(HopperPipeline):
         """Registers hold a chunk of P V beside the output."""
         narrow = needs.value_dim <= 64 and needs.head_dim <= 128 and not needs.extra_registers
         tallest = 256 if narrow else 192 if needs.value_dim <= 128 else 128
+        tallest = 128 if needs.sparse_keys else tallest
         heights = sorted({tallest, 128, 64}, reverse=True)
         shapes = (Tiling(n, quantise.BLOCK_KEYS, value_chunk=128, fp8_values=True) for n in heights)
         return self.with_buffers(shapes, needs)

@@ -16,13 +16,13 @@ from vortex_kernels.ops.attention.limits import MAX_TOKENS
 from vortex_kernels.ops.attention.paged.tensors import Scaling
 from vortex_kernels.ops.attention.problem import Pages, Problem
 from vortex_kernels.ops.attention.reference import dropout
-from vortex_kernels.ops.attention.steps import mask_summary, pages, split_keys
+from vortex_kernels.ops.attention.steps import mask_summary, pages, split_keys, variant
 from vortex_kernels.ops.attention.steps.views import Views
 
 # What the shared score step, scheduler and epilogue give to every kernel that is built on them.
 SHARED_FEATURES = frozenset(
     ["left", "right", "top_left", "softcap", "return_lse", "static", "mask", "sinks", "packed"]
-)
+) | {"variant"}
 EXACT_FEATURES = SHARED_FEATURES | {"exact", "dropout_p"}
 BARRIER_BYTES = 1024  # of shared memory, with the queue of tiles
 # Below this, folding the scale into the exponent would overflow the softmax's slack.
@@ -73,7 +73,8 @@ class Kernel(Declared, abc.ABC):
     def shared_bytes(self, tiling: Tiling, needs: Needs) -> int:
         query_row, value_row = row_bytes(needs.head_dim), row_bytes(needs.value_dim)
         held = tiling.query_stages * query_row + tiling.staged_output * value_row
-        streamed = tiling.stages * tiling.keys * self.bytes_per_key(tiling, needs)
+        per_key = self.bytes_per_key(tiling, needs) + tiling.staged_bias * 2 * tiling.rows
+        streamed = tiling.stages * tiling.keys * per_key
         return tiling.rows * held + streamed + BARRIER_BYTES
 
     def bytes_per_key(self, tiling: Tiling, needs: Needs) -> int:
@@ -85,7 +86,10 @@ class Kernel(Declared, abc.ABC):
 
     def steps(self, problem: Problem, configs: Sequence[Config], views: Views) -> list[Step]:
         """All the launches of a call, in order."""
-        steps, masks = mask_summary.steps(problem, configs[0].tiling, views)
+        summaries = mask_summary.Summaries(problem, views)
+        header, masks = variant.header_and_arguments(problem.variant, views)
+        masks |= summaries.arguments(configs[0].tiling)
+        steps = summaries.steps
         prepared: dict[str, Argument] = {}
         for config in configs:
             rows = config.start, config.end
@@ -95,7 +99,7 @@ class Kernel(Declared, abc.ABC):
             if problem.pages:
                 arguments |= pages.arguments(problem, problem.pages, config)
             constants = shared_constants(problem, config) | self.own_constants(problem, config)
-            attend = Step(self.source, "attend", constants, arguments, problem.title)
+            attend = Step(self.source, "attend", constants, arguments, problem.title, header)
             if config.start == 0:
                 before, prepared = self.prepare(problem, config.tiling, views, attend)
                 steps += before
@@ -108,7 +112,8 @@ def shared_constants(problem: Problem, config: Config) -> dict[str, Constant]:
     """See kernels_cu/attention/common/constants.cuh."""
     sizes, options, mask, tiling = problem.sizes, problem.options, problem.mask, config.tiling
     baked = options.static and (config.start, config.end) == (0, None)
-    softcap, biased = options.softcap is not None, mask is not None and mask.is_bias
+    softcap, blocks = options.softcap is not None, problem.blocks is not None
+    biased = (mask is not None and mask.is_bias) or problem.changes_scores
     cache = problem.pages or Pages(0)
     scaled = cache.fp8 or cache.k_scaling != Scaling()
     per_head = mask is not None and not mask.broadcast[1] and tiling.packed_heads > 1
@@ -127,10 +132,15 @@ def shared_constants(problem: Problem, config: Config) -> dict[str, Constant]:
         "DROPOUT": options.dropout_p > 0,
         "SINKS": problem.sink_dtype is not None,
         "SINK_T": problem.sink_dtype or torch.float32,
-        "MASK": mask is not None,
+        "MASK": mask is not None or blocks,
         "MASK_T": mask.dtype if mask else torch.bool,
-        "MASK_PER_ROW": per_head or (mask is not None and mask.per_query),
-        "MASK_RUN": 1 if mask is None else 0 if mask.broadcast[3] else 1 + mask.in_pairs,
+        "MASK_PER_ROW": blocks or per_head or (mask is not None and mask.per_query),
+        "MASK_RUN": int(not blocks)
+        if mask is None
+        else 0
+        if mask.broadcast[3]
+        else 1 + mask.in_pairs,
+        "STAGED_BIAS": tiling.staged_bias,
         "TRANSPOSED": False,
         "PAGED": problem.pages is not None,
         "PAGE_SIZE": cache.size,

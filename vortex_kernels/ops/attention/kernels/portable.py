@@ -34,7 +34,7 @@ class Portable(Kernel):
     def shapes(self, needs: Needs, rows: int) -> Iterator[Tiling]:
         """Best first. Warps of 32 rows read half as much of K and V from shared memory."""
         overlap = needs.value_dim <= 64 and not needs.extra_registers
-        for shape in unspilled(needs, rows, (64, 48, 32), 176):
+        for shape in unspilled(needs, rows, (64, 32) if needs.sparse_keys else (64, 48, 32), 176):
             yield replace(shape, overlap=overlap)
 
     def _fitting(self, needs: Needs, rows: int) -> Iterator[Tiling]:

@@ -18,7 +18,9 @@ class Needs(NamedTuple):
     value_dim: int
     packed_heads: int = 1
     long_band: bool = False
-    extra_registers: bool = False  # for a mask tensor, a cap or dropout
+    extra_registers: bool = False  # for a mask tensor, a cap, a function or dropout
+    sparse_keys: int = 0  # The mask may hide blocks of 128 rows and this many keys, each alone.
+    stages_bias: bool = False  # A bias is large, and can come through shared memory.
     fp32: bool = False
     paged: bool = False
     fp8_cache: bool = False
@@ -36,6 +38,7 @@ class Tiling:
     stages: int = 2
     query_stages: int = 1
     staged_output: bool = False
+    staged_bias: bool = False
     warp_rows: int = 16
     resident_blocks: int = 1
     value_chunk: int = 0

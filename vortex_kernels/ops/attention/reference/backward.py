@@ -10,6 +10,7 @@ import torch
 from vortex_kernels.ops.attention.layout import batched, four_axes
 from vortex_kernels.ops.attention.options import Options
 from vortex_kernels.ops.attention.reference import dropout, forward
+from vortex_kernels.ops.attention.reference.variant import Applied
 from vortex_kernels.ops.attention.tensors import Longest, Tensors, sizes_of
 
 _SCORES_AT_ONCE = 2**25
@@ -88,6 +89,7 @@ def _add_gradients(
     if options.left is not None and options.right is not None:
         widest = min(widest, options.left + options.right + _ROWS_IN_A_WINDOW)
     step = max(1, min(budget // widest, query_len if widest >= key_len else _ROWS_IN_A_WINDOW))
+    variant = options.variant and Applied(options.variant, tensors.variant, key_len)
     for start in range(0, query_len, step):
         centre = start + options.diagonal(query_len, key_len)
         first = 0 if options.left is None else max(0, centre - options.left)
@@ -103,6 +105,9 @@ def _add_gradients(
         if options.softcap is not None:
             bent = torch.tanh(logits / options.softcap)
             logits, slope = options.softcap * bent, slope * (1 - bent * bent)
+        if variant:
+            scores = variant.part(logits.shape, (start, first), q.device)
+            logits = variant.logits(scores, logits)
         forward.apply_masks(logits, part_of(tensors.mask, part), centre - first, options)
         drop = dropout.draw(logits, tensors.seed, options.dropout_p, (sequence, start, first))
         grad_weights = drop(_product(own_grad_out, v.mT))
@@ -120,6 +125,8 @@ def _add_gradients(
         weights, grad_logits = weights[..., : k.shape[2]], grad_logits[..., : k.shape[2]]
         if k.shape[2] and (total := part_of(sums.mask, part)) is not None:
             total += grad_logits.sum_to_size(total.shape)
+        if variant:
+            grad_logits = variant.backward(scores, grad_logits)
         grad_scores, weights = grad_logits * slope, drop(weights)
         sums.q[rows] = _product(grad_scores, k)
         for total, left, right in ((sums.k, grad_scores, q), (sums.v, weights, own_grad_out)):

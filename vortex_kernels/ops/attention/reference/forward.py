@@ -11,9 +11,11 @@ from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.ops.attention.layout import compact_mask, empty_output
 from vortex_kernels.ops.attention.options import Options
 from vortex_kernels.ops.attention.reference import dropout, int8
+from vortex_kernels.ops.attention.reference.variant import Applied
 from vortex_kernels.ops.attention.tensors import Longest, Result, Sizes, Tensors, sizes_of
 
 FEATURES = {"left", "right", "top_left", "softcap", "dropout_p", "return_lse", "static", "portable"}
+FEATURES |= {"variant"}
 _SCORES_AT_ONCE = 2**24
 
 
@@ -27,7 +29,7 @@ def attend(tensors: Tensors, longest: Longest | None, options: Options, fp8: boo
         mask = mask.expand(sizes.batch, sizes.heads, sizes.query_len, sizes.key_len)
     attend_into = torch.autocast(q.device.type, enabled=False)(_attend_into)
     if q.dim() == 4:
-        attend_into(out, lse, Tensors(q, k, v, mask, sinks, seed=tensors.seed), options, fp8)
+        attend_into(out, lse, tensors._replace(mask=mask), options, fp8)
         return out, lse
 
     for i, (rows, columns) in enumerate(sequences(tensors, sizes)):
@@ -91,9 +93,13 @@ def _attend_into(
     wide = wide_dtype(q)
     q, k, v = (x.to(wide) for x in (q, k, v))
     rounded = None
+    variant = options.variant and Applied(options.variant, tensors.variant, key_len)
     if options.precision == "int8" and key_len > 0 and v.shape[3] > 0:
         band = options.band(query_len, key_len)
-        rounded = int8.round_inputs(q, k, v, _live_keys(k, mask, band), band, fp8)
+        shown = mask
+        if variant:
+            shown = variant.shown(variant.part((*lse.shape, key_len), (0, 0), q.device))
+        rounded = int8.round_inputs(q, k, v, _live_keys(k, shown, band), band, fp8)
         v = rounded.v
     k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
     step = max(1, _SCORES_AT_ONCE // (batch * heads * max(1, key_len)))
@@ -107,6 +113,11 @@ def _attend_into(
             offset = rounded.with_mean[:, :, rows] * options.scale
         if options.softcap is not None:
             logits = options.softcap * torch.tanh((logits + offset) / options.softcap)
+            offset = torch.zeros_like(offset)
+        if variant:
+            logits = variant.logits(
+                variant.part(logits.shape, (start, 0), q.device), logits + offset
+            )
             offset = torch.zeros_like(offset)
         centre = start + options.diagonal(query_len, key_len)
         apply_masks(logits, None if mask is None else mask[:, :, rows], centre, options)

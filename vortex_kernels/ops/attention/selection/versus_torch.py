@@ -118,7 +118,7 @@ def _both_passes(attend: _Attend, tensors: Tensors) -> None:
         leaves = [x.detach().requires_grad_() for x in own[:3] if x is not None]
         if (mask := own[3]) is not None and mask.requires_grad:
             leaves.append(mask := mask.detach().requires_grad_())
-        out = attend(Tensors(*leaves[:3])._replace(mask=mask))
+        out = attend(Tensors(leaves[0], leaves[1], leaves[2], mask))
         torch.autograd.grad(out, leaves, out.detach())
 
 

@@ -1,35 +1,89 @@
-"""Tells the kernel which blocks of keys a mask hides, and which it leaves alone."""
+"""Tells a kernel which blocks of keys a mask hides or leaves alone, and which tiles are longest."""
 
 from __future__ import annotations
 
 import torch
 
 from vortex_kernels.jit.binding.steps import Argument, Step, View, ceil_div
+from vortex_kernels.ops.attention.flex.program import Blocks
 from vortex_kernels.ops.attention.kernels.tiling import Tiling
 from vortex_kernels.ops.attention.problem import Problem
+from vortex_kernels.ops.attention.steps import variant
 from vortex_kernels.ops.attention.steps.views import Views
 
 SOURCE = "attention/steps/mask_summary.cu"
+BLOCKS_SOURCE = "attention/steps/block_summary.cu"
+ORDER_SOURCE = "attention/steps/tile_order.cu"
+# Tiles are sorted between these lengths. Its time grows with the square of their number.
+_SHORTEST_SORTED, _LONGEST_SORTED = 4096, 2**21
 
 
-def steps(problem: Problem, tiling: Tiling, views: Views) -> tuple[list[Step], dict[str, Argument]]:
-    """With the kernel's arguments for the mask."""
-    if problem.mask is None or views.mask is None:
-        return [], {"mask": None, "mask_summary": None}
-    tile = {
-        "tile_heads": tiling.packed_heads,
-        "tile_queries": tiling.queries,
-        "tile_keys": tiling.keys,
-    }
-    blocks = list(map(ceil_div, views.mask.sizes, (1, *tile.values())))
-    summary, broadcast = View.of_buffer(blocks, torch.uint8), problem.mask.broadcast
-    scores = views.batch, problem.sizes.heads, views.longest_query, views.longest_key
-    return [on_mask("summarise", views.mask, summary=summary, **tile)], {
-        "mask": views.mask.expanded(scores, broadcast),
-        "mask_summary": summary.compacted(broadcast),
-    }
+class Summaries:
+    """Collects in `steps` what must run first. Launches with the same tiles share a summary."""
+
+    def __init__(self, problem: Problem, views: Views) -> None:
+        self._problem, self._views = problem, views
+        self._made: dict[tuple[int, ...], View] = {}
+        self.steps: list[Step] = []
+        if problem.variant and problem.blocks:
+            given = {"kinds": views.block_kinds, **variant.block_lists(problem.variant)}
+            self.steps.append(_on_blocks("spread", given))
+
+    def arguments(self, tiling: Tiling, transposed: bool = False) -> dict[str, Argument]:
+        """Those of a kernel for the mask. Transposed, its tiles are of keys."""
+        problem, views = self._problem, self._views
+        if not (problem.mask or problem.blocks):
+            return dict.fromkeys(["mask", "mask_summary", "tile_order"])
+        queries, keys = (tiling.keys, tiling.rows) if transposed else (tiling.queries, tiling.keys)
+        tile, axes = (tiling.packed_heads, queries, keys), (0, 1, 3, 2) if transposed else range(4)
+        if tile not in self._made:
+            blocks = problem.blocks
+            self._made[tile] = self._of_blocks(blocks, tile) if blocks else self._of_tensor(tile)
+        summary, mask = self._made[tile].axes(*axes), None
+        if problem.mask and views.mask:
+            scores = views.batch, problem.sizes.heads, views.longest_query, views.longest_key
+            mask = views.mask.expanded(scores, problem.mask.broadcast).axes(*axes)
+        return {"mask": mask, "mask_summary": summary, "tile_order": self._order(summary)}
+
+    def _of_tensor(self, tile: tuple[int, ...]) -> View:
+        mask = self._views.mask
+        assert mask and self._problem.mask
+        summary = View.of_buffer(list(map(ceil_div, mask.sizes, (1, *tile))), torch.uint8)
+        self.steps.append(on_mask("summarise", mask, summary=summary, **_named(tile)))
+        return summary.compacted(self._problem.mask.broadcast)
+
+    def _of_blocks(self, blocks: Blocks, tile: tuple[int, ...]) -> View:
+        views, kinds = self._views, self._views.block_kinds
+        assert kinds
+        if tile == (1, blocks.queries, blocks.keys):
+            return kinds.compacted(blocks.broadcast)
+        scores = *kinds.sizes[:2], views.longest_query, views.longest_key
+        summary = View.of_buffer(list(map(ceil_div, scores, (1, *tile))), torch.uint8)
+        given = {"block_queries": blocks.queries, "block_keys": blocks.keys, **_named(tile)}
+        self.steps.append(_on_blocks("regroup", {"summary": summary, "kinds": kinds, **given}))
+        return summary.compacted(blocks.broadcast)
+
+    def _order(self, summary: View) -> View | None:
+        problem, shared = self._problem, summary.sizes[0] == 1
+        lengths = problem.sizes.query_len, problem.sizes.key_len
+        sorts = all(_SHORTEST_SORTED <= length <= _LONGEST_SORTED for length in lengths)
+        if not (sorts and problem.may_be_sparse and problem.packed_tokens is None):
+            return None
+        both = View.of_buffer([2, summary.sizes[0], summary.sizes[2], 4], torch.int32)
+        order, spans = (both.narrowed(0, half).axes(1, 2, 3) for half in (0, 1))
+        given = {"sorted": order, "spans": spans, "summary": summary}
+        self.steps.append(Step(ORDER_SOURCE, "sort_tiles", {}, given, "attention's order of tiles"))
+        return order.compacted([shared])
 
 
 def on_mask(entry_point: str, mask: View, **arguments: Argument) -> Step:
     title = f"attention's summary of a {str(mask.dtype).removeprefix('torch.')} mask"
     return Step(SOURCE, entry_point, {"MASK_T": mask.dtype}, {"mask": mask, **arguments}, title)
+
+
+def _on_blocks(entry_point: str, arguments: dict[str, Argument]) -> Step:
+    return Step(BLOCKS_SOURCE, entry_point, {}, arguments, "attention's summary of a BlockMask")
+
+
+def _named(tile: tuple[int, ...]) -> dict[str, Argument]:
+    return dict(zip(("tile_heads", "tile_queries", "tile_keys"), tile, strict=True))

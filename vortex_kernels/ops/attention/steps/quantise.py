@@ -8,7 +8,7 @@ from vortex_kernels.jit.binding.steps import Argument, Step, View, ceil_div
 from vortex_kernels.ops.attention.kernels.tiling import Tiling, row_bytes
 from vortex_kernels.ops.attention.problem import Problem
 from vortex_kernels.ops.attention.reference.int8 import BLOCK_KEYS
-from vortex_kernels.ops.attention.steps import mask_summary
+from vortex_kernels.ops.attention.steps import mask_summary, variant
 from vortex_kernels.ops.attention.steps.views import Views
 
 TILE_START_KEYS = 512  # A tile first quantises its queries.
@@ -37,5 +37,16 @@ def steps(
         live = View.of_buffer([views.mask.sizes[0], heads, views.mask.sizes[3]], torch.bool)
         before.append(mask_summary.on_mask("find_live_keys", views.mask, live=live))
         added["live_keys"] = live.compacted(broadcast)
+    elif problem.variant and problem.blocks:
+        added["live_keys"] = live = View.of_buffer([views.batch, sizes.kv_heads, keys], torch.bool)
+        header, captured = variant.header_and_arguments(problem.variant, views)
+        given: dict[str, Argument] = {
+            "live": live,
+            "group": sizes.heads // sizes.kv_heads,
+            "queries": views.q.sizes[2],
+        }
+        before.append(
+            variant.on_blocks(problem.blocks[:2], header, "find_live_keys", given | captured)
+        )
     arguments = {**attend.arguments, **added}
     return [*before, attend._replace(entry_point="quantise", arguments=arguments)], added

@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from vortex_kernels.jit.binding.steps import Int, View
+from vortex_kernels.jit.binding.steps import Int, View, ceil_div
 from vortex_kernels.ops.attention.paged.tensors import input_view
 from vortex_kernels.ops.attention.problem import Pages, Problem
 from vortex_kernels.ops.attention.tensors import Tensors
@@ -48,6 +48,14 @@ class Views:
         if mask := problem.mask:
             axes: list[Any] = [None] * (4 - mask.rank) + list(range(mask.rank))
             self.mask = _input("mask", mask.rank, mask.dtype).axes(*axes).compacted(mask.broadcast)
+
+        self.block_kinds: View | None = None  # of a BlockMask's own blocks, likewise
+        if blocks := problem.blocks:
+            outer = zip(blocks.broadcast, self.q.sizes, strict=False)
+            rows = ceil_div(self.longest_query, blocks.queries)
+            columns = ceil_div(self.longest_key, blocks.keys)
+            shape = *(1 if flat else size for flat, size in outer), rows, columns
+            self.block_kinds = View.of_buffer(shape, torch.uint8)
 
         out = View.of_buffer((*q.sizes[:-1], sizes.value_dim), problem.dtype, problem.order)
         lse = View.of_buffer(q.sizes[:-1], torch.float32) if problem.options.return_lse else None

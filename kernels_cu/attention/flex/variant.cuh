@@ -1,0 +1,81 @@
+// What a score function and a mask function are to the kernels.
+//
+// ops/attention/flex/cuda.py writes them as a struct Variant, which goes before a kernel's source.
+// It derives from one of the two structs here, and hides what it has its own version of.
+#pragma once
+
+#include <type_traits>
+
+#include <vortex/view.cuh>
+
+#include "../common/block_kind.cuh"
+
+namespace attention {
+
+// Of one score. In the padding of a tile, it lies past the end of the sequence.
+struct Place {
+  int batch, head, query, key;
+};
+
+// Where the gradient of a captured element is summed, and the new score's derivative by it.
+struct Contribution {
+  float* sum;
+  float slope;
+};
+
+template <typename Number>
+__device__ bool is_negative(Number number) {
+  if constexpr (std::is_signed_v<Number>) return number < 0;
+  return false;
+}
+
+// A negative index counts from the end, and one out of range is that of the last element.
+template <typename Index>
+__device__ auto within(Index index, int64_t size) {
+  using Unsigned = std::make_unsigned_t<Index>;
+  const Unsigned count = size, from_start = Unsigned(index) + (is_negative(index) ? count : 0);
+  return min(from_start, Unsigned(count - 1));
+}
+
+template <typename Element, int Rank, typename... Index>
+__device__ Element* element_of(const vortex::View<Element, Rank>& tensor, Index... index) {
+  int axis = 0;
+  int64_t offset = 0;
+  ((offset += within(index, tensor.size[axis]) * tensor.stride[axis], ++axis), ...);
+  return tensor.data + offset;
+}
+
+struct NoVariant {
+  static constexpr bool kChangesScores = false;
+  static constexpr bool kSloped = false;  // It does more than add something to the score.
+  static constexpr int kContributions = 0;
+  static constexpr int kBlockQueries = 0, kBlockKeys = 0;
+
+  __device__ float new_score(float score, const Place&) const { return score; }
+  __device__ float slope(float, const Place&) const { return 1; }
+  __device__ Contribution contribution(int, float, const Place&) const { return {}; }
+  __device__ bool shows(const Place&) const { return true; }
+  __device__ int kind_at(const Place&) const { return kHasVisible; }
+};
+
+// With a BlockMask, whose blocks have this size.
+template <int Queries, int Keys>
+struct BlockVariant : NoVariant {
+  static constexpr int kBlockQueries = Queries, kBlockKeys = Keys;
+
+  vortex::View<const uint8_t, 4> block_kinds;
+
+  __device__ int kind_at(const Place& at) const {
+    return __ldg(element_of(block_kinds, unsigned(at.batch), unsigned(at.head),
+                            unsigned(at.query) / Queries, unsigned(at.key) / Keys));
+  }
+};
+
+// The mask function only counts in the blocks that are listed as partial.
+template <typename AnyVariant>
+__device__ bool is_visible(const AnyVariant& variant, const Place& at) {
+  const int kind = variant.kind_at(at);
+  return (kind == kHasVisible) | ((kind != kHidden) & variant.shows(at));
+}
+
+}  // namespace attention

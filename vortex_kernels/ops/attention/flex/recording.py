@@ -1,0 +1,202 @@
+"""Notes the calls that a score or mask function makes, by running it on stand-ins.
+
+The stand-ins are on the meta device, so none can be mistaken for a captured tensor. What the
+function does with captured tensors alone is not noted, but done. torch.compile follows all this.
+"""
+
+from __future__ import annotations
+
+import numbers
+import operator
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import torch
+from torch.overrides import TorchFunctionMode
+
+from vortex_kernels import tracing
+from vortex_kernels.ops.attention.flex import translation
+from vortex_kernels.ops.attention.flex.lowering import Untranslatable
+from vortex_kernels.ops.attention.flex.program import DTYPES, INPUTS, INTEGERS
+from vortex_kernels.ops.attention.flex.translation import Call, Functions
+
+_META = torch.device("meta")
+# These take a tensor wherever they take a number, so their numbers can become arguments.
+_TAKE_TENSORS = frozenset(
+    "add sub rsub mul div truediv floordiv floor_divide mod remainder eq ne lt le gt ge where "
+    "radd rmul rdiv rtruediv rfloordiv rmod iadd isub imul clamp".split()
+)
+_TO_PYTHON = frozenset(["__bool__", "__int__", "__float__", "__index__", "item", "tolist"])
+
+
+class Notes(TorchFunctionMode):
+    """`tensors` are the captured ones, and `numbers` the Python numbers, in the order of use."""
+
+    def __init__(self, like: torch.Tensor) -> None:
+        """`like` is the query, or any tensor on its device."""
+        super().__init__()
+        self.tensors: list[torch.Tensor] = []
+        self.numbers: list[Any] = []
+        self.did_more = False  # It also called torch on something else.
+        self._device, self._grad_enabled = like.device, torch.is_grad_enabled()
+        self._calls: list[Call] = []
+        # Each with the place of its value; or, with too few indices so far, its tensor and those.
+        self._stand_ins: list[tuple[torch.Tensor, Any]] = []
+        self._like = like
+        self._score_dtype = torch.float64 if like.dtype == torch.float64 else torch.float32
+        for name in INPUTS:
+            self._add("input", (name, self._score_dtype if name == "score" else torch.int64))
+
+    def result_of(self, function: Callable[..., Any], is_mask: bool) -> int:
+        """The place of what the function returns."""
+        indices = [self._stand_in(place, _blank(torch.int64)) for place in range(1, len(INPUTS))]
+        score = _blank(self._score_dtype)
+        if torch.compiler.is_dynamo_compiling() and self._like.requires_grad:
+            # Otherwise it would take an autograd.Function for its forward pass alone.
+            score = score * self._like[:1, :1, :1, :1].sum().to(_META)
+        inputs = indices if is_mask else [self._stand_in(0, score), *indices]
+        with self:
+            result = function(*inputs)
+        if not isinstance(result, torch.Tensor):
+            result = torch.full((), result, device=self._device)
+            self.did_more = True
+        if is_mask and result.dtype != torch.bool:
+            raise Untranslatable(f"it returns {result.dtype}; accepted: torch.bool")
+        return self._place(result)
+
+    def functions(self, score: int | None, mask: int | None) -> Functions:
+        tensors = tuple([(x.dtype, x.dim()) for x in self.tensors])
+        return Functions(tuple(self._calls), tensors, score, mask)
+
+    def __torch_function__(self, function: Any, _: Any, args: Any = (), kwargs: Any = None) -> Any:
+        kwargs, (name, in_place) = kwargs or {}, _describe(function)
+        given = [*args, *kwargs.values()]
+        flat = [x for each in given for x in (each if isinstance(each, (tuple, list)) else [each])]
+        if not any([isinstance(x, torch.Tensor) and x.is_meta for x in flat]):  # noqa: C419
+            self.did_more = True
+            real = {key: self._real(x) for key, x in kwargs.items()}
+            return function(*[self._real(x) for x in args], **real)
+        if name == "__get__":  # An attribute.
+            return self._real(function(*args))
+        if torch.is_grad_enabled() != self._grad_enabled:
+            raise Untranslatable("an autograd.Function or a change of grad mode is not followed")
+        if name in _TO_PYTHON:
+            raise Untranslatable(
+                "Python cannot branch on a value, or make a number of it; "
+                "accepted: torch.where, &, | and ~, and torch's functions"
+            )
+        if name == "__getitem__":
+            return self._index(args[0], args[1] if isinstance(args[1], tuple) else (args[1],))
+        in_place = in_place or kwargs.get("inplace", False)
+        if name == "__setitem__" or "out" in kwargs or (in_place and not args[0].is_meta):
+            raise Untranslatable("it writes to a tensor; accepted: a new value, as in x = x + y")
+        return self._call(function, args, kwargs, name.strip("_") in _TAKE_TENSORS, in_place)
+
+    def _call(
+        self, function: Any, args: Any, kwargs: dict[str, Any], free: bool, in_place: bool
+    ) -> Any:
+        free = free and "alpha" not in kwargs
+        pairs = [self._argument(x, free) for x in (*args, *kwargs.values())]
+        call, like = [
+            (function, tuple(each[: len(args)]), tuple(zip(kwargs, each[len(args) :], strict=True)))
+            for each in ([pair[0] for pair in pairs], [pair[1] for pair in pairs])
+        ]
+        dtype = _outcome(like)
+        if isinstance(dtype, str):
+            raise Untranslatable(dtype)
+        if dtype is None:
+            return function(*args, **kwargs)
+        result = args[0] if in_place else _blank(dtype)
+        return self._stand_in(self._add(*call), result)
+
+    def _argument(self, given: Any, free: bool) -> tuple[Any, Any]:
+        """As a Call holds it, and as `translation.outcome` takes it."""
+        if isinstance(given, torch.Tensor):
+            return self._place(given), given.dtype
+        constant: tuple[Any, ...]
+        if isinstance(given, torch.device) or (isinstance(given, str) and given == "cuda"):
+            constant = ("cpu",)  # It is traced there.
+        elif given is None or isinstance(given, (bool, str, torch.dtype)):
+            constant = (given,)
+        elif isinstance(given, (tuple, list)) and len(given) == 0:
+            constant = ((),)
+        elif isinstance(given, (int, float, torch.SymInt)) and free:
+            return self._number(given), (1.0, "1.0") if isinstance(given, float) else (1, "1")
+        elif isinstance(given, numbers.Real):
+            number = operator.index(given) if isinstance(given, numbers.Integral) else float(given)
+            constant = number, repr(number)  # As 1 == 1.0, and 0.0 == -0.0.
+        else:
+            raise Untranslatable(f"a {type(given).__name__} is not accepted as an argument")
+        return constant, constant
+
+    def _index(self, tensor: torch.Tensor, indices: Sequence[Any]) -> torch.Tensor:
+        if len(indices) > tensor.dim() or (tensor.is_meta and tensor.dim() == 0):
+            raise Untranslatable(f"there are too many indices for {tensor.dim()} axes")
+        whole, places = self._meaning(tensor) if tensor.is_meta else (tensor, ())
+        if whole.dtype not in DTYPES:
+            raise Untranslatable(f"{whole.dtype} is not among the accepted dtypes")
+        for index in indices:
+            if isinstance(index, torch.Tensor) and index.dtype in INTEGERS[1:]:
+                places += (self._place(index),)
+            elif isinstance(index, numbers.Integral) and not isinstance(index, bool):
+                places += (self._number(int(index)),)
+            else:
+                raise Untranslatable("accepted as an index: one signed integer for an axis")
+        result = _blank(whole.dtype, whole.shape[len(places) :])
+        if len(places) == whole.dim():
+            return self._stand_in(self._add("load", (self._slot(whole), *places)), result)
+        return self._stand_in((whole, places), result)
+
+    def _place(self, tensor: torch.Tensor) -> int:
+        if tensor.dim() > 0:
+            raise Untranslatable(
+                f"it takes a tensor of {tensor.dim()} axes; accepted: one element, "
+                "with an index on each axis"
+            )
+        return self._meaning(tensor if tensor.is_meta else self._index(tensor, ()))
+
+    def _meaning(self, stand_in: torch.Tensor) -> Any:
+        for known, meaning in reversed(self._stand_ins):
+            if known is stand_in:
+                return meaning
+        raise Untranslatable(
+            "a value comes of a call that cannot be followed. Inside torch.compile, that includes "
+            "abs(x); accepted: x.abs()"
+        )
+
+    def _slot(self, tensor: torch.Tensor) -> int:
+        for slot, known in enumerate(self.tensors):
+            if known is tensor:
+                return slot
+        self.tensors.append(tensor)
+        return len(self.tensors) - 1
+
+    def _number(self, number: Any) -> int:
+        self.numbers.append(float(number) if isinstance(number, float) else number)  # or NumPy's
+        return self._add("number", ())
+
+    def _add(self, function: Any, arguments: Any, keywords: Any = ()) -> int:
+        self._calls.append((function, arguments, keywords))
+        return len(self._calls) - 1
+
+    def _stand_in(self, meaning: Any, tensor: torch.Tensor) -> torch.Tensor:
+        self._stand_ins.append((tensor, meaning))
+        return tensor
+
+    def _real(self, given: Any) -> Any:
+        return self._device if isinstance(given, torch.device) and given == _META else given
+
+
+def _blank(dtype: torch.dtype, shape: Sequence[int] = ()) -> torch.Tensor:
+    """It cannot be written to, as torch.compile shows no mode a call such as `torch.relu_(x)`."""
+    return torch._efficientzerotensor(shape, dtype=dtype, device=_META)
+
+
+@tracing.constant_when_compiled
+def _describe(function: Any) -> tuple[str, bool]:
+    return function.__name__, translation.changes_in_place(function.__name__)
+
+
+@tracing.constant_when_compiled
+def _outcome(call: Call) -> torch.dtype | str | None:
+    return translation.outcome(call)

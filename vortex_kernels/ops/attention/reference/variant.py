@@ -1,0 +1,123 @@
+"""Score and mask functions in plain PyTorch, from their Program."""
+
+from __future__ import annotations
+
+import math
+from collections.abc import Sequence
+
+import torch
+
+from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.ops.attention.flex.program import Blocks, Program, Variant
+
+# As in kernels_cu/attention/common/block_kind.cuh.
+HIDDEN, FULL, PARTIAL = 0, 1, 3
+
+
+class Part:
+    """The functions on some of the scores: those of `shape`, from a first query and a first key."""
+
+    def __init__(
+        self,
+        program: Program,
+        tensors: Sequence[torch.Tensor],
+        shape: Sequence[int],
+        first: tuple[int, int],
+        device: torch.device,
+    ) -> None:
+        self._program, self._tensors, self._device = program, tensors, device
+        self.shape = shape
+        self._values: dict[int, torch.Tensor] = {}
+        self.inputs = {
+            name: torch.arange(start, start + size, device=device).view(-1, *[1] * (3 - axis))
+            for axis, (name, start, size) in enumerate(
+                zip(("batch", "head", "query", "key"), (0, 0, *first), shape, strict=True)
+            )
+        }
+
+    def value(self, result: int) -> torch.Tensor:
+        for place in self._program.needed_for(result):
+            if place not in self._values:
+                self._values[place] = self._compute(place)
+        return self._values[result]
+
+    def indices(self, load: int) -> tuple[torch.Tensor, ...]:
+        """As in the kernels, one that is out of range is that of the last element."""
+        node = self._program.nodes[load]
+        indices = (self.value(x).long() for x in node.operands)
+        pairs = zip(indices, self._tensors[int(node.value)].shape, strict=True)
+        return tuple(torch.where((x >= -size) & (x < size), x, -1) % size for x, size in pairs)
+
+    def _compute(self, place: int) -> torch.Tensor:
+        name, dtype, operands, value = self._program.nodes[place]
+        given = [self._values[x] for x in operands]
+        if name in self.inputs:
+            return self.inputs[name]
+        if name == "constant":
+            return torch.full([1], value, dtype=dtype, device=self._device)
+        if name == "load":
+            return self._tensors[int(value)].detach()[self.indices(place)]
+        return given[0].to(dtype) if name == "cast" else getattr(torch, name)(*given)
+
+
+class Applied:
+    """A variant on one call's scores. In the backward pass, its tensors end with their sums."""
+
+    def __init__(self, variant: Variant, tensors: Sequence[torch.Tensor] | None, keys: int) -> None:
+        self._variant, self._program, self._tensors = variant, variant.program, tensors or ()
+        if blocks := variant.blocks:
+            lists = self._tensors[len(self._program.tensors) :]
+            self._kinds = _kinds(blocks, lists, -(-keys // blocks.keys))
+
+    def part(self, shape: Sequence[int], first: tuple[int, int], device: torch.device) -> Part:
+        return Part(self._program, self._tensors, shape, first, device)
+
+    def shown(self, part: Part) -> torch.Tensor | None:
+        if not (blocks := self._variant.blocks):
+            return None
+        rows, columns = part.inputs["query"] // blocks.queries, part.inputs["key"] // blocks.keys
+        kinds = self._kinds[:, :, rows, columns]
+        inside = True if self._program.mask is None else part.value(self._program.mask)
+        return (kinds == FULL) | ((kinds == PARTIAL) & inside)
+
+    def logits(self, part: Part, scores: torch.Tensor) -> torch.Tensor:
+        """A new tensor."""
+        part.inputs["score"] = scores
+        logits = scores if self._program.score is None else part.value(self._program.score)
+        logits, shown = logits.expand_as(scores), self.shown(part)
+        return logits.clone() if shown is None else logits.masked_fill(~shown, -math.inf)
+
+    def backward(self, part: Part, grad_logits: torch.Tensor) -> torch.Tensor:
+        """After `logits`. Returns the gradient of the scores, and adds to the sums."""
+
+        def times(slope: int) -> torch.Tensor:
+            return torch.where(grad_logits == 0, 0, grad_logits * part.value(slope))
+
+        program, learned = self._program, self._variant.learned
+        sums = dict(zip(learned, self._tensors[len(self._tensors) - len(learned) :], strict=True))
+        for load, slope in program.load_slopes:
+            if (total := sums.get(int(program.nodes[load].value))) is not None:
+                indices = part.indices(load)
+                terms = times(slope).sum_to_size(
+                    torch.broadcast_shapes([1], *(x.shape for x in indices))
+                )
+                if indices:
+                    total.index_put_(indices, terms, accumulate=True)
+                else:
+                    total += terms[0]
+        return grad_logits if program.slope is None else times(program.slope)
+
+
+def _kinds(blocks: Blocks, lists: Sequence[torch.Tensor], columns: int) -> torch.Tensor:
+    """Of each of a BlockMask's blocks."""
+    kinds = lists[0].new_zeros((*lists[0].shape, columns + 1))
+    for i, kind in enumerate((PARTIAL, FULL)[: 1 + blocks.has_full]):
+        counts, listed = lists[2 * i][..., None], lists[2 * i + 1].long()
+        room = listed.shape[-1]
+        used = torch.arange(room, device=counts.device) < counts
+        if ((counts < 0) | (counts > room)).any():
+            raise UnsupportedInput("block_mask counts more blocks than its lists hold")
+        if (used & ((listed < 0) | (listed >= max(columns, room)))).any():
+            raise UnsupportedInput("block_mask lists a block out of range")
+        kinds.scatter_(-1, torch.where(used & (listed < columns), listed, columns), kind)
+    return kinds

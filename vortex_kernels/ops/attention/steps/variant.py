@@ -1,0 +1,58 @@
+"""What a kernel is given for score and mask functions: their CUDA, and the tensors they read."""
+
+from __future__ import annotations
+
+import torch
+
+from vortex_kernels.jit.binding.steps import Argument, Step, View
+from vortex_kernels.ops.attention.flex import cuda
+from vortex_kernels.ops.attention.flex.program import Program, Variant
+from vortex_kernels.ops.attention.steps.views import Views
+from vortex_kernels.ops.attention.tensors import VARIANT_INPUTS
+
+SOURCE = "attention/flex/blocks.cu"
+_LISTS = {"counts": 3, "lists": 4, "full_counts": 3, "full_lists": 4}  # with their ranks
+
+
+def header_and_arguments(
+    variant: Variant | None, views: Views, learns: bool = False
+) -> tuple[str, dict[str, Argument]]:
+    """One launch `learns`: it adds to the fp32 sums that follow the variant's own tensors."""
+    if variant is None:
+        return "", {}
+    program, learned = variant.program, variant.learned if learns else ()
+    arguments = captured(program)
+    if variant.blocks:
+        arguments["block_kinds"] = views.block_kinds
+    first = len(program.tensors) + sum(x is not None for x in block_lists(variant).values())
+    for position, slot in enumerate(learned, first):
+        arguments[f"sums{slot}"] = _input(position, program.tensors[slot][1], torch.float32)
+    size = variant.blocks[:2] if variant.blocks else None
+    return cuda.header(program, size, learned), arguments
+
+
+def captured(program: Program) -> dict[str, Argument]:
+    return {
+        f"tensor{slot}": _input(slot, rank, dtype)
+        for slot, (dtype, rank) in enumerate(program.tensors)
+    }
+
+
+def block_lists(variant: Variant) -> dict[str, Argument]:
+    given = 2 + 2 * variant.blocks.has_full if variant.blocks else 0
+    return {
+        name: _input(len(variant.program.tensors) + i, rank, torch.int32) if i < given else None
+        for i, (name, rank) in enumerate(_LISTS.items())
+    }
+
+
+def on_blocks(
+    block_size: tuple[int, int], header: str, entry_point: str, given: dict[str, Argument]
+) -> Step:
+    constants = {"BLOCK_QUERIES": block_size[0], "BLOCK_KEYS": block_size[1]}
+    return Step(SOURCE, entry_point, constants, given, "a mask function", header)
+
+
+def _input(position: int, rank: int, dtype: torch.dtype) -> View:
+    view = View.of_input(VARIANT_INPUTS + position, rank, dtype)
+    return view if rank else view.axes(None)
