@@ -25,7 +25,7 @@ from vortex_kernels.ops.attention.reference import dropout
 from vortex_kernels.ops.attention.reference.backward import Results
 from vortex_kernels.ops.attention.tensors import Longest, Result, Tensors, check
 
-_QKV = [name in ("q", "k", "v") for name in Tensors._fields]
+_QKV = [name in ("q", "k", "v") for name in Tensors._fields[:-1]]  # It has no variant.
 
 
 def register() -> None:
@@ -52,6 +52,7 @@ class Activation:
     def remove(self) -> None:
         self._library = None  # Its kernels go with it.
         self._varlen.update(self._before)
+        planner.forget_plans()  # `sdpa` may now time the calls that it could not.
 
 
 def _forward(

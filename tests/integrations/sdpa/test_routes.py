@@ -126,6 +126,9 @@ def test_our_flash_back_end_is_not_timed_as_torchs(untimed, plugged_in):
     assert routed(*qkv)[1] == ("exact", "torch's flash back end is ours too")
     vk.tune_attention(*qkv)
     assert records.recall(torch.cuda.get_device_name(), KEY) is None
+    routed(*qkv)
+    attention.restore_flash_attention_impl()
+    assert routed(*qkv)[1][1] == "measured as faster"
 
 
 @pytest.mark.gpu
