@@ -42,14 +42,18 @@ def test_no_script_is_left_out():
 def test_kernelbench_answers(name, dtype, device):
     """On the CPU they are small, and run torch's SDPA."""
     if device == "cuda":
-        needs_gpu_memory(20 if dtype == torch.float32 else 12)
+        needs_gpu_memory(20 if dtype == torch.float32 or name == "vision" else 12)
     runner = runpy.run_path(str(ROOT / "examples/kernelbench/run.py"))
     model, answer, inputs = runner["load"](name, dtype, device)
     with vk.override_sdpa() as report:
         out = answer(*inputs)
     assert report.kernels == {"exact" if device == "cuda" else "torch": 1}
-    tolerance = runner["TOLERANCES"][dtype]
-    assert torch.allclose(out, model(*inputs), atol=tolerance, rtol=tolerance)
+    tolerance, theirs = runner["TOLERANCES"][dtype], model(*inputs)
+    if (name, dtype) == runner["TOO_COARSE"]:
+        finer = model.float()(inputs[0].float())
+        assert (out - finer).norm() < (theirs - finer).norm()
+    else:
+        assert torch.allclose(out, theirs, atol=tolerance, rtol=tolerance)
 
 
 @pytest.mark.parametrize("name", ["rms_norm", "linear_gelu"])

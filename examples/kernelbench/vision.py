@@ -40,4 +40,4 @@ def get_init_inputs():
 
 
 def get_inputs(side=128):
-    return [torch.randn(2, 128, side, side)]
+    return [torch.rand(2, 128, side, side)]
