@@ -19,12 +19,12 @@ def pytest_addoption(parser):
 
 
 def pytest_collection_modifyitems(config, items):
-    """Of a `halved` test's GPU cases, keeps those on one colour of a checkerboard. So each value of
+    """Of a `halved` test's cases, keeps those on one colour of a checkerboard. So each value of
     each parameter still runs, with half the values of the others."""
     places, kept, left_out = {}, [], []
     for item in items:
         colour = 0
-        if item.get_closest_marker("halved") and item.get_closest_marker("gpu"):
+        if item.get_closest_marker("halved"):
             for name, value in item.callspec.params.items():
                 seen = places.setdefault((item.function, name), {})
                 colour += seen.setdefault(repr(value), len(seen))

@@ -52,7 +52,7 @@ PROBLEMS = {
 
 
 @ARCHES
-@pytest.mark.parametrize("problem", PROBLEMS)
+@pytest.mark.parametrize("problem", ["exact", "int8", "fp32"])
 def test_the_portable_kernels_fit_and_do_not_spill(arch, problem):
     name, options = PROBLEMS[problem]
     chosen = choose(sizes_of(name), arch=arch, portable=True, **options)
@@ -64,6 +64,14 @@ def test_the_portable_kernels_fit_and_do_not_spill(arch, problem):
 
 
 @ARCHES
+@pytest.mark.parametrize("problem", ["narrow", "widest", "wide"])
+@pytest.mark.halved
+def test_at_other_widths_too(arch, problem):
+    test_the_portable_kernels_fit_and_do_not_spill(arch, problem)
+
+
+@ARCHES
+@pytest.mark.halved
 def test_the_portable_kernel_compiles_for_an_fp8_cache(arch):
     assert_kernel_compiles_cleanly(
         choose_paged(arch=arch, portable=True, pages=Pages(16, fp8=True))
@@ -92,6 +100,7 @@ def test_fp32_on_hopper_does_not_spill(name):
 
 @ARCHES
 @pytest.mark.parametrize("source", PASSES)
+@pytest.mark.halved
 def test_the_other_kernels_do_not_spill(arch, source):
     assert_compiles_cleanly(source, PASSES[source], arch=arch)
 
@@ -126,6 +135,7 @@ def other_toolkit(request, monkeypatch):
 
 @pytest.mark.parametrize("portable", [False, True], ids=["hopper", "portable"])
 @pytest.mark.parametrize("problem", ["exact", "int8", "wide"])
+@pytest.mark.halved
 def test_the_attention_kernels_compile_with_cuda_12(other_toolkit, problem, portable):
     name, options = PROBLEMS[problem]
     arch = "sm_89" if portable else "sm_90a"
@@ -152,5 +162,6 @@ def test_the_latent_kernel_compiles_with_cuda_12(other_toolkit):
 
 
 @pytest.mark.parametrize("source", PASSES)
+@pytest.mark.halved
 def test_the_other_kernels_compile_with_cuda_12(other_toolkit, source):
     assert_compiles_cleanly(source, PASSES[source])

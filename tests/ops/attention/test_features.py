@@ -67,6 +67,7 @@ def test_value_dim_is_free_and_odd_widths_are_padded(device, queries, dim, value
 @pytest.mark.parametrize(
     ("queries", "keys"), [(2, 5), (5, 2), (1, 5), (129, 700), (700, 129), (256, 256), (70, 1)]
 )
+@pytest.mark.halved
 def test_lengths_and_causal_alignment(device, causal, queries, keys):
     check(*random_qkv(device, queries=queries, keys=keys, dim=128), causal=causal)
 
@@ -97,6 +98,7 @@ def test_static_lengths(device, queries, keys, causal):
     "window", [(0, 0), (100, 0), (37, 300), (None, 5), (130, None), [10**12, 10**12]]
 )
 @pytest.mark.parametrize(("queries", "keys"), [(600, 750), (750, 600)])
+@pytest.mark.halved
 def test_window(device, causal, window, queries, keys):
     check(*random_qkv(device, 1, queries=queries, keys=keys), causal=causal, window=window)
 

@@ -83,6 +83,7 @@ def test_chunked_prefill_merges(device):
 
 
 @pytest.mark.parametrize("lengths", packing.LENGTHS)
+@pytest.mark.halved
 def test_packed_sequences(device, lengths):
     queries, keys = packing.LENGTHS[lengths]
     q, *kv = deepseek(device, sum(queries), sum(keys) + 70)

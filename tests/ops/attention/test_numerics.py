@@ -77,6 +77,7 @@ def test_degenerate_inputs(device, case):
 
 @pytest.mark.parametrize("scale", [0, -0.2, 1e-38, 1e-20, 3.0])
 @pytest.mark.parametrize("causal", [False, True])
+@pytest.mark.halved
 def test_any_scale(device, scale, causal):
     check(*random_qkv(device, queries=300), scale=scale, causal=causal)
 

@@ -18,6 +18,7 @@ def device(every_path):
 
 @pytest.mark.parametrize("lengths", LENGTHS)
 @pytest.mark.parametrize("causal", [False, True, "top_left"])
+@pytest.mark.halved
 def test_sequences(device, lengths, causal):
     queries, keys = LENGTHS[lengths]
     check_packed(*packed_qkv(device, sum(queries), sum(keys)), queries, keys, causal=causal)

@@ -117,6 +117,7 @@ def test_fp32_keeps_its_range(device):
 
 
 @pytest.mark.parametrize("layout", layouts.LAYOUTS)
+@pytest.mark.halved
 def test_any_layout(device, kind, layout):
     check(*layouts.LAYOUTS[layout](*random_qkv(device, **kind)), causal=True)
 
@@ -156,6 +157,7 @@ def test_random_combinations(each_kernel, force_tiles, poisoned_outputs, case):
 
 
 @pytest.mark.parametrize("axis", [0, 1, 2])
+@pytest.mark.halved
 def test_strides_of_2_to_the_30(each_kernel, kind, axis):
     check(*layouts.far_apart(axis, **kind)[:3])
 

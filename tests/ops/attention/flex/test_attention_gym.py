@@ -73,6 +73,7 @@ def scores(device):
 
 @pytest.mark.parametrize("device", DEVICES)
 @pytest.mark.parametrize("name", masks("cpu"))
+@pytest.mark.halved
 def test_masks(device, name):
     mask_mod = gym(f"masks.{name}", *masks(device)[name])
     block_mask = vk.create_block_mask(mask_mod, None, None, TOKENS, TOKENS, device, 64)
