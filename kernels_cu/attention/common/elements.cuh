@@ -19,5 +19,4 @@ VORTEX_ELEMENT(__half)
 #undef VORTEX_ELEMENT
 #else
 #include <cuda_bf16.h>
-#include <cuda_fp16.h>
 #endif
