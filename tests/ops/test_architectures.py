@@ -9,6 +9,7 @@ import torch
 import vortex_kernels as vk
 from tests.ops.attention.flex.variants import alibi, causal
 from tests.ops.attention.problems import (
+    BIAS,
     FEATURES,
     LATENT,
     SHARED_KIB,
@@ -17,6 +18,7 @@ from tests.ops.attention.problems import (
     backward_steps,
     choose,
     choose_paged,
+    short_steps,
     sizes_of,
     variant_of,
 )
@@ -32,7 +34,7 @@ from vortex_kernels.ops.mla.concat import CONCAT_SOURCE, concat_constants
 
 ARCHES = pytest.mark.parametrize("arch", SHARED_KIB)
 PASSES = {
-    fp32_parts.SOURCE: {"GROUP": 32},
+    fp32_parts.SOURCE: fp32_parts.constants(32, halves=True),
     mask_summary.SOURCE: {"MASK_T": torch.bfloat16},
     mask_summary.BLOCKS_SOURCE: {},
     mask_summary.ORDER_SOURCE: {},
@@ -155,6 +157,11 @@ def test_a_variant_compiles_with_cuda_12(other_toolkit):
     )
     for step in chosen.steps():
         assert_compiles_cleanly(step.source, step.constants, math.inf, "sm_80", step.header)
+
+
+def test_the_short_kernels_compile_with_cuda_12(other_toolkit):
+    for step in short_steps(49, 32, mask=BIAS):
+        assert_compiles_cleanly(step.source, step.constants, math.inf)
 
 
 def test_the_latent_kernel_compiles_with_cuda_12(other_toolkit):

@@ -7,7 +7,17 @@ import functools
 import torch
 
 from vortex_kernels import timing
-from vortex_kernels.bench import baselines, host, mla, models, serving, startup, training, variants
+from vortex_kernels.bench import (
+    baselines,
+    host,
+    mla,
+    models,
+    serving,
+    short,
+    startup,
+    training,
+    variants,
+)
 from vortex_kernels.bench.results import Ceilings, Result
 from vortex_kernels.bench.rows import Case, check_close, timed, with_bytes, with_flops
 from vortex_kernels.bench.shapes import (
@@ -126,6 +136,7 @@ GROUPS: dict[str, dict[str, Case]] = {
         for precision in _PRECISIONS
     },
     "static": {f"static-{name}": functools.partial(_static, s) for name, s in ATTENTION.items()},
+    "short": short.CASES,
     "host": host.CASES | {"host-concat": mla.host_concat},
     "training": training.CASES,
     "variants": variants.CASES,

@@ -1,6 +1,6 @@
 """Whole layers and models with random weights, on our kernels and on SDPA.
 
-Most need transformers or diffusers. Each checks its result, and that no call went to torch.
+Most need transformers, diffusers or timm. Each checks its result, and that no call went to torch.
 """
 
 from __future__ import annotations
@@ -141,6 +141,25 @@ def _training_step(
     return timed(name, f'attn_implementation="{baseline}"', timing.compare(ours, theirs, 5))
 
 
+def _timm_step(kind: str, name: str, ceilings: Ceilings) -> Result:
+    """Forward and backward at batch 64 under autocast, with no optimiser."""
+    timm = _optional("timm")
+    timm.layers.set_fused_attn(experimental=True)  # Or Swin would not call SDPA.
+    model = timm.create_model(kind, drop_path_rate=0.0).cuda()
+    images = torch.randn(64, 3, 224, 224, device="cuda")
+
+    def theirs() -> torch.Tensor:
+        model.zero_grad()
+        with torch.autocast("cuda", torch.bfloat16):
+            logits = model(images)
+        logits.float().square().mean().backward()
+        return model.patch_embed.proj.weight.grad
+
+    ours = functools.partial(on_our_kernels, name, theirs, "exact")
+    check_close(name, ours(), theirs(), "model")
+    return timed(name, "the model with SDPA", timing.compare(ours, theirs, 5))
+
+
 def _training_inputs(name: str, config: Any, batch: int, length: int) -> dict[str, Any]:
     if config.model_type == "vit":
         images = torch.randn(batch, 3, length, length).bfloat16()
@@ -182,4 +201,6 @@ CASES: dict[str, Case] = {
     "train-gpt2": training.through_sdpa,
     "train-4k-causal": training.through_sdpa,
     **{f"step-{name}": functools.partial(_training_step, *step) for name, step in _STEPS.items()},
+    "step-timm-vit": functools.partial(_timm_step, "vit_base_patch16_224"),
+    "step-timm-swin": functools.partial(_timm_step, "swin_tiny_patch4_window7_224"),
 }

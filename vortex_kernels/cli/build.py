@@ -104,11 +104,11 @@ def _attention(
             exact = static or model is not None
             problem = describe(copies, layout.widened(sizes, copies), given, gpu, exact)
             yield from shipped.requests(choose(problem, model).steps(), gpu.arch)
-    trains = options.precision != "int8" and sizes.query_len > 1
-    if trains and by_kernel.takes(element.dtype, sizes, Wanted()):
-        given = parse(sizes.head_dim, causal=shape.causal)
-        backward = Backward(describe(copies, layout.widened(sizes, copies), given, gpu))
-        yield from shipped.requests(by_kernel.steps_of(backward)[0], gpu.arch)
+        trains = options.precision != "int8" and sizes.query_len > 1
+        if trains and by_kernel.takes(element.dtype, sizes, Wanted()):
+            given = parse(sizes.head_dim, causal=shape.causal, static=static)
+            backward = Backward(describe(copies, layout.widened(sizes, copies), given, gpu, static))
+            yield from shipped.requests(by_kernel.steps_of(backward)[0], gpu.arch)
 
 
 def _parse_constants(definitions: list[str]) -> dict[str, list[Constant]]:

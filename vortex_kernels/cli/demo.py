@@ -17,9 +17,9 @@ from vortex_kernels.jit import report, target
 from vortex_kernels.jit.cache import entries, lookup
 from vortex_kernels.jit.constants import Constant
 from vortex_kernels.ops.attention import attention, gpus
+from vortex_kernels.ops.attention.kernels.needs import needs_of
 from vortex_kernels.ops.attention.options import parse
 from vortex_kernels.ops.attention.problem import Problem
-from vortex_kernels.ops.attention.selection import cost_model
 from vortex_kernels.ops.attention.selection.choice import choose
 from vortex_kernels.ops.attention.tensors import Sizes
 from vortex_kernels.ops.mla.concat import CONCAT_SOURCE, concat_constants, concat_mla_k
@@ -119,7 +119,7 @@ def _attention_without_gpu() -> None:
     print(f"\n{_ATTENTION_TITLE}")
     sizes = Sizes(_SHAPE.batch, *[_SHAPE.heads] * 2, *[_SHAPE.length] * 2, *[_SHAPE.head_dim] * 2)
     choice = choose(Problem(gpus.H100, torch.bfloat16, sizes, parse(sizes.head_dim, static=True)))
-    (step,), needs = choice.steps(), cost_model.needs_of(choice.problem)
+    (step,), needs = choice.steps(), needs_of(choice.problem)
     shared_bytes = choice.kernel.shared_bytes(choice.configs[0].tiling, needs)
     _show_build(step.source, step.constants, "hopper_attention", shared_bytes)
     qkv = AttentionShape("small", 1, 2, 2, 256, _SHAPE.head_dim).tensors("cpu")

@@ -252,15 +252,7 @@ class Consumer {
   template <int Columns>
   __device__ void add_columns(const Tile& tile, int block, int first) {
     float sums[Columns / 2];
-    const vortex::SharedOperand gradients(shared_.score_gradients[group()]);
-    const vortex::SharedOperand keys(first_tile(), 0, first);
-    vortex::wgmma_begin();
-#pragma unroll
-    for (int row = 0; row < TILE_ROWS; row += 16) {
-      vortex::wgmma_over_rows<T>(sums, gradients.descriptor(row, 0), keys.descriptor(row, 0),
-                                 row > 0);
-    }
-    vortex::wgmma_commit();
+    start_sum_over_rows(sums, shared_.score_gradients[group()], first_tile(), first);
     float4* to = sums_of(slot_in(pass_.query_sums, tile, block), warp_ % 4);
     finish<0>(sums);
     if (!STAGED_OUTPUT) return add_sums(to, sums, first);

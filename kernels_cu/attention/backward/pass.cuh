@@ -12,6 +12,7 @@
 // and its mask has the last two axes swapped. So the forward pass's scheduler, masks and score step
 // serve as they are. With SUMS_QUERIES it also adds each block's dS K to fp32 sums, and is then the
 // only pass. Separate passes compute P again, but add in a fixed order and need fewer registers.
+// short/backward.cu is a plain pass that also gives dK and dV.
 #pragma once
 
 #include "../common/epilogue.cuh"
@@ -22,7 +23,8 @@ namespace attention {
 // What is kept for each query lies in slots of this many. Packed sequences have first_slot's.
 constexpr int kSlotRows = 64;
 static_assert(PACKED_HEADS == 1 && !SPLIT && ROPE_DIM == 0);
-static_assert(TRANSPOSED ? TILE_KEYS == kSlotRows : !SECOND_GRADIENT && !SUMS_QUERIES);
+static_assert(TRANSPOSED ? TILE_KEYS == kSlotRows : !SUMS_QUERIES);
+constexpr bool kSumsOverRows = TRANSPOSED ? SUMS_QUERIES : SECOND_GRADIENT;
 
 // For each query: what is added to its exponents, delta, and beside a bias what is added after
 // that.

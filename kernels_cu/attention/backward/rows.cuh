@@ -12,17 +12,18 @@ namespace attention {
 constexpr int kSlotThreads = 32 * kSlotRows / 16;
 
 struct RowWork {
-  Pass pass;  // transposed
+  Pass pass;
   Input q, k, result, grad_result;
   Gradient grad_q;
   vortex::OptionalView<const float, 3> grad_lse;
   vortex::OptionalView<float, 4> sink_terms;  // [batch, heads, slots, slabs], for Python to add up
 };
 
-#define BACKWARD_ROW_WORK(pass) \
-  RowWork { pass, /*q=*/k, /*k=*/q, result, v, grad_q, grad_lse, sink_terms }
+#define BACKWARD_ROW_WORK(pass)                                              \
+  (TRANSPOSED ? RowWork{pass, k, q, result, v, grad_q, grad_lse, sink_terms} \
+              : RowWork{pass, q, k, result, second, grad_q, grad_lse, sink_terms})
 
-// Where this thread block's slot lies.
+// Where this thread block's slot lies. Packed sequences only come here transposed.
 struct Slot {
   int batch, sequence, head, index;
   int first_token, end_token;  // the end is that of its sequence
@@ -33,7 +34,7 @@ struct Slot {
     head = digits.take(pass.row_terms.size[1]);
     batch = sequence = digits.rest;
     first_token = index * kSlotRows;
-    end_token = pass.problem.key_len;
+    end_token = TRANSPOSED ? pass.problem.key_len : pass.problem.query_len;
     if constexpr (VARLEN) {
       const int32_t* starts = pass.problem.key_starts;
       sequence = owner_of_slot<kSlotRows>(index, starts, pass.problem.batch);
@@ -90,9 +91,11 @@ __device__ inline float sum_of_weights(const RowWork& work, const Slot& slot, in
   set_sequence(problem, slot.sequence, tile);
   const int query = token - tile.key_start, kv_head = slot.head / (work.q.size[1] / work.k.size[1]);
   float sum = 0;
-  for (int key = vortex::lane_index(); key < tile.queries(); key += 32) {
-    const Range band = band_of(problem, tile, key);
-    if (query < band.begin || query >= band.end) continue;
+  for (int key = vortex::lane_index(); key < (TRANSPOSED ? tile.queries() : tile.keys());
+       key += 32) {
+    const int down = TRANSPOSED ? key : query, across = TRANSPOSED ? query : key;
+    const Range band = band_of(problem, tile, down);
+    if (across < band.begin || across >= band.end) continue;
     const T* q = &work.q(slot.batch, slot.head, token, 0);
     const T* k = &work.k(slot.batch, kv_head, tile.query_start + key, 0);
     float score[1] = {};
@@ -102,7 +105,7 @@ __device__ inline float sum_of_weights(const RowWork& work, const Slot& slot, in
     const float logit =
         Variant::kChangesScores
             ? masked(problem.variant.new_score(score[0], place), is_visible(problem.variant, place))
-            : masked(score[0], problem.mask(slot.sequence, slot.head, key, query));
+            : masked(score[0], problem.mask(slot.sequence, slot.head, down, across));
     sum += __expf(logit - lse);
   }
   sum = vortex::sum_over_warp(sum);

@@ -66,7 +66,7 @@ class Weights {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) old_scores_[i] = products[i] * at.problem.scale;
     score_step(products, sloped_, at);
-    if (SUMS_QUERIES && ragged) {  // Other passes never mix rows.
+    if (kSumsOverRows && ragged) {
       const bool present[2] = {at.tile.has_row(at.row), at.tile.has_row(at.row + 8)};
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
@@ -95,7 +95,7 @@ class Weights {
   }
 
   // `gradients` is dP, and less delta if it is Centred. The result is dS without the scale.
-  template <bool Centred = false>
+  template <bool Centred = false, bool AddsToMask = MASK_GRADIENT>
   __device__ void differentiate(Rounded& result, Scores& gradients, const Pass& pass) {
     if (Narrow) widen(sloped_, kSlopedDiffers ? rounded_sloped_ : rounded);
     if (Narrow && !DROPOUT) widen(plain_, rounded);
@@ -106,7 +106,7 @@ class Weights {
                                                           : pass.problem.dropout_scale;
       gradients[i] = fmaf(gradients[i], kept, -terms_(kDelta, i));
     }
-    if constexpr (MASK_GRADIENT) add_to_mask(gradients, pass.grad_mask);
+    if constexpr (AddsToMask) add_to_mask(gradients, pass.grad_mask);
 #pragma unroll
     for (int which = 0; which < Variant::kContributions; ++which) add_to_captured(gradients, which);
 #pragma unroll

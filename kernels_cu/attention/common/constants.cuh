@@ -47,7 +47,7 @@ constexpr int QUERY_STAGES = 1;
 constexpr bool TAKE_TURNS = true;      // warpgroups start their products in a fixed order
 constexpr bool STAGED_OUTPUT = false;  // the output leaves through shared memory and TMA
 
-// The portable kernels.
+// The portable kernels. The short ones have RESIDENT_BLOCKS too.
 constexpr int WARP_ROWS = 32;
 constexpr int RESIDENT_BLOCKS = 2;  // thread blocks that share an SM's registers
 

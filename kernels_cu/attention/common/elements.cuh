@@ -19,4 +19,5 @@ VORTEX_ELEMENT(__half)
 #undef VORTEX_ELEMENT
 #else
 #include <cuda_bf16.h>
+#include <cuda_fp16.h>
 #endif

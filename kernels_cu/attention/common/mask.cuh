@@ -46,6 +46,8 @@ __device__ inline BlockRanges blocks_of(const Problem& problem, const Tile& tile
 // together, and every warp that works on the tile meets the same blocks.
 class BlockWalk {
  public:
+  BlockWalk() = default;  // over no block
+
   __device__ BlockWalk(const Problem& problem, const Tile& tile)
       : block_(vortex::warp_uniform(tile.first_block)), end_(vortex::warp_uniform(tile.end_block)) {
     if constexpr (MASK) {
@@ -90,8 +92,8 @@ class BlockWalk {
     }
   }
 
-  int block_;
-  int end_;
+  int block_ = 0;
+  int end_ = 0;
   unsigned visible_ = 0;  // one bit for each of the 32 blocks around block_
   unsigned needs_mask_ = 0;
 };
@@ -208,13 +210,12 @@ __device__ void apply_mask_tensor(Score (&scores)[Count], const Problem& problem
   }
 }
 
-// One block of a 16-bit bias; see hopper/bias.cuh.
-using BiasTile = vortex::SwizzledTile<STAGED_BIAS ? TILE_ROWS : 64, 64>;
-static_assert(!STAGED_BIAS || (TILE_KEYS == 64 && sizeof(MASK_T) == 2 && PACKED_HEADS == 1));
+// One warp's rows of one block of a 16-bit bias, in shared memory.
+using BiasSlab = vortex::SwizzledTile<16, TILE_KEYS>;
 
 template <int Count>
-__device__ void apply_staged_bias(float (&scores)[Count], const BiasTile& bias, int row) {
-  const auto fragments = vortex::fragments_of<vortex::Side::kA>(bias, row & ~15);
+__device__ void apply_staged_bias(float (&scores)[Count], const BiasSlab& bias) {
+  const auto fragments = vortex::fragments_of<vortex::Side::kA>(bias);
 #pragma unroll
   for (int first = 0; first < Count; first += 8) {
     uint32_t pairs[4];

@@ -54,7 +54,7 @@ struct ScorePlace {
   int row;
   const Block& block;
   const BlockWalk& next;
-  const BiasTile* staged_bias = nullptr;
+  const BiasSlab* staged_bias = nullptr;
 
   // Of the score in register i.
   __device__ Place of(int i) const {
@@ -105,7 +105,7 @@ __device__ void bias_and_hide(Score (&scores)[Count], const ScorePlace& at) {
   if constexpr (Variant::kBlockKeys > 0) {
     if (at.block.needs_mask) apply_mask_function(scores, at);
   } else if constexpr (STAGED_BIAS && Given == Units::kProducts) {
-    if (at.block.needs_mask) apply_staged_bias(scores, *at.staged_bias, at.row);
+    if (at.block.needs_mask) apply_staged_bias(scores, *at.staged_bias);
   } else if constexpr (Given != Units::kIntegers || std::is_same_v<MASK_T, bool>) {
     if (at.block.needs_mask) apply_mask_tensor(scores, problem, at.tile, at.row, at.block.index);
   }

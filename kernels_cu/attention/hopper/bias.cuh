@@ -8,6 +8,10 @@
 
 namespace attention {
 
+// It is one panel, so each 16 of its rows are a BiasSlab.
+using BiasTile = vortex::SwizzledTile<STAGED_BIAS ? TILE_ROWS : 64, 64>;
+static_assert(!STAGED_BIAS || (TILE_KEYS == 64 && sizeof(MASK_T) == 2 && PACKED_HEADS == 1));
+
 class BiasMap {
  public:
   cudaError_t init(const Problem& problem) {

@@ -54,7 +54,8 @@ class ConsumerGroup {
 
   __device__ ScorePlace place_of(const Block& block, const GroupWalk& rest,
                                  const Tile& tile) const {
-    return {problem, tile, first_row(), block, rest.walk, shared.bias + key_at_.stage};
+    const auto* bias = reinterpret_cast<const BiasSlab*>(shared.bias + key_at_.stage) + warp_;
+    return {problem, tile, first_row(), block, rest.walk, bias};
   }
 
   template <typename RunningSoftmax>
@@ -64,7 +65,7 @@ class ConsumerGroup {
     normalise(output, softmax, problem, tile, first_row());
     // TMA stops at the end of the tensor, but not at the end of a packed sequence.
     if (STAGED_OUTPUT && (!VARLEN || tile.has_row(16 * warp_ + 15))) {
-      store_through_shared(output, tile);
+      store_through_shared(output, shared.output_tile(warp_), parameters.output, tile, 16 * warp_);
     } else {
       store_from_registers(output, problem, tile, first_row());
     }
@@ -110,27 +111,6 @@ class ConsumerGroup {
       shared.key_ring.release(key_at_);
       wait_values();
       release_values();
-    }
-  }
-
-  __device__ void store_through_shared(const Accumulator& output, const Tile& tile) {
-    OutputTile& staging = shared.output_tile(warp_);
-    vortex::wait_for_stores();
-    __syncwarp();
-#pragma unroll
-    for (int column = 0; column < VALUE_DIM; column += 16) {
-      uint32_t fragment[4] = {};
-#pragma unroll
-      for (int j = 0; j < 4; ++j) {
-        const int i = column / 2 + 2 * j;
-        if (i < VALUE_DIM / 2) fragment[j] = pack_output(output[i], output[i + 1]);
-      }
-      staging.store_fragment(fragment, 0, column);
-    }
-    vortex::publish_shared_writes();
-    __syncwarp();
-    if (vortex::elect_one()) {
-      parameters.output.store(staging, {tile.head, output_query(tile, 16 * warp_), tile.batch});
     }
   }
 

@@ -26,18 +26,6 @@ constexpr int kConsumerRegisters =
 
 extern __shared__ __align__(1024) unsigned char shared_memory[];
 
-// A product takes 16 columns at a time, so it may read 8 that no load writes. All threads call
-// this.
-template <typename Operand>
-__device__ void clear_spare_columns(Operand* tiles, int count) {
-  if constexpr (Operand::kColumns % 16 != 0) {
-    for (int row = threadIdx.x; row < count * Operand::kRows; row += kThreads) {
-      tiles[row / Operand::kRows].template at<uint4>(row % Operand::kRows, Operand::kColumns) = {};
-    }
-    vortex::publish_shared_writes();
-  }
-}
-
 // Takes tiles from the scheduler's warp to the others. A whole warp calls each function together.
 struct TileQueue {
   static constexpr int kStages = 4;

@@ -10,6 +10,7 @@
 #include <vortex/tma.cuh>
 
 #include "bias.cuh"
+#include "output.cuh"
 #include "roles.cuh"
 
 namespace attention {
@@ -18,7 +19,6 @@ static_assert(TILE_ROWS % 64 == 0 && TILE_KEYS % 16 == 0 && STAGES >= 2);
 static_assert(!STAGED_OUTPUT || !(SPLIT || PACKED_HEADS > 1), "a staged store writes 16 queries");
 
 using QueryTile = vortex::SwizzledTile<TILE_ROWS, HEAD_DIM>;
-using OutputTile = vortex::SwizzledTile<16, VALUE_DIM>;  // one for each warp
 
 template <typename Keys>
 struct Parameters {

@@ -57,7 +57,7 @@ struct Workspace {
     blocks = reinterpret_cast<QuantisedBlock*>(scratch.data);
     channels = reinterpret_cast<Channels*>(blocks + int64_t{kv_heads} * slots);
     const void* end = channels + int64_t{kv_heads} * problem.batch;
-    return end == scratch.data + scratch.size[0] ? cudaSuccess : cudaErrorInvalidValue;
+    return end <= scratch.data + scratch.size[0] ? cudaSuccess : cudaErrorInvalidValue;
   }
 
   __device__ QuantisedBlock& block(const Tile& tile, int index) const {

@@ -168,18 +168,18 @@ static __global__ void __launch_bounds__(kThreads, 1)
 }
 
 // The pre-pass. Of Q it reads only a sample.
-VORTEX_ENTRY cudaError_t quantise(ATTENTION_PARAMETERS, Scratch scratch, LiveKeys live_keys,
-                                  cudaStream_t stream) {
-  return launch_prepass({ATTENTION_PROBLEM, {}, q, k, k_rope, v, live_keys}, scratch, stream);
+VORTEX_ENTRY cudaError_t quantise(INT8_PARAMETERS, cudaStream_t stream) {
+  return INT8_ROUNDS.quantise(stream);
 }
 
 // Follows quantise with the same parameters, once for each range of the queries.
-VORTEX_ENTRY cudaError_t attend(ATTENTION_PARAMETERS, Scratch scratch, LiveKeys live_keys,
-                                cudaStream_t stream) {
-  Parameters<Int8Keys> parameters = {};
-  parameters.problem = ATTENTION_PROBLEM;
-  VORTEX_TRY(parameters.keys.workspace.init(parameters.problem, scratch));
-  return launch_roles<int8_attention>(parameters, q, stream);
+VORTEX_ENTRY cudaError_t attend(INT8_PARAMETERS, cudaStream_t stream) {
+  return INT8_ROUNDS.attend(stream, [&](const Prepass& round) {
+    Parameters<Int8Keys> parameters = {};
+    parameters.problem = round.problem;
+    parameters.keys.workspace = round.workspace;
+    return launch_roles<int8_attention>(parameters, q, stream);
+  });
 }
 
 }  // namespace attention

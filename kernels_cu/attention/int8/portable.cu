@@ -236,17 +236,15 @@ static __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
 }
 
 // The pre-pass. Of Q it reads only a sample.
-VORTEX_ENTRY cudaError_t quantise(ATTENTION_PARAMETERS, Scratch scratch, LiveKeys live_keys,
-                                  cudaStream_t stream) {
-  return launch_prepass({ATTENTION_PROBLEM, {}, q, k, k_rope, v, live_keys}, scratch, stream);
+VORTEX_ENTRY cudaError_t quantise(INT8_PARAMETERS, cudaStream_t stream) {
+  return INT8_ROUNDS.quantise(stream);
 }
 
 // Follows quantise, with the same arguments.
-VORTEX_ENTRY cudaError_t attend(ATTENTION_PARAMETERS, Scratch scratch, LiveKeys live_keys,
-                                cudaStream_t stream) {
-  Prepass parameters = {ATTENTION_PROBLEM, {}, q, k, k_rope, v, live_keys};
-  VORTEX_TRY(parameters.workspace.init(parameters.problem, scratch));
-  return launch_tiles<portable_int8_attention, Int8Warp>(parameters, stream);
+VORTEX_ENTRY cudaError_t attend(INT8_PARAMETERS, cudaStream_t stream) {
+  return INT8_ROUNDS.attend(stream, [&](const Prepass& round) {
+    return launch_tiles<portable_int8_attention, Int8Warp>(round, stream);
+  });
 }
 
 }  // namespace attention

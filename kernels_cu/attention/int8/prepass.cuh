@@ -284,7 +284,7 @@ static __global__ void __launch_bounds__(kQuantisingThreads)
     tile.kv_head = head % workspace.kv_heads;
     block = index % workspace.slots_per_sequence;
   }
-  if (block * int64_t{kScaledKeys} >= tile.keys()) {
+  if (block < 0 || block * int64_t{kScaledKeys} >= tile.keys()) {
     vortex::wait_for_previous_kernel();  // Attention waits for this kernel alone.
   } else if (!FP8_VALUES || blockIdx.x % 2) {
     quantise_keys(p, tile, block);
@@ -293,9 +293,7 @@ static __global__ void __launch_bounds__(kQuantisingThreads)
   }
 }
 
-inline cudaError_t launch_prepass(Prepass p, const Scratch& scratch, cudaStream_t stream) {
-  VORTEX_TRY(p.workspace.init(p.problem, scratch));
-  VORTEX_TRY(launch_offset_check(p.problem, stream));
+inline cudaError_t launch_quantisers(const Prepass& p, cudaStream_t stream) {
   const int64_t heads = int64_t{p.problem.batch} * p.workspace.kv_heads;
   const int64_t blocks = kQuantisedTensors * int64_t{p.workspace.slots} * p.workspace.kv_heads;
   if (heads > INT32_MAX || blocks > INT32_MAX) return cudaErrorInvalidValue;
@@ -303,5 +301,49 @@ inline cudaError_t launch_prepass(Prepass p, const Scratch& scratch, cudaStream_
   return vortex::launch<quantise_blocks>(
       {dim3(blocks), kQuantisingThreads, 0, /*overlap_previous=*/true}, stream, p);
 }
+
+// Each sequence takes a whole block of the scratch, however short it is. So packed sequences go
+// through it in rounds of `round_size`. The entry point `quantise` serves the first round.
+#define INT8_PARAMETERS ATTENTION_PARAMETERS, Scratch scratch, LiveKeys live_keys, int round_size
+#define INT8_ROUNDS \
+  Rounds { {ATTENTION_PROBLEM, {}, q, k, k_rope, v, live_keys}, scratch, round_size }
+
+struct Rounds {
+  Prepass whole;
+  Scratch scratch;
+  int size;
+
+  cudaError_t quantise(cudaStream_t stream) const {
+    Prepass round;
+    VORTEX_TRY(describe(round, 0));
+    VORTEX_TRY(launch_offset_check(whole.problem, stream));
+    return launch_quantisers(round, stream);
+  }
+
+  // `launch(round)` launches the attention kernel.
+  template <typename Launch>
+  cudaError_t attend(cudaStream_t stream, const Launch& launch) const {
+    for (int first = 0; first < whole.problem.batch; first += size) {
+      Prepass round;
+      VORTEX_TRY(describe(round, first));
+      if (first > 0) VORTEX_TRY(launch_quantisers(round, stream));
+      VORTEX_TRY(launch(round));
+    }
+    return cudaSuccess;
+  }
+
+  cudaError_t describe(Prepass& round, int first) const {
+    round = whole;
+    if (Problem& problem = round.problem; VARLEN) {
+      problem.batch = min(size, problem.batch - first);
+      problem.query_starts += first;
+      problem.key_starts += first;
+      problem.mask.data += first * problem.mask.stride[0];
+      problem.mask_summary.data += first * problem.mask_summary.stride[0];
+      round.live_keys.data += first * round.live_keys.stride[0];
+    }
+    return round.workspace.init(round.problem, scratch);
+  }
+};
 
 }  // namespace attention

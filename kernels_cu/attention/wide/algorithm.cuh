@@ -5,7 +5,7 @@
 // chunk's product joins the output. No score is computed twice. Between spans, an output too wide
 // for the registers waits in global memory that belongs to the thread block.
 //
-// fp32 arrives as steps/fp32_parts.cu leaves it, and weights are cut in the same way. Of the four
+// fp32 arrives as steps/fp32_parts.cu leaves it, and weights are cut as V is. Of the four
 // products between parts, that of the two small ones is left out.
 #pragma once
 
@@ -23,6 +23,7 @@ namespace attention {
 static_assert(ROPE_DIM == 0);
 
 constexpr int kParts = std::is_same_v<T, float> ? 2 : 1;
+using ScoreOperand = std::conditional_t<kParts == 2, __half, T>;  // of Q and K
 constexpr int kPanelWidth = 64;
 constexpr int kPanelDims = kPanelWidth / kParts;
 constexpr int kPanels = ceil_div(HEAD_DIM, kPanelDims);
@@ -98,12 +99,25 @@ class LoadWalk {
   bool at_values_ = false;
 };
 
-// [thread block, chunk, four registers, thread]. Absent where the keys make one span at most.
-using Parking = vortex::OptionalView<float, 1>;
+// What a wide kernel is given beside its Problem.
+struct Extras {
+  // [thread block, chunk, four registers, thread]. Absent where the keys make one span at most.
+  vortex::OptionalView<float, 1> parking;
+  // In fp32, what each row of Q and K was divided by, and whether any of that is not 1.
+  vortex::OptionalView<const float, 3> query_factors, key_factors;
+  const bool* has_factors;
+};
+
+#define WIDE_PARAMETERS                                         \
+  ATTENTION_PARAMETERS, vortex::OptionalView<float, 1> parking, \
+      vortex::OptionalView<const float, 3> query_factors,       \
+      vortex::OptionalView<const float, 3> key_factors,         \
+      vortex::OptionalView<const bool, 1> has_factors
+
 constexpr int kRowThreads = 2 * TILE_ROWS;
 
 // Launches Kernel with at most one thread block for each SM. `Parameters` has a problem and
-// parking.
+// extras.
 template <auto Kernel, typename Shared, typename Parameters>
 cudaError_t launch_wide(const Parameters& parameters, int threads, bool overlap_previous,
                         cudaStream_t stream) {
@@ -111,7 +125,8 @@ cudaError_t launch_wide(const Parameters& parameters, int threads, bool overlap_
   const Problem& problem = parameters.problem;
   const int workers = min(unit_count(problem), problem.multiprocessors);
   const bool parks = !kOutputInRegisters && problem.key_len > SPAN * TILE_KEYS;
-  if (parks && parameters.parking.size[0] < int64_t{workers} * TILE_ROWS * kChunks * VALUE_CHUNK) {
+  if (parks &&
+      parameters.extras.parking.size[0] < int64_t{workers} * TILE_ROWS * kChunks * VALUE_CHUNK) {
     return cudaErrorInvalidValue;
   }
   const vortex::LaunchShape shape = {dim3(workers), dim3(threads), sizeof(Shared),
@@ -125,13 +140,14 @@ cudaError_t launch_wide(const Parameters& parameters, int threads, bool overlap_
 template <typename Engine>
 class WideRows {
  public:
-  __device__ WideRows(Engine& engine, const Problem& problem, const Parking& parking,
+  __device__ WideRows(Engine& engine, const Problem& problem, const Extras& extras,
                       const Tile& tile, int warp)
       : engine_(engine),
         problem_(problem),
-        parking_(parking),
+        extras_(extras),
         tile_(tile),
         warp_(warp),
+        has_factors_(kParts == 2 && vortex::warp_uniform(*extras.has_factors)),
         softmax_(problem) {}
 
   __device__ void attend() {
@@ -171,6 +187,26 @@ class WideRows {
 
   __device__ int row() const { return 16 * warp_ + vortex::lane_index() / 4; }
 
+  __device__ float query_factor(int half) const {
+    const int own = row() + 8 * half, query = min(tile_.query_of(own), tile_.queries() - 1);
+    return extras_.query_factors(tile_.batch, tile_.head_of(own), tile_.query_start + query);
+  }
+
+  __device__ float key_factor(int block, int column) const {
+    const float* factors = &extras_.key_factors(tile_.batch, tile_.kv_head, tile_.key_start);
+    const int key = min(block * TILE_KEYS + column, tile_.keys() - 1);
+    return factors[key * int(extras_.key_factors.stride[2])];
+  }
+
+  __device__ void apply_factors(Scores& scores, int block) const {
+    const float rows[2] = {query_factor(0), query_factor(1)};
+#pragma unroll
+    for (int i = 0; i < TILE_KEYS / 2; ++i) {
+      const float factor = rows[half_of(i)] * key_factor(block, first_column() + column_of(i));
+      scores[i] *= fminf(factor, 0x1p127f);
+    }
+  }
+
   __device__ void weigh(Span& span, GroupWalk& blocks) {
 #pragma unroll
     for (int at = 0; at < SPAN; ++at) {
@@ -178,6 +214,7 @@ class WideRows {
       Scores scores;
       engine_.score(scores);
       const Block block = blocks.take(problem_, tile_);
+      if (has_factors_) apply_factors(scores, block.index);
       const ScorePlace place = {problem_, tile_, row(), block, blocks.walk};
       score_step(scores, place);
       softmax_.update(scores);
@@ -216,7 +253,8 @@ class WideRows {
 
   __device__ float4* parked(int chunk) const {
     const int first = (blockIdx.x * kChunks + chunk) * (VALUE_CHUNK / 8) * kRowThreads;
-    return reinterpret_cast<float4*>(parking_.data) + first + 32 * warp_ + vortex::lane_index();
+    return reinterpret_cast<float4*>(extras_.parking.data) + first + 32 * warp_ +
+           vortex::lane_index();
   }
 
   __device__ void park(const Chunk& output, int chunk) const {
@@ -238,9 +276,10 @@ class WideRows {
 
   Engine& engine_;
   const Problem& problem_;
-  const Parking& parking_;
+  const Extras& extras_;
   const Tile& tile_;
   const int warp_;
+  const bool has_factors_;
   Softmax softmax_;
 };
 

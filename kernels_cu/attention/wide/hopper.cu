@@ -20,7 +20,7 @@ struct Parameters {
   vortex::PanelMap<KeyPanel> keys;
   vortex::PanelMap<ValueChunk> values;
   Problem problem;
-  Parking parking;
+  Extras extras;
 };
 
 struct Shared {
@@ -114,9 +114,9 @@ class WarpgroupEngine {
     for_each_term([&](int of_queries, int of_keys) {
 #pragma unroll
       for (int column = 0; column < kPanelDims; column += 16, add = true) {
-        vortex::wgmma<Operand, false>(scores,
-                                      queries.descriptor(0, of_queries * kPanelDims + column),
-                                      keys.descriptor(0, of_keys * kPanelDims + column), add);
+        vortex::wgmma<ScoreOperand, false>(scores,
+                                           queries.descriptor(0, of_queries * kPanelDims + column),
+                                           keys.descriptor(0, of_keys * kPanelDims + column), add);
       }
     });
     vortex::wgmma_commit();
@@ -146,15 +146,15 @@ static __global__ void __launch_bounds__(kThreads, 1)
     if constexpr (kConsumerGroups > 1) vortex::grow_warpgroup_registers<kConsumerRegisters>();
     WarpgroupEngine engine(shared, warp / 4 - 1);
     shared.tiles.for_each([&](const Tile& tile) {
-      WideRows(engine, parameters.problem, parameters.parking, tile, warp - 4).attend();
+      WideRows(engine, parameters.problem, parameters.extras, tile, warp - 4).attend();
     });
   }
 }
 
-VORTEX_ENTRY cudaError_t attend(ATTENTION_PARAMETERS, Parking parking, cudaStream_t stream) {
+VORTEX_ENTRY cudaError_t attend(WIDE_PARAMETERS, cudaStream_t stream) {
   Parameters parameters = {};
   parameters.problem = ATTENTION_PROBLEM;
-  parameters.parking = parking;
+  parameters.extras = {parking, query_factors, key_factors, has_factors.data};
   VORTEX_TRY(parameters.queries.init(query_rows(q), kKeyWidth));
   if (k.size[2] > 0) {  // Otherwise no block is loaded, and an empty map is refused.
     VORTEX_TRY(parameters.keys.init(key_rows(k), kKeyWidth));

@@ -23,7 +23,7 @@ static_assert(WARP_ROWS == 16 && STAGES >= 2);
 struct Parameters {
   Problem problem;
   Input q, k, v;
-  Parking parking;
+  Extras extras;
 };
 
 struct Shared {
@@ -62,7 +62,8 @@ class WarpEngine {
           for (int half = 0; half < kParts; ++half) {
             keys.read(b[half], key, half * kPanelDims + column);
           }
-          for_each_term([&](int i, int j) { vortex::mma_pair<Operand>(scores, key, a[i], b[j]); });
+          for_each_term(
+              [&](int i, int j) { vortex::mma_pair<ScoreOperand>(scores, key, a[i], b[j]); });
         }
       }
     }
@@ -137,14 +138,13 @@ static __global__ void __launch_bounds__(kThreads, 1)
     __syncthreads();
     if (vortex::warp_uniform(shared.tile.batch) < 0) return;
     WarpEngine engine(parameters, shared);
-    WideRows(engine, parameters.problem, parameters.parking, shared.tile, threadIdx.x / 32)
-        .attend();
+    WideRows(engine, parameters.problem, parameters.extras, shared.tile, threadIdx.x / 32).attend();
   }
 }
 
-VORTEX_ENTRY cudaError_t attend(ATTENTION_PARAMETERS, Parking parking,
-                                PAGE_PARAMETERS cudaStream_t stream) {
-  const Parameters parameters = {SOURCE_PROBLEM, q, k, v, parking};
+VORTEX_ENTRY cudaError_t attend(WIDE_PARAMETERS, PAGE_PARAMETERS cudaStream_t stream) {
+  const Parameters parameters = {
+      SOURCE_PROBLEM, q, k, v, {parking, query_factors, key_factors, has_factors.data}};
   return launch_wide<portable_wide_attention, Shared>(parameters, kThreads,
                                                       /*overlap_previous=*/false, stream);
 }

@@ -148,13 +148,15 @@ class TileMap {
   }
 
   // Called by one thread, which must wait_for_stores before the tile is reused or the block ends.
-  __device__ void store(const Tile& tile, int3 at) const {
+  // The box starts at a `row` of the tile, a multiple of 8.
+  __device__ void store(const Tile& tile, int3 at, int row = 0) const {
 #pragma unroll
     for (int column = 0; column < Columns; column += Tile::kPanelColumns) {
       asm volatile(
           "cp.async.bulk.tensor.4d.global.shared::cta.bulk_group [%0, {%1, %2, %3, %4}], [%5];" ::
               "l"(map_for(column)),
-          "r"(column), "r"(at.x), "r"(at.y), "r"(at.z), "r"(panel_of(tile, column))
+          "r"(column), "r"(at.x), "r"(at.y), "r"(at.z),
+          "r"(panel_of(tile, column) + row * Tile::kRowBytes)
           : "memory");
     }
     asm volatile("cp.async.bulk.commit_group;");

@@ -79,17 +79,17 @@ __device__ void wgmma_wait() {
 }
 
 // Stops the compiler from moving a use of these registers across this point. It cannot see that a
-// product is still writing them.
+// product is still writing them. With a range-based loop, nvcc can leave the array in memory.
 template <int Count>
 __device__ void pin(float (&registers)[Count]) {
 #pragma unroll
-  for (float& value : registers) asm volatile("" : "+f"(value)::"memory");
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+f"(registers[i])::"memory");
 }
 
 template <int Count>
 __device__ void pin(int (&registers)[Count]) {
 #pragma unroll
-  for (int& value : registers) asm volatile("" : "+r"(value)::"memory");
+  for (int i = 0; i < Count; ++i) asm volatile("" : "+r"(registers[i])::"memory");
 }
 
 template <int Count>

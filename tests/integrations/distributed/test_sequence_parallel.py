@@ -25,7 +25,7 @@ def test_ranks_that_start_on_a_cold_cache_compile_once(device, cache, tmp_path):
     script = tmp_path / "cold.py"
     script.write_text(f"""
 import torch, torch.distributed as dist, vortex_kernels as vk
-from vortex_kernels.ops.attention.steps.fp32_parts import SOURCE
+from vortex_kernels.ops.attention.steps.fp32_parts import SOURCE, constants
 from vortex_kernels.ops.shipped import shipped_template
 dist.init_process_group("gloo")
 dist.barrier()
@@ -33,7 +33,7 @@ if {device!r} == "cuda":
     x = torch.randn(1, 4, 100, 64, device="cuda").bfloat16()
     vk.sequence_parallel_attention(x, x, x, causal=True)
 else:  # There is no kernel to run, but one can be built.
-    shipped_template(SOURCE).build(GROUP=32)
+    shipped_template(SOURCE).build(**constants(32, halves=False))
 dist.destroy_process_group()
 """)
     assert (

@@ -44,7 +44,11 @@ def check(*qkv, learned=(), lengths=None, through_lse=False, **options):
         return vk.attention_varlen(q, k, v, *starts, *map(max, lengths), **given)
 
     def truth(q, k, v, *rest):
-        given = {name: value for name, value in options.items() if name != "deterministic"}
+        given = {
+            name: value
+            for name, value in options.items()
+            if name not in ("deterministic", "static")
+        }
         given |= dict(zip(learned, rest, strict=True))
         return exact_packed(q, k, v, *lengths, **given) if lengths else exact(q, k, v, **given)
 

@@ -2,7 +2,7 @@
 
 import torch
 
-from vortex_kernels.bench.shapes import ATTENTION, DECODE, WIDE
+from vortex_kernels.bench.shapes import ATTENTION, DECODE, WIDE, AttentionShape
 from vortex_kernels.jit import report
 from vortex_kernels.ops.attention import gpus
 from vortex_kernels.ops.attention.flex.functions import program_of
@@ -16,6 +16,7 @@ from vortex_kernels.ops.attention.tensors import Sizes, Tensors, check
 from vortex_kernels.ops.shipped import shipped_template
 
 SHAPES = ATTENTION | DECODE | WIDE
+VIT = AttentionShape("vit", 256, 12, 12, 197, 64)
 # For one thread block, from the CUDA programming guide.
 SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90a": 227, "sm_100": 227, "sm_120": 99}
 PADDING = Mask(torch.bool, 4, (False, True, True, False))
@@ -33,7 +34,7 @@ LATENT = {"kv_heads": 1, "dim": 576, "value_dim": 512, "pages": Pages(64, latent
 
 
 def sizes_of(name):
-    s = SHAPES[name]
+    s = VIT if name == "vit" else SHAPES[name]
     lengths, dims = (s.query_len or s.length, s.length), (s.head_dim, s.value_dim or s.head_dim)
     return Sizes(s.batch, s.heads, s.kv_heads, *lengths, *dims)
 
@@ -54,6 +55,13 @@ def backward_steps(name, wanted=(), **fields):
     """`wanted` names fields of Wanted, and `fields` are those of `choose`."""
     problem = choose(sizes_of(name), **fields).problem
     return by_kernel.steps_of(Backward(problem, Wanted(**dict.fromkeys(wanted, True))))
+
+
+def short_steps(length, dim, **fields):
+    """Of both passes, with the length baked in."""
+    chosen = choose(Sizes(256, 12, 12, length, length, dim, dim), static=True, **fields)
+    wanted = Wanted(mask_gradient="mask" in fields)
+    return chosen.steps() + by_kernel.steps_of(Backward(chosen.problem, wanted))[0]
 
 
 def variant_of(score_mod=None, mask_mod=None, block_size=(128, 128), learned=()):

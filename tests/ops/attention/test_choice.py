@@ -8,16 +8,19 @@ import torch
 
 import vortex_kernels as vk
 from tests.ops.attention.problems import (
+    BIAS,
     FEATURES,
     LATENT,
     PADDING,
     SHAPES,
     SHARED_KIB,
+    assert_compiles_cleanly,
     assert_kernel_compiles_cleanly,
     choose,
     choose_paged,
     main_step,
     problem_of,
+    short_steps,
     sizes_of,
 )
 from vortex_kernels.ops import shipped
@@ -27,9 +30,12 @@ from vortex_kernels.ops.attention.kernels import (
     Hopper,
     HopperInt8,
     HopperLatent,
+    Short,
+    ShortBackward,
+    backward_kernel_for,
     kernel_for,
 )
-from vortex_kernels.ops.attention.kernels.tiling import Needs
+from vortex_kernels.ops.attention.kernels.needs import Needs, needs_of
 from vortex_kernels.ops.attention.options import Options
 from vortex_kernels.ops.attention.problem import Pages
 from vortex_kernels.ops.attention.selection import choice, cost_model
@@ -78,7 +84,7 @@ def test_the_8_bit_kernel_compiles(name, feature):
         (a, k)
         for a in SHARED_KIB
         for k in KERNELS
-        if k.runs_on(Gpu(a, 1)) and not isinstance(k, HopperLatent)
+        if k.runs_on(Gpu(a, 1)) and not isinstance(k, HopperLatent | Short)
     ],
     ids=str,
 )
@@ -90,6 +96,24 @@ def test_every_tiling_fits_its_gpu(arch, kernel):
         tilings = list(kernel.tilings(needs))
         assert tilings[-1].rows == 64
         assert all(kernel.shared_bytes(each, needs) <= 1024 * SHARED_KIB[arch] for each in tilings)
+
+
+@pytest.mark.parametrize(("length", "dim", "fields"), [(197, 64, {}), (144, 32, {"mask": BIAS})])
+def test_the_short_kernels_do_not_spill(length, dim, fields):
+    steps = short_steps(length, dim, **fields)
+    assert [step.source for step in steps] == [Short.source, ShortBackward.source]
+    for step in steps:
+        assert_compiles_cleanly(step.source, step.constants)
+
+
+def test_short_lengths_take_the_short_kernels_only_where_they_are_baked_in():
+    for length, (dim, most) in itertools.product(range(1, 530), {32: 512, 64: 352}.items()):
+        sizes = Sizes(256, 12, 12, length, length, dim, dim)
+        problem = choose(sizes, static=True).problem
+        assert isinstance(kernel_for(problem), Short) or length > most
+        assert isinstance(backward_kernel_for(problem), ShortBackward) or length > 208
+        assert not isinstance(kernel_for(problem), Short) or length <= 512
+        assert isinstance(choose(sizes).kernel, Hopper)
 
 
 @pytest.mark.parametrize(
@@ -105,7 +129,7 @@ def test_an_fp8_cache_has_tiles_that_fit_at_every_width(arch):
         kernel, problem, (config,) = choose_paged(
             queries=queries, dim=dim, pages=Pages(16, fp8=True), arch=arch
         )
-        assert kernel.fits(config.tiling, cost_model.needs_of(problem))
+        assert kernel.fits(config.tiling, needs_of(problem))
 
 
 def test_an_option_that_no_kernel_declares_is_refused():

@@ -358,6 +358,32 @@ def test_scratch_is_about_half_of_k_and_v(tokens):
     assert layouts.extra_bytes(lambda: int8(q, k, v)) <= 0.55 * (k.nbytes + v.nbytes)
 
 
+@pytest.mark.usefixtures("each_kernel")
+def test_many_short_sequences_take_no_more_scratch_than_their_inputs():
+    lengths = torch.randint(17, (100_000,), device="cuda")
+    starts = torch.nn.functional.pad(lengths.cumsum(0), (1, 0)).int()
+    q, k, v = qkv = torch.randn(3, int(starts[-1]), 1, 64, device="cuda").bfloat16()
+
+    def attend():
+        return vk.attention_varlen(q, k, v, starts, starts, 16, 16, precision="int8")
+
+    assert layouts.extra_bytes(attend) <= qkv.nbytes
+    present = torch.arange(16, device="cuda") < lengths[:, None]
+    padded = qkv.new_zeros(3, len(lengths), 1, 16, 64)
+    padded[:, :, 0][:, present] = qkv[:, :, 0]
+    expected = exact(*padded, mask=present[:, None, None])[0][:, 0][present]
+    assert ((attend()[:, 0] - expected).norm(dim=1) < 0.2 * expected.norm(dim=1)).all()
+
+
+@pytest.mark.usefixtures("each_kernel")
+def test_each_round_of_packed_sequences_has_its_own_masks():
+    qkv = random_qkv("cuda", 600, 2, queries=9)
+    mask, starts = torch.rand(600, 1, 9, 9, device="cuda") > 0.5, torch.arange(601).cuda() * 9
+    packed = (x.transpose(1, 2).flatten(0, 1) for x in qkv)
+    out = vk.attention_varlen(*packed, starts, starts, 9, 9, mask=mask, precision="int8")
+    assert error(out, exact(*qkv, mask=mask)[0].transpose(1, 2).flatten(0, 1)) < 0.05
+
+
 def test_fp32_is_rounded_only_because_8_bits_were_asked_for(device):
     q, k, v = random_qkv(device, dtype=torch.float32)
     out = int8(q, k[:1].expand_as(k), v)

@@ -29,6 +29,7 @@ TABLE = torch.zeros(1, 1, dtype=torch.bfloat16)
 VARIANT = variant_of(lambda s, b, h, q, k: s * TABLE[h, q - k], causal, learned=(0,))
 CALLS = {
     "padding": ("4k", FEATURES["padding"], "summarise attend"),
+    "short": ("vit", {"static": True}, "attend"),
     "packed": ("4k", FEATURES["packed"], "attend"),
     "mla": ("mla", FEATURES["mla"], "attend"),
     "split keys": ("decode-1x32k", {"return_lse": True}, "attend merge"),
@@ -81,11 +82,12 @@ def test_arguments_fit(call):
         (["deterministic"], FEATURES["packed"], 2),
         (["sink_gradient"], FEATURES["softcap and sinks"] | {"portable": True}, 1),
         (["captured_gradient"], {"variant": VARIANT, "portable": True}, 1),
+        ([], {"static": True}, 1),
     ],
-    ids=["bias and dropout", "packed", "portable", "variant"],
+    ids=["bias and dropout", "packed", "portable", "variant", "short"],
 )
 def test_the_backward_passs_arguments_fit(wanted, fields, passes):
-    steps, views = backward_steps("gpt2", wanted, **fields)
+    steps, views = backward_steps("vit" if "static" in fields else "gpt2", wanted, **fields)
     assert [step.entry_point for step in steps].count("differentiate") == passes
     shipped.bind(steps, views.results, torch.device("cpu"))
 

@@ -12,7 +12,8 @@ from vortex_kernels.jit.tuning import records
 from vortex_kernels.jit.tuning.results import Trial, Tuning
 from vortex_kernels.ops.attention import planner
 from vortex_kernels.ops.attention.gpus import H100
-from vortex_kernels.ops.attention.kernels import KERNELS, HopperLatent, kernel_for
+from vortex_kernels.ops.attention.kernels import KERNELS, HopperLatent, Short, kernel_for
+from vortex_kernels.ops.attention.kernels.needs import needs_of
 from vortex_kernels.ops.attention.selection import choice, cost_model, saved
 from vortex_kernels.ops.attention.tensors import Sizes, Tensors
 from vortex_kernels.timing import Time
@@ -46,7 +47,8 @@ def recall(gpu="GPU", mask=None, queries=200, **options):
 
 def test_a_result_serves_its_own_problem_only():
     store("GPU", UNUSUAL)
-    assert recall() == recall(static=True, causal="top_left", return_lse=True) == UNUSUAL
+    assert recall() == recall(causal="top_left", return_lse=True) == UNUSUAL
+    assert recall(static=True) is None  # The kernel for short sequences takes its place.
     mask = torch.ones(200, dtype=torch.bool)
     for other in (
         *(
@@ -72,7 +74,8 @@ def test_version_1_of_the_file_opens_whole_and_is_used(tuning_folder):
     assert saved.lengths(gpu) == {(4096, 4096)}
     assert len(found.trials) == 15 and all(trial.time for trial in found.trials)
     assert (found.constants["TILE_ROWS"], found.constants["TILE_KEYS"]) == (192, 64)
-    assert saved.constants(saved.recall(gpu, kernel_for(problem), problem)) == found.constants
+    for each in (problem, problem_of(*qkv, gpu=H100, static=True)):
+        assert saved.constants(saved.recall(gpu, kernel_for(each), each)) == found.constants
 
 
 @pytest.mark.parametrize("edit", [{"TILE_ROWS": 100}, {"SPLITS": 10**6}, {"MASK": True}])
@@ -83,13 +86,13 @@ def test_a_file_cannot_ask_for_tiles_that_were_never_offered(edit):
 
 def test_alternatives_are_distinct_fit_and_start_with_the_tables_choice():
     dims, switch = range(8, 257, 24), (False, True)
-    tuned = [kernel for kernel in KERNELS if not isinstance(kernel, HopperLatent)]
+    tuned = [kernel for kernel in KERNELS if not isinstance(kernel, HopperLatent | Short)]
     for dim, value_dim, queries, extra, kernel in itertools.product(
         dims, dims, (1, 4096), switch, tuned
     ):
         sizes = Sizes(1, 8, 2, queries, 4096, dim, value_dim)
         problem = choose(sizes, softcap=1.0 if extra else None).problem
-        configs, needs = cost_model.alternatives(kernel, problem), cost_model.needs_of(problem)
+        configs, needs = cost_model.alternatives(kernel, problem), needs_of(problem)
         assert len(own := cost_model.choose(kernel, problem)) == 2 or own == (configs[0],)
         assert len({str(saved.constants(config)) for config in configs}) == len(configs) > 1
         assert all(kernel.shared_bytes(each.tiling, needs) <= 227 * 1024 for each in configs)

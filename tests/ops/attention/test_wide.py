@@ -116,6 +116,25 @@ def test_fp32_keeps_its_range(device):
     assert torch.allclose(vk.attention(q, k[:, :, :1], v[:, :, :1]), v[:, :, :1], rtol=1e-4)
 
 
+@pytest.mark.parametrize("dim", [64, 128])
+def test_fp32_is_as_exact_as_sdpa_on_large_scores_of_any_magnitude(each_kernel, dim):
+    q, k, v = (18 * torch.rand(2, 4, 512, dim, device=each_kernel) - 9 for _ in "qkv")
+    expected = exact(q, k, v)[0]
+    theirs = (torch.nn.functional.scaled_dot_product_attention(q, k, v) - expected).abs().max()
+    for power in (0, 10, -20, 110, -110):
+        out = vk.attention(q * 2.0**power, k / 2.0**power, v * 2.0**power).double() / 2.0**power
+        assert (out - expected).abs().max() <= 3 * theirs, power
+
+
+def test_fp32_rows_of_very_different_magnitudes(device):
+    q, k, v = random_qkv(device, 2, 4, 2, dtype=torch.float32)
+    q[:, :, ::2] *= 2.0**60
+    k[:, :, 1::3] *= 2.0**-60
+    mask = torch.ones(200, 200, dtype=torch.bool, device=device)
+    mask[::2, ::3] = mask[::2, 2::3] = False
+    check(q, k, v, mask=mask)
+
+
 @pytest.mark.parametrize("layout", layouts.LAYOUTS)
 @pytest.mark.halved
 def test_any_layout(device, kind, layout):

@@ -35,8 +35,10 @@ def sdpa(
     return attend(call, scope.precision, scope.wait) if scope else attend(call, "exact")
 
 
-def attend(call: Call, precision: str, wait: bool = True, host_bound: bool = False) -> torch.Tensor:
-    """`host_bound` is for an eager decoding loop, where launches cost more than the GPU's time."""
+def attend(
+    call: Call, precision: str, wait: bool = True, host_bound: bool = False, may_bake: bool = True
+) -> torch.Tensor:
+    """The last three are as in `Options`. `host_bound` is for an eager decoding loop."""
     traced_now = tracing.is_traced()
     if (traced_now or observers.are_watching(call)) and (
         reason := observers.reason_for_torch(call)
@@ -51,7 +53,8 @@ def attend(call: Call, precision: str, wait: bool = True, host_bound: bool = Fal
         precision = "exact"
     if traced_now:
         return traced.run(call, precision, wait)
-    return routes.run(call, {"precision": precision, "wait": wait, "host_bound": host_bound})
+    request = {"precision": precision, "wait": wait, "host_bound": host_bound, "may_bake": may_bake}
+    return routes.run(call, request)
 
 
 def _is_wide(call: Call) -> bool:

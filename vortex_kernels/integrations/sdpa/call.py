@@ -57,6 +57,12 @@ class Call(NamedTuple):
         return self.dropout_p != 0 or tracing.needs_gradient(self.tensors)
 
     @property
+    def learns_a_small_mask(self) -> bool:
+        """Of our kernels, only those for short sequences then beat torch's."""
+        learns = tracing.needs_gradient(self.tensors[3:])
+        return learns and not self.dropout_p and self.key.shape[-2] <= _FEW_KEYS
+
+    @property
     def options(self) -> dict[str, Any]:
         """As keywords of `attention`."""
         return {"causal": self.causal, "scale": self.scale, "dropout_p": self.dropout_p}
@@ -77,7 +83,7 @@ class Call(NamedTuple):
 
         A malformed call goes to torch too, which raises its own error.
         """
-        q, k, v, mask = tensors = self.tensors
+        q, k, v, _ = tensors = self.tensors
         if any(isinstance(x, torch.Tensor) and x.is_nested for x in tensors):
             return "nested tensors"
         if q is None or k is None or v is None or not all(checks.is_plain(x) for x in tensors):
@@ -93,8 +99,6 @@ class Call(NamedTuple):
                 return "int8 has no gradient and no dropout"
             if q.dtype == torch.float32 or max(q.shape[-1], v.shape[-1]) > WIDEST_ON_CHIP:
                 return "torch's backward is faster in fp32, and on wide heads"
-        if tracing.needs_gradient([mask]) and not self.dropout_p and k.shape[-2] <= _FEW_KEYS:
-            return "torch is faster on a mask's gradient with few keys"
         if self.dropout_p and not wait:
             return "dropout would change when the kernel is ready"
         return None

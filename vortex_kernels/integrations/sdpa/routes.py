@@ -16,7 +16,7 @@ from vortex_kernels.ops import plans
 from vortex_kernels.ops.attention import gpus, limits, planner
 from vortex_kernels.ops.attention.options import parse
 from vortex_kernels.ops.attention.problem import describe
-from vortex_kernels.ops.attention.selection import versus_torch
+from vortex_kernels.ops.attention.selection import baking, versus_torch
 from vortex_kernels.ops.attention.tensors import Tensors, check
 
 BEING_BUILT = "its kernel is being built"
@@ -60,6 +60,8 @@ def _choose(call: Call, given: dict[str, Any]) -> _Route:
         return _in_torch(str(error))
     if 0 in sizes:
         return _in_torch("an input is empty")
+    if call.learns_a_small_mask and not baking.admit(tensors, sizes, options):
+        return _in_torch("torch is faster on a mask's gradient with few keys")
 
     problem = describe(tensors, sizes, options, gpus.describe(device))
     measured = "measured as faster"

@@ -14,7 +14,7 @@ from vortex_kernels.ops.attention.selection import versus_torch
 
 
 def run(call: Call, precision: str, wait: bool) -> torch.Tensor:
-    if call.has_causal_bias or call.obstacle(precision, wait):
+    if call.has_causal_bias or call.obstacle(precision, wait) or call.learns_a_small_mask:
         return scopes.call_torch(call)
     tensors = call.on_four_axes()
     q, k, v, mask, *_ = tensors
@@ -40,7 +40,7 @@ def _forward(
 ) -> torch.Tensor:
     call = Call(q, k, v, mask, 0.0, is_causal, scale, q.shape[1] != k.shape[1])
     request = {"precision": precision, "static": static, "wait": wait, "in_operator": True}
-    out = routes.run(call, request)
+    out = routes.run(call, request | {"may_bake": True})
     promised = _fake(q, k, v)
     return out if out.stride() == promised.stride() else promised.copy_(out)
 

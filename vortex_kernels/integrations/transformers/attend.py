@@ -83,7 +83,9 @@ def attend(
     if causal and mask is not None:  # Some of torch's kernels refuse the two together.
         seen = torch.ones(queries, keys, dtype=torch.bool, device=mask.device).tril()
         call = call._replace(attn_mask=_joined(seen, mask, query.dtype), is_causal=False)
-    return sdpa.attend(call, *settings, host_bound=True).transpose(1, 2).contiguous(), None
+    decoder = getattr(module, "is_causal", True)  # Its prompts seldom have the same length.
+    out = sdpa.attend(call, *settings, host_bound=True, may_bake=not decoder)
+    return out.transpose(1, 2).contiguous(), None
 
 
 def _goes_by_flags(module: torch.nn.Module, documents: Documents | None) -> bool:

@@ -92,7 +92,8 @@ def attention(
         precision: "exact"; "int8", which is faster on long sequences and off by a few percent; or
             "auto", which takes "int8" at the sizes where it is faster.
         return_lse: Also return the natural log of each row's denominator, float32 `[B, H, Sq]`.
-        static: Bake the lengths into the kernel, at one compile for each pair of them.
+        static: Bake the lengths into the kernel, at one compile for each pair of them. On Hopper
+            that makes short sequences faster.
         kernel: "portable" runs the kernel of other GPUs on Hopper too.
         dropout_p: The chance that each weight is set to zero, drawn from torch's generator.
         deterministic: Whether gradients are the same bit for bit on every run, which is slower.

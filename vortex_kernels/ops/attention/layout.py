@@ -9,8 +9,6 @@ from vortex_kernels.ops.buffers import empty_in_order
 
 WIDEST_ON_CHIP = 256  # Past this head dim, the wide kernels take over.
 _TMA_STRIDE_LIMIT = 2**39  # elements; kernels_cu/launcher/signature.cuh has it too
-# With fewer, the errors of fp32 products do not average out. There is room to make them exact.
-_FEWEST_FP32_COLUMNS = 8
 
 
 def empty_output(q: torch.Tensor, value_dim: int) -> torch.Tensor:
@@ -68,10 +66,6 @@ def readable(tensors: Tensors, precision: str) -> Tensors:
         tensors = tensors.with_whole_keys()
     if precision == "int8" and tensors.q.dtype == torch.float32:
         tensors = tensors._replace(q=_bf16(tensors.q), k=_bf16(tensors.k), v=_bf16(tensors.v))
-    elif tensors.q.dtype == torch.float32 and tensors.q.shape[-1] < _FEWEST_FP32_COLUMNS:
-        (q_top, q_rest), (k_top, k_rest) = _top_and_rest(tensors.q), _top_and_rest(tensors.k)
-        q, k = torch.cat([q_top, q_top, q_rest, q_rest], -1), torch.cat([k_top, k_rest] * 2, -1)
-        tensors = tensors._replace(q=q, k=k)
     q, k, v, mask, sinks, query_starts, key_starts, k_rope, seed, variant = tensors
     if mask is not None and mask.numel() == 0:
         mask = None  # There is no score to hide.
@@ -98,12 +92,6 @@ def _parts_fill_panels(tensors: Tensors) -> bool:
     padded = padded_width(nope_dim + rope_dim)
     wide = tensors.q.dtype == torch.float32 or max(padded, tensors.v.shape[-1]) > WIDEST_ON_CHIP
     return not wide and nope_dim > 0 and rope_dim > 0 and nope_dim % panel_columns(padded) == 0
-
-
-def _top_and_rest(floats: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:
-    """Two terms whose bf16 parts lose nothing."""
-    top = (floats.view(torch.int32) & -(2**16)).view(torch.float32)
-    return top, floats - top
 
 
 def _bf16(tensor: torch.Tensor) -> torch.Tensor:

@@ -18,7 +18,15 @@ KernelName = Literal["portable"] | None
 Window = Sequence[int | None] | None
 
 # Every kernel takes any value of these, or is chosen by it in some other way.
-_NOT_FEATURES = ("scale", "precision", "in_operator", "host_bound", "wait", "deterministic")
+_NOT_FEATURES = (
+    "scale",
+    "precision",
+    "in_operator",
+    "host_bound",
+    "wait",
+    "deterministic",
+    "may_bake",
+)
 # The kernel holds these in fp32, and divides by them.
 _SMALLEST, _LARGEST = 1e-30, 1e30
 
@@ -45,6 +53,7 @@ class Options:
     # torch.compile may run an operator in a CUDA graph's memory pool, where nothing may be kept.
     in_operator: bool = False
     host_bound: bool = False  # The GPU waits for the CPU, so a launch costs more than it seems to.
+    may_bake: bool = False  # It becomes `static` where selection/baking.py says so.
     wait: bool = True  # for the compiler. Otherwise PyTorch serves until the kernel is built.
 
     @cached_property

@@ -8,6 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +24,7 @@ from vortex_kernels.ops.attention.gradients import autograd
 from vortex_kernels.ops.attention.options import Options, parse
 from vortex_kernels.ops.attention.problem import describe, length_classes, packed_class
 from vortex_kernels.ops.attention.reference import dropout, forward
-from vortex_kernels.ops.attention.selection import saved
+from vortex_kernels.ops.attention.selection import baking, saved
 from vortex_kernels.ops.attention.selection.choice import Choice, choose
 from vortex_kernels.ops.attention.steps.views import Views
 from vortex_kernels.ops.attention.tensors import Longest, Result, Sizes, Tensors, check
@@ -82,6 +83,9 @@ def forget_plans() -> None:
 def make_plan(tensors: Tensors, longest: Longest | None, sizes: Sizes, options: Options) -> Plan:
     """For checked tensors. It serves all that have the same key."""
     q = tensors.q
+    if baking.admit(tensors, sizes, options):
+        options = replace(options, static=True, may_bake=False)
+        _classes.cache_clear()
     if options.dropout_p and tensors.seed is None:
         seeded = tensors._replace(seed=q.new_empty(1, dtype=torch.int64))
         run, kernel = make_plan(seeded, longest, sizes, options)
@@ -152,7 +156,8 @@ def _bind(choice: Choice, device: torch.device) -> Run:
 
 @functools.lru_cache(maxsize=4096)
 def _classes(lengths: tuple[int, ...]) -> Hashable:
-    return ("tuned", lengths) if lengths in _tuned_lengths else length_classes(*lengths)
+    exact = lengths in _tuned_lengths or lengths in baking.lengths
+    return ("exact", lengths) if exact else length_classes(*lengths)
 
 
 def _packed_class(count: Any) -> Any:

@@ -76,8 +76,8 @@ def gradients(
 def _key(
     tensors: Tensors, longest: Longest | None, results: Results, given: dict[str, Any]
 ) -> Hashable:
-    """Lengths only decide how the work is shared out, so broad classes will do."""
-    exact = longest and tensors.mask is not None
+    """Unless they are baked in, lengths only share out the work, so broad classes will do."""
+    exact = given["options"].static or (longest and tensors.mask is not None)
     axes = None if exact else _LIVE_AXES[tensors.q.dim()]
     found, lengths = launcher.signature((*tensors[:-1], None, *results), axes, given)
     stated = [n if exact else packed_class(int(n)) for n in longest or ()]

@@ -41,8 +41,8 @@ def plan(
     device, given = tensors.q.device, (*tensors, *results)
     copies, own_results = _readable(tensors, results)
     copied = any(a is not b for a, b in zip(given, (*copies, *own_results), strict=True))
-    exact = tensors.query_starts is not None and tensors.mask is not None
-    options, padded = replace(options, static=False), layout.widened(sizes, copies)
+    exact = options.static or (tensors.query_starts is not None and tensors.mask is not None)
+    padded = layout.widened(sizes, copies)
     problem = describe(copies, padded, options, gpus.describe(device), exact)
     backward = Backward(
         problem,
@@ -73,6 +73,9 @@ def plan(
 def steps_of(backward: Backward) -> tuple[list[Step], BackwardViews]:
     problem = backward.forward
     kernel = backward_kernel_for(problem)
+    if not kernel.takes_all_keys:  # The others gain nothing from lengths that are baked in.
+        problem = problem._replace(options=replace(problem.options, static=False))
+        backward = backward._replace(forward=problem)
     passes = kernel.choose(backward)
     logger.debug("gradients of %s on %s: %s with %s", problem.title, problem.sizes, kernel, passes)
     views = BackwardViews(backward, passes.shares)

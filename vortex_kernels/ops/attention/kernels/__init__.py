@@ -13,10 +13,13 @@ from vortex_kernels.ops.attention.kernels.kernel import Declared, Kernel
 from vortex_kernels.ops.attention.kernels.portable import Portable
 from vortex_kernels.ops.attention.kernels.portable_backward import PortableBackward
 from vortex_kernels.ops.attention.kernels.portable_int8 import PortableInt8
+from vortex_kernels.ops.attention.kernels.short import Short
+from vortex_kernels.ops.attention.kernels.short_backward import ShortBackward
 from vortex_kernels.ops.attention.kernels.wide import HopperWide, PortableWide
 from vortex_kernels.ops.attention.problem import Problem
 
 KERNELS = [
+    Short(),
     Hopper(),
     HopperInt8(),
     HopperLatent(),
@@ -25,7 +28,7 @@ KERNELS = [
     PortableInt8(),
     PortableWide(),
 ]
-BACKWARD_KERNELS = [HopperBackward(), PortableBackward()]
+BACKWARD_KERNELS = [ShortBackward(), HopperBackward(), PortableBackward()]
 
 _Kernel = TypeVar("_Kernel", bound=Declared)
 

@@ -31,14 +31,15 @@ class Pass(NamedTuple):
     gradients: str
     tiling: Tiling
     second_stages: int = 2
+    whole: bool = False  # One tile has all the queries of a head.
 
     @property
     def transposed(self) -> bool:
-        return self.gradients != "q"
+        return self.gradients != "q" and not self.whole
 
     @property
     def sums_queries(self) -> bool:
-        return self.gradients == "qkv"
+        return self.gradients == "qkv" and not self.whole
 
 
 class Passes(NamedTuple):
@@ -51,15 +52,67 @@ class Passes(NamedTuple):
 class BackwardKernel(kernel.Declared, abc.ABC):
     """Its entry point is `differentiate`."""
 
+    @abc.abstractmethod
+    def choose(self, backward: Backward) -> Passes:
+        """Between them, they give the three gradients."""
+
+    @abc.abstractmethod
+    def own_constants(self, one: Pass) -> dict[str, Constant]:
+        """Beside those that all backward kernels have."""
+
+    def steps(self, backward: Backward, passes: Passes, views: BackwardViews) -> list[Step]:
+        """All the launches of a call, in order."""
+        summaries = mask_summary.Summaries(backward.forward, views.plain, not self.takes_all_keys)
+        launches = []
+        for one in passes.each:
+            masks = summaries.arguments(one.tiling, one.transposed)
+            launches.append(self._step(backward, one, views, masks))
+        return summaries.steps + launches
+
+    def _step(
+        self, backward: Backward, one: Pass, views: BackwardViews, masks: dict[str, Argument]
+    ) -> Step:
+        problem = backward.transposed if one.transposed else backward.forward
+        config = Config(one.tiling, claims_tiles=self.persistent and problem.is_uneven)
+        mask_gradient = backward.wanted.mask_gradient and "k" in one.gradients
+        constants = kernel.shared_constants(problem, config) | self.own_constants(one)
+        constants |= {
+            "SINKS": False,
+            "TRANSPOSED": one.transposed,
+            "FIRST_GRADIENT": one.gradients != "v",
+            "SECOND_GRADIENT": "v" in one.gradients,
+            "SUMS_QUERIES": one.sums_queries,
+            "MASK_GRADIENT": mask_gradient,
+            "TILE_RUN": _tile_run(backward.forward) if one.transposed else 1,
+            "LEG_BLOCKS": _LEG_BLOCKS,
+            "STAGES": one.tiling.stages,
+        }
+        header, captured = variant.header_and_arguments(
+            problem.variant, views.plain, learns="k" in one.gradients
+        )
+        own = views.transposed if one.transposed else views.plain
+        grad_mask = views.grad_mask.axes(0, 1, 3, 2) if one.transposed else views.grad_mask
+        sums = SLOT_ROWS * problem.sizes.head_dim
+        arguments = kernel.shared_arguments(problem, config, own) | views.in_every_pass | masks
+        arguments |= captured | {
+            "grad_mask": grad_mask if mask_gradient else None,
+            "second": views.plain.v if one.transposed else views.grad_out,
+            "out": views.dq if one.gradients == "q" else views.dk,
+            "query_sums": views.for_each_slot(sums) if one.sums_queries else None,
+        }
+        names = ", ".join(f"d{letter.upper()}" for letter in one.gradients)
+        title = f"{names} of {backward.forward.title}"
+        return Step(self.source, "differentiate", constants, arguments, title, header)
+
+
+class AnyLengthBackward(BackwardKernel):
+    """One that makes as few passes as its registers and shared memory allow."""
+
     score_buffers: ClassVar[bool]  # Each warpgroup has its own for dS.
 
     @abc.abstractmethod
     def ways(self, backward: Backward, gradients: str) -> Iterable[Pass]:
         """Of making one pass, best first. Some may not fit in shared memory."""
-
-    @abc.abstractmethod
-    def own_constants(self, one: Pass) -> dict[str, Constant]:
-        """Beside those that all backward kernels have."""
 
     def choose(self, backward: Backward) -> Passes:
         sizes = backward.forward.sizes
@@ -85,51 +138,9 @@ class BackwardKernel(kernel.Declared, abc.ABC):
         terms = tiling.stages * 4 * backward.row_terms * SLOT_ROWS * one.transposed
         return tiling.rows * for_each_row + blocks + terms + kernel.BARRIER_BYTES
 
-    def steps(self, backward: Backward, passes: Passes, views: BackwardViews) -> list[Step]:
-        """All the launches of a call, in order."""
-        summaries, launches = mask_summary.Summaries(backward.forward, views.plain), []
-        for one in passes.each:
-            masks = summaries.arguments(one.tiling, one.transposed)
-            launches.append(self._step(backward, one, views, masks))
-        return summaries.steps + launches
-
     def _best(self, backward: Backward, gradients: str) -> Pass | None:
         most, ways = backward.forward.gpu.shared_bytes, self.ways(backward, gradients)
         return next((way for way in ways if self.shared_bytes(backward, way) <= most), None)
-
-    def _step(
-        self, backward: Backward, one: Pass, views: BackwardViews, masks: dict[str, Argument]
-    ) -> Step:
-        problem = backward.transposed if one.transposed else backward.forward
-        config = Config(one.tiling, claims_tiles=self.persistent and problem.is_uneven)
-        mask_gradient = backward.wanted.mask_gradient and "k" in one.gradients
-        constants = kernel.shared_constants(problem, config) | self.own_constants(one)
-        constants |= {
-            "SINKS": False,
-            "TRANSPOSED": one.transposed,
-            "FIRST_GRADIENT": one.gradients != "v",
-            "SECOND_GRADIENT": "v" in one.gradients,
-            "SUMS_QUERIES": one.sums_queries,
-            "MASK_GRADIENT": mask_gradient,
-            "TILE_RUN": _tile_run(backward.forward) if one.transposed else 1,
-            "LEG_BLOCKS": _LEG_BLOCKS,
-            "STAGES": one.tiling.stages,
-        }
-        header, captured = variant.header_and_arguments(
-            problem.variant, views.plain, learns="k" in one.gradients
-        )
-        own = views.transposed if one.transposed else views.plain
-        sums = SLOT_ROWS * problem.sizes.head_dim
-        arguments = kernel.shared_arguments(problem, config, own) | views.in_every_pass | masks
-        arguments |= captured | {
-            "grad_mask": views.grad_mask.axes(0, 1, 3, 2) if mask_gradient else None,
-            "second": views.plain.v if one.transposed else views.grad_out,
-            "out": views.dk if one.transposed else views.dq,
-            "query_sums": views.for_each_slot(sums) if one.sums_queries else None,
-        }
-        names = ", ".join(f"d{letter.upper()}" for letter in one.gradients)
-        title = f"{names} of {backward.forward.title}"
-        return Step(self.source, "differentiate", constants, arguments, title, header)
 
 
 def _sums_queries(backward: Backward) -> bool:

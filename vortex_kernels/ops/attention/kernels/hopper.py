@@ -7,7 +7,8 @@ from dataclasses import replace
 
 from vortex_kernels.jit.constants import Constant
 from vortex_kernels.ops.attention.kernels.kernel import EXACT_FEATURES, Kernel
-from vortex_kernels.ops.attention.kernels.tiling import Config, Needs, Tiling
+from vortex_kernels.ops.attention.kernels.needs import Needs
+from vortex_kernels.ops.attention.kernels.tiling import Config, Tiling
 from vortex_kernels.ops.attention.problem import Problem
 
 # A thread holds `value_dim / 2 + keys / 2` accumulators, and `keys / 4` more with overlap. Past

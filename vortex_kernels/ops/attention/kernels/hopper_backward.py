@@ -7,7 +7,7 @@ from dataclasses import replace
 
 from vortex_kernels.jit.constants import Constant
 from vortex_kernels.ops.attention.gradients.problem import SLOT_ROWS, Backward
-from vortex_kernels.ops.attention.kernels.backward import BackwardKernel, Pass
+from vortex_kernels.ops.attention.kernels.backward import AnyLengthBackward, Pass
 from vortex_kernels.ops.attention.kernels.kernel import EXACT_FEATURES
 from vortex_kernels.ops.attention.kernels.tiling import Tiling
 
@@ -16,7 +16,7 @@ _STAGES = ((2, 4, 4), (1, 3, 3), (1, 3, 2), (1, 2, 2), (1, 2, 1))
 _KEYS_FOR_A_TALL_TILE = 1024
 
 
-class HopperBackward(BackwardKernel):
+class HopperBackward(AnyLengthBackward):
     source = "attention/backward/hopper.cu"
     features = EXACT_FEATURES
     score_buffers = True

@@ -7,7 +7,8 @@ from collections.abc import Iterable
 from vortex_kernels.jit.constants import Constant
 from vortex_kernels.ops.attention.kernels.hopper import HopperPipeline
 from vortex_kernels.ops.attention.kernels.kernel import SHARED_FEATURES
-from vortex_kernels.ops.attention.kernels.tiling import Config, Needs, Tiling, row_bytes
+from vortex_kernels.ops.attention.kernels.needs import Needs
+from vortex_kernels.ops.attention.kernels.tiling import Config, Tiling, row_bytes
 from vortex_kernels.ops.attention.problem import Problem
 
 _WIDEST_ROW = 576  # Two blocks of these and a tile of queries fill the shared memory.

@@ -11,7 +11,8 @@ import torch
 from vortex_kernels.jit.binding.steps import Argument, Int, Step, ceil_div, maximum
 from vortex_kernels.jit.constants import Constant
 from vortex_kernels.ops.attention.gpus import Gpu
-from vortex_kernels.ops.attention.kernels.tiling import Config, Needs, Tiling, row_bytes
+from vortex_kernels.ops.attention.kernels.needs import Needs
+from vortex_kernels.ops.attention.kernels.tiling import Config, Tiling, row_bytes
 from vortex_kernels.ops.attention.limits import MAX_TOKENS
 from vortex_kernels.ops.attention.paged.tensors import Scaling
 from vortex_kernels.ops.attention.problem import Pages, Problem
@@ -35,6 +36,7 @@ class Declared:
     source: ClassVar[str]  # under kernels_cu
     features: ClassVar[frozenset[str]]  # A problem with any other is never given to it.
     persistent = True  # Each thread block works through many tiles.
+    takes_all_keys = False  # A tile skips no block, and its keys are never split.
 
     def takes(self, problem: Problem) -> bool:
         return problem.features <= self.features and self.runs_on(problem.gpu)
@@ -86,7 +88,7 @@ class Kernel(Declared, abc.ABC):
 
     def steps(self, problem: Problem, configs: Sequence[Config], views: Views) -> list[Step]:
         """All the launches of a call, in order."""
-        summaries = mask_summary.Summaries(problem, views)
+        summaries = mask_summary.Summaries(problem, views, not self.takes_all_keys)
         header, masks = variant.header_and_arguments(problem.variant, views)
         masks |= summaries.arguments(configs[0].tiling)
         steps = summaries.steps

@@ -6,12 +6,12 @@ from collections.abc import Iterator
 
 from vortex_kernels.jit.constants import Constant
 from vortex_kernels.ops.attention.gradients.problem import SLOT_ROWS, Backward
-from vortex_kernels.ops.attention.kernels.backward import BackwardKernel, Pass
+from vortex_kernels.ops.attention.kernels.backward import AnyLengthBackward, Pass
 from vortex_kernels.ops.attention.kernels.kernel import EXACT_FEATURES
 from vortex_kernels.ops.attention.kernels.tiling import Tiling
 
 
-class PortableBackward(BackwardKernel):
+class PortableBackward(AnyLengthBackward):
     source = "attention/backward/portable.cu"
     features = EXACT_FEATURES | {"portable"}
     persistent = False

@@ -6,8 +6,9 @@ from collections.abc import Iterator
 
 from vortex_kernels.jit.constants import Constant
 from vortex_kernels.ops.attention.kernels.kernel import SHARED_FEATURES
+from vortex_kernels.ops.attention.kernels.needs import Needs
 from vortex_kernels.ops.attention.kernels.portable import Portable, unspilled
-from vortex_kernels.ops.attention.kernels.tiling import Config, Needs, Tiling, row_bytes
+from vortex_kernels.ops.attention.kernels.tiling import Config, Tiling, row_bytes
 from vortex_kernels.ops.attention.problem import Problem
 from vortex_kernels.ops.attention.steps import quantise
 

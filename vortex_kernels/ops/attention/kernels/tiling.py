@@ -6,24 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from vortex_kernels.jit.binding.steps import ceil_div
-from vortex_kernels.ops.attention.gpus import Gpu
 from vortex_kernels.ops.attention.layout import panel_columns
-
-
-class Needs(NamedTuple):
-    """All that a kernel's list of tilings depends on."""
-
-    gpu: Gpu
-    head_dim: int
-    value_dim: int
-    packed_heads: int = 1
-    long_band: bool = False
-    extra_registers: bool = False  # for a mask tensor, a cap, a function or dropout
-    sparse_keys: int = 0  # The mask may hide blocks of 128 rows and this many keys, each alone.
-    stages_bias: bool = False  # A bias is large, and can come through shared memory.
-    fp32: bool = False
-    paged: bool = False
-    fp8_cache: bool = False
 
 
 @dataclass(frozen=True)

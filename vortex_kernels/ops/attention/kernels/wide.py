@@ -10,7 +10,8 @@ import torch
 from vortex_kernels.jit.binding.steps import Argument, Step, View, ceil_div, minimum
 from vortex_kernels.jit.constants import Constant
 from vortex_kernels.ops.attention.kernels.kernel import BARRIER_BYTES, EXACT_FEATURES, Kernel
-from vortex_kernels.ops.attention.kernels.tiling import Config, Needs, Tiling, row_bytes
+from vortex_kernels.ops.attention.kernels.needs import Needs
+from vortex_kernels.ops.attention.kernels.tiling import Config, Tiling, row_bytes
 from vortex_kernels.ops.attention.problem import Problem
 from vortex_kernels.ops.attention.steps import fp32_parts
 from vortex_kernels.ops.attention.steps.views import Views
@@ -56,15 +57,12 @@ class HopperWide(Kernel):
     def prepare(
         self, problem: Problem, tiling: Tiling, views: Views, attend: Step
     ) -> tuple[list[Step], dict[str, Argument]]:
-        steps: list[Step] = []
         arguments = {"parking": _parking(problem, tiling, views, attend.arguments["splits"])}
-        if problem.dtype == torch.float32:
-            # A panel holds both parts of Q and K, and a chunk one part of V.
-            groups = _PANEL // 2, _PANEL // 2, tiling.value_chunk
-            for name, group, broadcast in zip("qkv", groups, views.broadcast, strict=True):
-                step, arguments[name] = fp32_parts.step(getattr(views, name), group, broadcast)
-                steps.append(step)
-        return steps, arguments
+        if problem.dtype != torch.float32:
+            return [], arguments | dict.fromkeys(["query_factors", "key_factors", "has_factors"])
+        # A panel holds both parts of Q and K, and a chunk one part of V.
+        steps, parts = fp32_parts.steps(views, _PANEL // 2, tiling.value_chunk)
+        return steps, arguments | parts | {"scale": problem.options.scale / fp32_parts.GAIN**2}
 
 
 class PortableWide(HopperWide):

@@ -7,11 +7,10 @@ from __future__ import annotations
 
 import functools
 
-import torch
-
 from vortex_kernels.jit.binding.steps import ceil_div
 from vortex_kernels.ops.attention.kernels import Kernel
-from vortex_kernels.ops.attention.kernels.tiling import Config, Needs, Tiling
+from vortex_kernels.ops.attention.kernels.needs import Needs, needs_of
+from vortex_kernels.ops.attention.kernels.tiling import Config, Tiling
 from vortex_kernels.ops.attention.problem import FEW_QUERIES, Problem
 
 # Costs count scores, at the speed of the tallest tile: about 11,000 are a microsecond. Shorter
@@ -23,8 +22,6 @@ _LAUNCH_SCORES = 110_000
 _WORTH_A_LAUNCH = 0.98
 _FEWEST_KEYS_IN_A_SPLIT = 256
 _KEYS_IN_A_LONG_SPLIT = 1024
-_KEYS_FOR_SPARSE_TILES = 4096
-_KEYS_FOR_A_STAGED_BIAS = 512
 # In a model that waits for the host, a layer takes hundreds of microseconds whatever we do.
 _KEYS_WORTH_HOST_TIME = 2304  # Splitting fewer saves the GPU less than the merge costs the CPU.
 _SCORES_WORTH_A_KERNEL = 400_000
@@ -39,6 +36,8 @@ def choose(kernel: Kernel, problem: Problem) -> tuple[Config, ...]:
     """The launches of a call. Exact kernels make one, so as to need no memory."""
     if problem.pages:
         return (_for_pages(kernel, problem),)
+    if kernel.takes_all_keys:
+        return (Config(tilings(kernel, needs_of(problem))[0]),)
     cost, whole = _cheapest(kernel, problem)
     if not kernel.parts_last_wave or problem.is_uneven or whole.splits > 1:
         return (whole,)
@@ -60,6 +59,8 @@ def choose(kernel: Kernel, problem: Problem) -> tuple[Config, ...]:
 
 def alternatives(kernel: Kernel, problem: Problem) -> list[Config]:
     """What is worth timing for one problem. The model's own choice comes first."""
+    if kernel.takes_all_keys:
+        return list(choose(kernel, problem))
     others = (
         _config(kernel, problem, tiling, splits)
         for tiling in kernel.worth_timing(needs_of(problem), problem.sizes.query_len)
@@ -76,41 +77,6 @@ def tile_count(problem: Problem, tiling: Tiling) -> int:
         row_tiles = max(row_tiles, ceil_div(tokens, tiling.queries))  # The maximum may be wrong.
         row_tiles = min(row_tiles, tokens // tiling.queries + sizes.batch)
     return row_tiles * sizes.heads // tiling.packed_heads
-
-
-def needs_of(problem: Problem) -> Needs:
-    sizes, options = problem.sizes, problem.options
-    drops = options.dropout_p > 0
-    # Any sequence in a cache may have one query, whatever the others have.
-    packs = (sizes.query_len <= FEW_QUERIES or problem.pages) and not drops
-    group = sizes.heads // sizes.kv_heads if packs else 1
-    return Needs(
-        problem.gpu,
-        sizes.head_dim,
-        sizes.value_dim,
-        packed_heads=next(n for n in range(min(group, 64), 0, -1) if group % n == 0),
-        long_band=problem.band_keys > 2048,
-        extra_registers=bool(problem.mask or options.softcap or options.variant) or drops,
-        sparse_keys=_sparse_keys(problem),
-        stages_bias=_stages_bias(problem),
-        fp32=problem.dtype == torch.float32,
-        paged=problem.pages is not None,
-        fp8_cache="FP8 cache" in problem.features,
-    )
-
-
-def _sparse_keys(problem: Problem) -> int:
-    """A mask tensor does not say how large its blocks are, but 128 is usual."""
-    if problem.blocks:
-        return 64 if problem.blocks.keys % 128 else 128
-    return 128 * (problem.may_be_sparse and problem.band_keys >= _KEYS_FOR_SPARSE_TILES)
-
-
-def _stages_bias(problem: Problem) -> bool:
-    """A short one stays in L2, and is not worth another kernel."""
-    mask, sizes = problem.mask, problem.sizes
-    long = min(sizes.query_len, sizes.key_len) >= _KEYS_FOR_A_STAGED_BIAS
-    return mask is not None and mask.in_boxes and long and sizes.head_dim <= 128
 
 
 def _for_pages(kernel: Kernel, problem: Problem) -> Config:

@@ -1,4 +1,4 @@
-"""Cuts each float of a tensor into two parts in bf16, for the tensor cores."""
+"""Cuts each float of a tensor into two 16-bit parts, for the tensor cores."""
 
 from __future__ import annotations
 
@@ -6,15 +6,39 @@ from collections.abc import Sequence
 
 import torch
 
-from vortex_kernels.jit.binding.steps import Step, View, ceil_div
+from vortex_kernels.jit.binding.steps import Argument, Step, View, ceil_div
+from vortex_kernels.jit.constants import Constant
+from vortex_kernels.ops.attention.steps.views import Views
 
 SOURCE = "attention/steps/fp32_parts.cu"
+GAIN = 64  # of Q and of K. With it, fp16 suits rows whose largest is from 2^-9 to 2^9.
 
 
-def step(floats: View, group: int, broadcast: Sequence[bool]) -> tuple[Step, View]:
-    """With the result, in which each `group` columns have become twice as many."""
+def constants(group: int, halves: bool) -> dict[str, Constant]:
+    part, gain = (torch.float16, GAIN) if halves else (torch.bfloat16, 1)
+    return {"PART_T": part, "GROUP": group, "GAIN": gain}
+
+
+def steps(views: Views, key_group: int, value_group: int) -> tuple[list[Step], dict[str, Argument]]:
+    """With the kernel's arguments. Each group of columns becomes twice as many."""
+    flag = View.of_buffer([1], torch.bool)
+    cut_v, v, _ = _cut(views.v, views.broadcast[2], value_group, False, flag)
+    cut_q, q, query_factors = _cut(views.q, views.broadcast[0], key_group, True, flag)
+    cut_k, k, key_factors = _cut(views.k, views.broadcast[1], key_group, True, flag)
+    factors = {"query_factors": query_factors, "key_factors": key_factors, "has_factors": flag}
+    return [cut_v, cut_q, cut_k], {"q": q, "k": k, "v": v, **factors}
+
+
+def _cut(
+    floats: View, broadcast: Sequence[bool], group: int, halves: bool, flag: View
+) -> tuple[Step, View, View | None]:
     source, width = floats.compacted(broadcast), 2 * group * ceil_div(floats.sizes[3], group)
     parts = View.of_buffer((*source.sizes[:3], width), torch.bfloat16)
-    arguments = {"out": parts, "floats": source}
-    cut = Step(SOURCE, "cut", {"GROUP": group}, arguments, "attention's pass over float32 inputs")
-    return cut, parts.expanded((*floats.sizes[:3], width), broadcast)
+    factors = View.of_buffer(source.sizes[:3], torch.float32) if halves else None
+    arguments = {"out": parts, "factors": factors, "has_factors": flag, "floats": source}
+    title = "attention's pass over float32 inputs"
+    return (
+        Step(SOURCE, "cut", constants(group, halves), arguments, title),
+        parts.expanded((*floats.sizes[:3], width), broadcast),
+        factors and factors.expanded(floats.sizes[:3], broadcast),
+    )

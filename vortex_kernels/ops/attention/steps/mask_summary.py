@@ -21,8 +21,8 @@ _SHORTEST_SORTED, _LONGEST_SORTED = 4096, 2**21
 class Summaries:
     """Collects in `steps` what must run first. Launches with the same tiles share a summary."""
 
-    def __init__(self, problem: Problem, views: Views) -> None:
-        self._problem, self._views = problem, views
+    def __init__(self, problem: Problem, views: Views, wanted: bool = True) -> None:
+        self._problem, self._views, self._wanted = problem, views, wanted
         self._made: dict[tuple[int, ...], View] = {}
         self.steps: list[Step] = []
         if problem.variant and problem.blocks:
@@ -32,17 +32,18 @@ class Summaries:
     def arguments(self, tiling: Tiling, transposed: bool = False) -> dict[str, Argument]:
         """Those of a kernel for the mask. Transposed, its tiles are of keys."""
         problem, views = self._problem, self._views
-        if not (problem.mask or problem.blocks):
-            return dict.fromkeys(["mask", "mask_summary", "tile_order"])
-        queries, keys = (tiling.keys, tiling.rows) if transposed else (tiling.queries, tiling.keys)
-        tile, axes = (tiling.packed_heads, queries, keys), (0, 1, 3, 2) if transposed else range(4)
-        if tile not in self._made:
-            blocks = problem.blocks
-            self._made[tile] = self._of_blocks(blocks, tile) if blocks else self._of_tensor(tile)
-        summary, mask = self._made[tile].axes(*axes), None
+        axes, mask = (0, 1, 3, 2) if transposed else range(4), None
         if problem.mask and views.mask:
             scores = views.batch, problem.sizes.heads, views.longest_query, views.longest_key
             mask = views.mask.expanded(scores, problem.mask.broadcast).axes(*axes)
+        if not (self._wanted and (mask or problem.blocks)):
+            return {"mask": mask, "mask_summary": None, "tile_order": None}
+        queries, keys = (tiling.keys, tiling.rows) if transposed else (tiling.queries, tiling.keys)
+        tile = tiling.packed_heads, queries, keys
+        if tile not in self._made:
+            blocks = problem.blocks
+            self._made[tile] = self._of_blocks(blocks, tile) if blocks else self._of_tensor(tile)
+        summary = self._made[tile].axes(*axes)
         return {"mask": mask, "mask_summary": summary, "tile_order": self._order(summary)}
 
     def _of_tensor(self, tile: tuple[int, ...]) -> View:

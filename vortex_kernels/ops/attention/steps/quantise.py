@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import torch
 
-from vortex_kernels.jit.binding.steps import Argument, Step, View, ceil_div
+from vortex_kernels.jit.binding.steps import Argument, Step, View, ceil_div, maximum, minimum
 from vortex_kernels.ops.attention.kernels.tiling import Tiling, row_bytes
 from vortex_kernels.ops.attention.problem import Problem
 from vortex_kernels.ops.attention.reference.int8 import BLOCK_KEYS
@@ -13,6 +13,7 @@ from vortex_kernels.ops.attention.steps.views import Views
 
 TILE_START_KEYS = 512  # A tile first quantises its queries.
 _SCALES_BYTES = 128
+_SMALLEST_ROUND = 256  # of packed sequences
 
 
 def key_bytes(head_dim: int) -> int:
@@ -24,13 +25,16 @@ def steps(
 ) -> tuple[list[Step], dict[str, Argument]]:
     """The kernel's own source has the pre-pass, which takes the same arguments."""
     sizes, keys = problem.sizes, views.k.sizes[2]
-    packed = problem.packed_tokens is not None
-    slots = keys // BLOCK_KEYS + views.batch if packed else views.batch * ceil_div(keys, BLOCK_KEYS)
+    sequences, slots = views.batch, views.batch * ceil_div(keys, BLOCK_KEYS)
+    if problem.packed_tokens is not None:  # Their padding takes no more room than their keys do.
+        sequences = minimum(views.batch, maximum(_SMALLEST_ROUND, keys // BLOCK_KEYS))
+        slots = keys // BLOCK_KEYS + sequences
     block = BLOCK_KEYS * (key_bytes(sizes.head_dim) + tiling.fp8_values * sizes.value_dim)
     channels = 2 * 4 * sizes.head_dim
-    size = sizes.kv_heads * (slots * (block + _SCALES_BYTES) + views.batch * channels)
+    size = sizes.kv_heads * (slots * (block + _SCALES_BYTES) + sequences * channels)
     before = []
     added: dict[str, Argument] = {"scratch": View.of_buffer([size], torch.uint8), "live_keys": None}
+    added["round_size"] = sequences
     if problem.mask and views.mask:
         broadcast = [problem.mask.broadcast[axis] for axis in (0, 1, 3)]
         heads = 1 if broadcast[1] else sizes.kv_heads
