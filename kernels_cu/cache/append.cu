@@ -9,6 +9,7 @@
 #include <vortex/view.cuh>
 
 #include "../attention/common/owner.cuh"
+#include "../attention/common/run.cuh"
 
 #ifndef VORTEX_JIT  // The loader supplies these. The values here are for editors.
 using T = __nv_bfloat16;
@@ -19,9 +20,7 @@ constexpr bool SCALED = true;
 constexpr int kThreads = 128, kRun = 8;
 
 template <typename Element>
-struct alignas(kRun * sizeof(Element)) Run {
-  Element values[kRun];
-};
+using Run = attention::Run<Element, kRun>;
 
 // K or V. Rows are contiguous and aligned, and an absent side has sizes of 0.
 struct Side {

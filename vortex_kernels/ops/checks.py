@@ -33,7 +33,9 @@ def check_tensors(tensors: Mapping[str, object]) -> None:
             )
         if tensor.device.type not in ("cpu", "cuda"):
             raise UnsupportedInput(f"{name} is on {tensor.device}; accepted: CUDA or the CPU")
-        if tensor.is_cuda and (tensor.is_neg() or tensor.is_conj()):
+        # The compiler cannot trace these two questions.
+        eager = tensor.is_cuda and not torch.compiler.is_dynamo_compiling()
+        if eager and (tensor.is_neg() or tensor.is_conj()):
             raise UnsupportedInput(
                 f"{name} is a lazily negated or conjugated view; accepted: a plain strided tensor"
             )

@@ -7,6 +7,7 @@
 
 #include "block_kind.cuh"
 #include "problem.cuh"
+#include "run.cuh"
 
 namespace attention {
 
@@ -188,9 +189,7 @@ template <typename Score, int Count>
 __device__ void apply_mask_tensor(Score (&scores)[Count], const Problem& problem, const Tile& tile,
                                   int row, int block) {
   constexpr int kRun = MASK_RUN == 2 ? 2 : 1;
-  struct alignas(kRun * sizeof(MASK_T)) Run {
-    MASK_T values[kRun];
-  };
+  using Values = Run<MASK_T, kRun>;
   const int first_key = block * TILE_KEYS + first_column();
   const int keys_left = tile.keys() - first_key;
   const int64_t step = !MASK_RUN ? 0 : TRANSPOSED ? problem.mask.stride[3] : 1;
@@ -201,9 +200,9 @@ __device__ void apply_mask_tensor(Score (&scores)[Count], const Problem& problem
   }
 #pragma unroll
   for (int i = 0; i < Count; i += kRun) {
-    Run run = {};
+    Values run = {};
     if (column_of(i) < keys_left) {
-      run = *reinterpret_cast<const Run*>(rows[half_of(i)] + column_of(i) * step);
+      run = *reinterpret_cast<const Values*>(rows[half_of(i)] + column_of(i) * step);
     }
 #pragma unroll
     for (int j = 0; j < kRun; ++j) scores[i + j] = masked(scores[i + j], run.values[j]);

@@ -80,9 +80,7 @@ __device__ inline Octet relative_peaks(const Octet& own) {
   float total = 0;
 #pragma unroll
   for (const float value : peaks.values) total += value;
-  for (int distance = 16; distance; distance /= 2) {
-    total += __shfl_xor_sync(vortex::kWholeWarp, total, distance);
-  }
+  total = vortex::sum_over_warp(total);
   const bool usable = total > 1e-30f && total < 1e30f;
 #pragma unroll
   for (float& value : peaks.values) {

@@ -10,6 +10,7 @@
 
 #include "../common/block_kind.cuh"
 #include "../common/elements.cuh"
+#include "../common/run.cuh"
 
 #ifndef VORTEX_JIT  // The loader supplies this. The value here is for editors.
 using MASK_T = bool;
@@ -35,14 +36,11 @@ __device__ int kind_of(Value value) {
   }
 }
 
-// This thread's share of them, read Run values at a time.
-template <int Run>
+// This thread's share of them, read Count values at a time.
+template <int Count>
 __device__ int kind_of_rows(const MASK_T* first, int64_t stride, int rows, int keys) {
-  struct alignas(Run * sizeof(MASK_T)) Values {
-    MASK_T each[Run];
-  };
   constexpr int kInFlight = 4;
-  const unsigned runs = keys / Run, count = rows * runs;
+  const unsigned runs = keys / Count, count = rows * runs;
   int kind = 0;
   // Once a warp has seen both, nothing further can change the answer.
   for (unsigned done = 0; done < count && !__any_sync(~0u, kind == block_kind(true, true));
@@ -50,10 +48,10 @@ __device__ int kind_of_rows(const MASK_T* first, int64_t stride, int rows, int k
 #pragma unroll
     for (int i = 0; i < kInFlight; ++i) {
       const unsigned own = min(done + i * 32 * kWarps + threadIdx.x, count - 1);
-      const Values values =
-          reinterpret_cast<const Values*>(first + own / runs * stride)[own % runs];
+      const auto run =
+          reinterpret_cast<const Run<MASK_T, Count>*>(first + own / runs * stride)[own % runs];
 #pragma unroll
-      for (const MASK_T value : values.each) kind |= kind_of(value);
+      for (const MASK_T value : run.values) kind |= kind_of(value);
     }
   }
   return kind;

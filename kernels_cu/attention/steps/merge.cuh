@@ -4,6 +4,7 @@
 #include <vortex/numeric.cuh>
 
 #include "../common/output_range.cuh"
+#include "../common/run.cuh"
 
 namespace attention {
 
@@ -12,11 +13,6 @@ template <typename Element>
 struct Part {
   const Element* values;
   const float* lse;
-};
-
-template <typename Element, int Columns>
-struct alignas(Columns * sizeof(Element)) Run {
-  Element values[Columns];
 };
 
 // A merge waits for its loads. So a thread starts this many together, and where there are few runs

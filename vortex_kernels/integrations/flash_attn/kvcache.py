@@ -151,13 +151,11 @@ def _without_padding(cache: PagedTensors, padding: Any) -> PagedTensors:
     """The same memory as pages of one slot, with a table that starts after each row's padding."""
     lengths, slots = cache.key_lengths, cache.k_cache.shape[1]
     padding = _per_sequence("cache_leftpad", padding, len(lengths))
-    for name, x in (("cache_leftpad", padding), ("page_table", cache.page_table)):
-        if x is not None and x.device != lengths.device:  # The check itself cannot be compiled.
-            checks.check_tensors({"cache_seqlens": lengths, name: x})
     k_cache, v_cache = (_as_slots(name, getattr(cache, name)) for name in ("k_cache", "v_cache"))
     rows = cache.page_table
     if rows is None:
         rows = torch.arange(len(lengths), dtype=torch.int32, device=lengths.device)[:, None]
+    checks.check_tensors({"cache_seqlens": lengths, "cache_leftpad": padding, "page_table": rows})
     places = padding[:, None] + torch.arange(slots, dtype=torch.int32, device=lengths.device)
     # Outside its own row a sequence has no page, so a bad length is refused and reads no other's.
     table = places.add(rows, alpha=slots).masked_fill(places != places % slots, -1)

@@ -137,11 +137,7 @@ def shared_constants(problem: Problem, config: Config) -> dict[str, Constant]:
         "MASK": mask is not None or blocks,
         "MASK_T": mask.dtype if mask else torch.bool,
         "MASK_PER_ROW": blocks or per_head or (mask is not None and mask.per_query),
-        "MASK_RUN": int(not blocks)
-        if mask is None
-        else 0
-        if mask.broadcast[3]
-        else 1 + mask.in_pairs,
+        "MASK_RUN": _mask_run(problem),
         "STAGED_BIAS": tiling.staged_bias,
         "TRANSPOSED": False,
         "PAGED": problem.pages is not None,
@@ -157,6 +153,13 @@ def shared_constants(problem: Problem, config: Config) -> dict[str, Constant]:
     }
 
 
+def _mask_run(problem: Problem) -> int:
+    """How many keys' values are read at once. It is 0 where there is no value for each key."""
+    if mask := problem.mask:
+        return 0 if mask.broadcast[3] else 1 + mask.in_pairs
+    return 0 if problem.blocks else 1
+
+
 def shared_arguments(problem: Problem, config: Config, views: Views) -> dict[str, Argument]:
     """By their names in ATTENTION_PARAMETERS, less those of the mask and of the results."""
     options, sizes, tiling = problem.options, problem.sizes, config.tiling
@@ -165,8 +168,7 @@ def shared_arguments(problem: Problem, config: Config, views: Views) -> dict[str
     in_last_section: Int = 1
     if problem.is_uneven:
         tiles = sharing_keys * ceil_div(maximum(1, views.longest_query), tiling.queries)
-        workers = problem.gpu.multiprocessors * tiling.resident_blocks
-        in_last_section = ceil_div(3 * workers, tiles) * sharing_keys
+        in_last_section = ceil_div(3 * tiling.workers(problem.gpu), tiles) * sharing_keys
     names = "q", "k", "v", "k_rope", "sinks", "query_starts", "key_starts", "seed"
     return {name: getattr(views, name) for name in names} | {
         "tile_counter": views.tile_counter if config.claims_tiles else None,

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from vortex_kernels.jit.binding.steps import ceil_div
+from vortex_kernels.ops.attention.gpus import Gpu
 from vortex_kernels.ops.attention.layout import panel_columns
 
 
@@ -31,6 +32,10 @@ class Tiling:
     @property
     def queries(self) -> int:
         return self.rows // self.packed_heads
+
+    def workers(self, gpu: Gpu) -> int:
+        """How many thread blocks run at once."""
+        return gpu.multiprocessors * self.resident_blocks
 
 
 class Config(NamedTuple):

@@ -42,7 +42,7 @@ def choose(kernel: Kernel, problem: Problem) -> tuple[Config, ...]:
     if not kernel.parts_last_wave or problem.is_uneven or whole.splits > 1:
         return (whole,)
     # A last wave may leave most SMs idle. A launch of its own can split its keys.
-    sizes, workers = problem.sizes, _workers(problem, whole.tiling)
+    sizes, workers = problem.sizes, whole.tiling.workers(problem.gpu)
     waves = tile_count(problem, whole.tiling) // workers
     across = sizes.batch * sizes.heads // whole.tiling.packed_heads
     end = waves * workers // across * whole.tiling.queries
@@ -90,7 +90,7 @@ def _cheapest(kernel: Kernel, problem: Problem) -> tuple[float, Config]:
     needs, keys, triangular = needs_of(problem), problem.band_keys, problem.is_triangular
 
     def cost(tiling: Tiling, splits: int) -> float:
-        load = tile_count(problem, tiling) * splits / _workers(problem, tiling)
+        load = tile_count(problem, tiling) * splits / tiling.workers(problem.gpu)
         waves = max(1, load / 2) if triangular else -(-load // 1)
         rows = tiling.rows * tiling.resident_blocks
         scores = (
@@ -115,13 +115,9 @@ def _config(kernel: Kernel, problem: Problem, tiling: Tiling, splits: int) -> Co
     return Config(tiling, splits, claims_tiles, decoding)
 
 
-def _workers(problem: Problem, tiling: Tiling) -> int:
-    return problem.gpu.multiprocessors * tiling.resident_blocks
-
-
 def _most_decoding_splits(problem: Problem, tiling: Tiling) -> int:
     """Half of the SMs can draw all that memory gives, so short decoding gains from no more."""
-    half = round(_workers(problem, tiling) / 2 / tile_count(problem, tiling))
+    half = round(tiling.workers(problem.gpu) / 2 / tile_count(problem, tiling))
     return max(1, half, problem.band_keys // _KEYS_IN_A_LONG_SPLIT)
 
 
@@ -130,5 +126,5 @@ def _splits(problem: Problem, tiling: Tiling, keys: int) -> list[int]:
         return [1]
     # This bound on tiles * splits also bounds the memory for partial results.
     tiles = tile_count(problem, tiling)
-    to_fill = [waves * _workers(problem, tiling) // tiles for waves in (1, 2, 3)]
+    to_fill = [waves * tiling.workers(problem.gpu) // tiles for waves in (1, 2, 3)]
     return sorted({1, *(max(1, min(n, keys // _FEWEST_KEYS_IN_A_SPLIT)) for n in to_fill)})

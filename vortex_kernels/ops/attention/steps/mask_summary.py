@@ -24,6 +24,7 @@ class Summaries:
     def __init__(self, problem: Problem, views: Views, wanted: bool = True) -> None:
         self._problem, self._views, self._wanted = problem, views, wanted
         self._made: dict[tuple[int, ...], View] = {}
+        self._orders: dict[View, View | None] = {}
         self.steps: list[Step] = []
         if problem.variant and problem.blocks:
             given = {"kinds": views.block_kinds, **variant.block_lists(problem.variant)}
@@ -44,7 +45,9 @@ class Summaries:
             blocks = problem.blocks
             self._made[tile] = self._of_blocks(blocks, tile) if blocks else self._of_tensor(tile)
         summary = self._made[tile].axes(*axes)
-        return {"mask": mask, "mask_summary": summary, "tile_order": self._order(summary)}
+        if summary not in self._orders:
+            self._orders[summary] = self._order(summary)
+        return {"mask": mask, "mask_summary": summary, "tile_order": self._orders[summary]}
 
     def _of_tensor(self, tile: tuple[int, ...]) -> View:
         mask = self._views.mask

@@ -17,7 +17,7 @@ _PARTIAL_BYTES, _FEWEST_WAVES, _MOST_WAVES = 40 * 2**20, 2, 8
 def arguments(problem: Problem, pages: Pages, config: Config) -> dict[str, Argument]:
     """PAGE_PARAMETERS, of kernels_cu/attention/paged/launch.cuh, and the buffers beside them."""
     tiling, heads, width = config.tiling, problem.sizes.heads, problem.sizes.value_dim
-    workers = problem.gpu.multiprocessors * tiling.resident_blocks
+    workers = tiling.workers(problem.gpu)
     waves = _PARTIAL_BYTES // (workers * tiling.rows * width * 4)
     units = min(max(waves, _FEWEST_WAVES), _MOST_WAVES) * workers
     rows = ceil_div(units, heads // tiling.packed_heads) * tiling.queries
