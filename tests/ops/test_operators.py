@@ -52,11 +52,14 @@ def to_turn(device, length):
     return [*random(device, 2, 3, 2, 4, 64), *random(device, 2, length, 16), first]
 
 
+def slopes_for(x):
+    return 0.5 ** torch.arange(1.0, x.shape[-2] + 1, device=x.device)
+
+
 def decode(cache, q, k, cos, sin, used):
     k_cache, v_cache = cache.clone(), cache.clone()
-    out = flash_attn.flash_attn_with_kvcache(
-        q, k_cache, v_cache, k, -k, cos, sin, used, cache_leftpad=used // 2, causal=True
-    )
+    options = {"cache_leftpad": used // 2, "causal": True, "alibi_slopes": slopes_for(q)}
+    out = flash_attn.flash_attn_with_kvcache(q, k_cache, v_cache, k, -k, cos, sin, used, **options)
     return out, k_cache, v_cache
 
 
@@ -108,7 +111,9 @@ THROUGH_SDPA = {
 }
 ADAPTERS = {
     "flash_attn": (
-        lambda qkv: flash_attn.flash_attn_qkvpacked_func(qkv, causal=True, window_size=(50, -1)),
+        lambda qkv: flash_attn.flash_attn_qkvpacked_func(
+            qkv, causal=True, window_size=(50, -1), alibi_slopes=slopes_for(qkv)
+        ),
         lambda device, n: [random(device, 2, n, 3, 4, 64)],
     ),
     "flash_attn_varlen": (

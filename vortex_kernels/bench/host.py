@@ -15,18 +15,32 @@ from vortex_kernels.bench import loaders
 from vortex_kernels.bench.results import Ceilings, Result
 from vortex_kernels.bench.rows import Case, timed
 from vortex_kernels.bench.shapes import AttentionShape
+from vortex_kernels.integrations.flash_attn import flash_attn_func
+from vortex_kernels.integrations.sageattention import sageattn
 from vortex_kernels.integrations.sdpa import sdpa
 from vortex_kernels.ops.attention import attention
 
+_SHAPE = AttentionShape("", 1, 8, 8, 256, 128)
 _NEW_LENGTHS = range(300, 900)
 
 
 def _against_sdpa(attend: Callable[..., object], name: str, ceilings: Ceilings) -> Result:
-    q, k, v = AttentionShape(name, 1, 8, 8, 256, 128).tensors()
+    q, k, v = _SHAPE.tensors()
     theirs = F.scaled_dot_product_attention
     return timed(
         name, "SDPA", timing.compare_host(lambda: attend(q, k, v), lambda: theirs(q, k, v))
     )
+
+
+def _adapter(name: str, ceilings: Ceilings) -> Result:
+    """The baseline's views are made beforehand."""
+    q, k, v = (x.transpose(1, 2).contiguous() for x in _SHAPE.tensors())
+    own = functools.partial(attention, *(x.transpose(1, 2) for x in (q, k, v)))
+    adapter = functools.partial(flash_attn_func, q, k, v)
+    if name == "host-sage":
+        own = functools.partial(own, precision="int8")
+        adapter = functools.partial(sageattn, q, k, v, "NHD")
+    return timed(name, "ours, attention", timing.compare_host(adapter, own))
 
 
 def _template(name: str, ceilings: Ceilings) -> Result:
@@ -60,6 +74,8 @@ def _new_lengths(queries: int | None, name: str, ceilings: Ceilings) -> Result:
 CASES: dict[str, Case] = {
     "host-attention": functools.partial(_against_sdpa, attention),
     "host-sdpa": functools.partial(_against_sdpa, sdpa),
+    "host-flash": _adapter,
+    "host-sage": _adapter,
     "host-template": _template,
     **{
         f"host-new-{name}": functools.partial(_new_lengths, queries)

@@ -9,24 +9,6 @@ from typing import Any
 from torch import Tensor
 
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.ops import checks
-
-TOKENS_FIRST = "batch", "tokens", "heads", "dim"
-
-
-def check_axes(name: str, x: Any, axes: tuple[str, ...]) -> None:
-    """A quick check of a tensor that is about to be viewed in another shape."""
-    if not isinstance(x, Tensor) or x.dim() != len(axes):
-        checks.check_tensors({name: x})
-        checks.check_axes(name, x, *axes)
-
-
-def heads_first(q: Tensor, k: Tensor, v: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """`[B, H, S, D]` views of tensors that are `[B, S, H, D]`."""
-    check_axes("q", q, TOKENS_FIRST)
-    check_axes("k", k, TOKENS_FIRST)
-    check_axes("v", v, TOKENS_FIRST)
-    return q.transpose(1, 2), k.transpose(1, 2), v.transpose(1, 2)
 
 
 def switch(name: str, value: Any) -> bool:

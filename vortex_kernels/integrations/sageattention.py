@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.integrations.adapting import heads_first, renamed, switch
+from vortex_kernels.integrations.adapting import renamed, switch
 from vortex_kernels.ops.attention.api import attend
 from vortex_kernels.ops.attention.tensors import Longest, Tensors
 
@@ -43,10 +43,9 @@ def sageattn(
         raise UnsupportedInput("scale and sm_scale are both given; accepted: one of them")
     given = _options(is_causal, sm_scale if scale is None else scale, smooth_k, others)
     given |= {"return_lse": switch("return_lse", return_lse), "dropout_p": dropout_p}
-    if tensor_layout == "HND":
-        return _attend(Tensors(q, k, v, attn_mask), None, given)
-    result = _attend(Tensors(*heads_first(q, k, v), attn_mask), None, given)
-    return (result[0].transpose(1, 2), result[1]) if return_lse else result.transpose(1, 2)
+    if tensor_layout == "NHD":
+        given["tokens_first"] = True
+    return _attend(Tensors(q, k, v, attn_mask), None, given)
 
 
 def sageattn_varlen(

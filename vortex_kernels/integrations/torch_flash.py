@@ -15,7 +15,7 @@ from torch import Tensor
 from torch.nn.attention import register_flash_attention_impl
 
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.integrations.adapting import heads_first, window_of
+from vortex_kernels.integrations.adapting import window_of
 from vortex_kernels.ops.attention import paged_attention, planner
 from vortex_kernels.ops.attention.gradients import backward
 from vortex_kernels.ops.attention.layout import WIDEST_ON_CHIP
@@ -111,7 +111,7 @@ def _backward(
     _check_results(tensors, longest, results)
     parsed = parse(q.shape[-1], in_operator=True, **_options(dropout_p, is_causal, **options))
     found: Any = backward.gradients(tensors, longest, parsed, results, _QKV)[:3]
-    return tuple(map(laid_out, found if longest else heads_first(*found), (q, k, v)))
+    return tuple(map(laid_out, found if longest else [x.transpose(1, 2) for x in found], (q, k, v)))
 
 
 def _forward_into(out: Tensor, *arguments: Any, **options: Any) -> Tensor:
@@ -172,7 +172,7 @@ def _tensors(
         )
     seed = state.view(torch.int64)[:1] if dropout_p else None
     if query_starts is None and key_starts is None:
-        return Tensors(*heads_first(q, k, v), seed=seed), None
+        return Tensors(q, k, v, seed=seed).heads_first(), None
     return Tensors(q, k, v, None, None, query_starts, key_starts, seed=seed), Longest(max_q, max_k)
 
 

@@ -58,6 +58,14 @@ def check_axes(name: str, tensor: torch.Tensor, *axes: str) -> None:
         )
 
 
+def check_rank(name: str, value: object, axes: tuple[str, ...]) -> None:
+    """A quick check of what must be a tensor, and is about to be viewed in another shape."""
+    if not isinstance(value, torch.Tensor):
+        check_tensors({name: value})
+    elif value.dim() != len(axes):
+        check_axes(name, value, *axes)
+
+
 def check_shared_rope(k_rope: torch.Tensor, tokens: int) -> None:
     if k_rope.shape[:2] != (tokens, 1):
         raise UnsupportedInput(

@@ -33,7 +33,8 @@ constexpr bool kValuesRunOn = SECOND_GRADIENT && OVERLAP;
 // Reads of shared memory wait behind products that take both operands from it. So where registers
 // allow, a block's offsets are read under the last product of the block before, and dP starts from
 // minus delta.
-constexpr bool kCrowded = kBendsScores || ((MASK || DROPOUT) && HEAD_DIM + VALUE_DIM > 128);
+constexpr bool kCrowded =
+    kBendsScores || ((MASK || DROPOUT || ALIBI) && HEAD_DIM + VALUE_DIM > 128);
 constexpr bool kReadsAhead = TRANSPOSED && OVERLAP && !kCrowded;
 constexpr bool kCentred = FIRST_GRADIENT && OVERLAP && !kCrowded && !DROPOUT;
 using Terms = RowTerms<kReadsAhead>;

@@ -15,6 +15,7 @@ constexpr bool VARLEN = false;       // sequences are packed end to end
 constexpr bool LEFT_BOUND = false;   // a window hides keys far behind the diagonal
 constexpr bool RIGHT_BOUND = false;  // causality or a window hides keys ahead of it
 constexpr bool SOFTCAP = false;
+constexpr bool ALIBI = false;        // each score falls with its distance from the diagonal
 constexpr bool SCALE_FIRST = false;  // scores are scaled before their maximum is taken
 constexpr bool DROPOUT = false;
 constexpr bool SINKS = false;

@@ -89,6 +89,8 @@ struct Problem {
   uint32_t dropout_threshold;
   float dropout_scale;  // of the weights that are kept
 
+  vortex::OptionalView<const float, 2> alibi_slopes;  // [batch, heads]
+
   Variant variant;
   Pages pages[PAGED];  // Like the other arrays that are sized so, it is empty where it is not used.
 
@@ -110,6 +112,7 @@ struct Problem {
       vortex::OptionalView<uint32_t, 1> tile_counter, int left, int right, bool top_left,       \
       float scale, float softcap, int splits, int heads_per_section, int heads_in_last_section, \
       int multiprocessors, vortex::OptionalView<const int64_t, 1> seed,                         \
+      vortex::OptionalView<const float, 2> alibi_slopes,                                        \
       VARIANT_PARAMETERS uint32_t dropout_threshold, float dropout_scale
 
 // In the order of Problem's fields.
@@ -120,7 +123,7 @@ struct Problem {
         /*heads_per_kv_head=*/int(q.size[1] / k.size[1]), /*query_len=*/int(q.size[2]),         \
         /*key_len=*/int(k.size[2]), left, right, top_left, scale, softcap, splits,              \
         heads_per_section, heads_in_last_section, multiprocessors, tile_counter.data, partial,  \
-        seed.data, dropout_threshold, dropout_scale, VARIANT                                    \
+        seed.data, dropout_threshold, dropout_scale, alibi_slopes, VARIANT                      \
   }
 
 // What a paged call adds to a Tile. Its pointer must not pad the tiles of other calls.

@@ -95,9 +95,27 @@ __device__ void scale_and_cap(Score (&scores)[Count], const Problem& problem, co
   }
 }
 
+// A distance from the diagonal is the same with keys and queries transposed.
+template <int Count>
+__device__ void apply_alibi(float (&scores)[Count], const ScorePlace& at) {
+  const int first_key = at.block.index * TILE_KEYS + first_column() - at.tile.diagonal;
+  float slopes[2], ahead[2];
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int row = at.row + 8 * half;
+    slopes[half] = __ldg(&at.problem.alibi_slopes(at.tile.sequence, at.tile.head_of(row)));
+    ahead[half] = first_key - at.tile.query_of(row);
+  }
+#pragma unroll
+  for (int i = 0; i < Count; ++i) {
+    scores[i] = fmaf(-slopes[half_of(i)], fabsf(ahead[half_of(i)] + column_of(i)), scores[i]);
+  }
+}
+
 template <Units Given, typename Score, int Count>
 __device__ void bias_and_hide(Score (&scores)[Count], const ScorePlace& at) {
   const Problem& problem = at.problem;
+  if constexpr (ALIBI && Given != Units::kIntegers) apply_alibi(scores, at);
   if constexpr (Variant::kChangesScores && Given != Units::kIntegers) {
 #pragma unroll
     for (int i = 0; i < Count; ++i) scores[i] = problem.variant.new_score(scores[i], at.of(i));

@@ -107,7 +107,7 @@ def test_the_joined_forms_pass_every_option_on_and_copy_nothing(
     starts = offsets([100, 50], device)
     lengths = (starts, starts, 100, 100) if varlen else ()
     given = (whole, *lengths[::2]) if joined == "qkv" else (q, whole[..., 1:, :, :], *lengths)
-    options = 0.2, 0.3, True, (20, -1), 4.0, None, True
+    options = 0.2, 0.3, True, (20, -1), 4.0, torch.rand(4, device=device), True
 
     def run(name, *tensors):
         torch.manual_seed(0)
@@ -123,6 +123,21 @@ def test_the_joined_forms_pass_every_option_on_and_copy_nothing(
     assert passed["deterministic"] is True
 
 
+@pytest.mark.parametrize("layout", ["dense", "heads first", "padded rows", "one head"])
+def test_new_lengths_in_any_layout_give_the_bits_of_attention(device, layout):
+    for queries, keys in (130, 200), (131, 203), (1, 700), (0, 9):
+        heads = 1 if layout == "one head" else 4
+        qkv = tokens_first(device, heads=heads, queries=queries, keys=keys)
+        if layout == "heads first":
+            qkv = heads_first(*(x.contiguous() for x in heads_first(*qkv)))
+        if layout == "padded rows":
+            qkv = [x[..., :60] for x in qkv]
+        out, lse, _ = flash_attn_func(*qkv, causal=True, return_attn_probs=True)
+        expected, expected_lse = vk.attention(*heads_first(*qkv), causal=True, return_lse=True)
+        assert same_bits(out.transpose(1, 2), expected) and same_bits(lse, expected_lse)
+        assert out.is_contiguous() == expected.transpose(1, 2).is_contiguous()
+
+
 def test_dropout_is_that_of_attention(device):
     qkv = tokens_first(device)
     torch.manual_seed(0)
@@ -135,8 +150,11 @@ def test_packed_queries_on_pages(device):
     batch, counts = Batch(device, [300, 40, 513], page=256), [100, 1, 64]
     q, starts = batch.queries(counts, 8), (offsets(x, device) for x in (counts, batch.lengths))
     given = q, batch.k_cache, batch.v_cache, *starts, 100, 513
-    out, lse, _ = flash_attn_varlen_func(*given, return_attn_probs=True, block_table=batch.table)
-    batch.assert_matches(out, lse.T, q, counts, causal=False)
+    slopes = torch.rand(8, device=device) / 4
+    options = {"alibi_slopes": slopes, "block_table": batch.table}
+    out, lse, _ = flash_attn_varlen_func(*given, return_attn_probs=True, **options)
+    batch.assert_matches(out, lse.T, q, counts, causal=False, alibi=slopes)
+    assert same_bits(flash_attn_varlen_func(*given, **options), out)
     with pytest.raises(vk.UnsupportedInput, match=r"^dropout_p is 0.1; .* block_table"):
         flash_attn_varlen_func(*given, 0.1, block_table=batch.table)
 
@@ -144,7 +162,10 @@ def test_packed_queries_on_pages(device):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"alibi_slopes": torch.ones(4)}, "^alibi_slopes is given"),
+        ({"alibi_slopes": torch.ones(3, 4)}, r"^alibi_slopes is .* \[4\] or \[2, 4\]"),
+        ({"alibi_slopes": torch.ones(4).half()}, "^alibi_slopes is torch.float16"),
+        ({"alibi_slopes": [0.5] * 4}, "^alibi_slopes is a list"),
+        ({"alibi_slopes": torch.ones(4, requires_grad=True)}, "^alibi_slopes requires a gradient"),
         ({"dropout_p": 0.1, "return_attn_probs": True}, "^return_attn_probs is True with dropout"),
         ({"softmax_scale": "large"}, "^softmax_scale is 'large'"),
         ({"softmax_scale": "scale"}, "^softmax_scale is 'scale'"),

@@ -45,13 +45,14 @@ def check(given, spans, new, q=None, k=None, **options):
     """`q` and `k` are those that should be used, where the call turns its own."""
     q, k = given["q"] if q is None else q, given.get("k") if k is None else k
     expected = torch.stack([given["k_cache"], given["v_cache"]])
+    slopes = given.get("alibi_slopes", [None] * len(spans))
     out, lse = flash_attn_with_kvcache(**given, return_softmax_lse=True)
     for i, ((row, first), end) in enumerate(zip(spans, USED, strict=True)):
         if new:
             expected[:, row, end : end + new] = torch.stack([k[i], given["v"][i]])
         parts = out[i], q[i], *expected[:, row, first : end + new]
         own, *qkv = (x.transpose(0, 1)[None] for x in parts)
-        assert_matches(own, lse[i][None], *qkv, **options)
+        assert_matches(own, lse[i][None], *qkv, alibi=slopes[i], **options)
     assert same_bits(torch.stack([given["k_cache"], given["v_cache"]]), expected)
     assert given["cache_seqlens"].tolist() == USED
     assert out.is_contiguous()
@@ -70,6 +71,12 @@ def test_the_options_of_the_scores(device):
     given, spans = call_on(device, 5)
     given |= {"softmax_scale": 0.3, "window_size": (30, 1), "softcap": 3.0}
     check(given, spans, 5, scale=0.3, window=(30, 1), softcap=3.0)
+
+
+@pytest.mark.parametrize(("place", "new"), [("other rows", 1), ("padded", 5)])
+def test_alibi_slopes_belong_to_the_sequence_and_not_to_its_row(device, place, new):
+    given, spans = call_on(device, new, **PLACES[place])
+    check(given | {"alibi_slopes": torch.rand(3, 8, device=device) / 4}, spans, new)
 
 
 @pytest.mark.parametrize(
@@ -118,7 +125,7 @@ def test_one_length_for_all(device, length):
 COS = torch.ones(SLOTS, 8)
 REFUSALS = [
     ({"num_splits": 4}, "^num_splits is 4"),
-    ({"alibi_slopes": torch.ones(8)}, "^alibi_slopes is given"),
+    ({"alibi_slopes": torch.ones(2, 8)}, r"^alibi_slopes is .* \[3, 8\]"),
     ({"softmax_scale": "large"}, "^softmax_scale is 'large'"),
     ({"q": torch.ones(3, 2, 7, 64).bfloat16()}, "^q has 7 heads"),
     ({"q": torch.ones(3, 2, 8, 64).half()}, "float16"),

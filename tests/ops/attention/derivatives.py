@@ -57,14 +57,15 @@ def check(*qkv, learned=(), lengths=None, through_lse=False, **options):
     return found
 
 
-def exact_packed(q, k, v, query_lens, key_lens, mask=None, **options):
+def exact_packed(q, k, v, query_lens, key_lens, mask=None, alibi=None, **options):
     """The output and the LSE, with zeros after the last sequence."""
     results = []
     for i, (queries, keys) in enumerate(zip(query_lens, key_lens, strict=True)):
         first, first_key = sum(query_lens[:i]), sum(key_lens[:i])
         parts = q[first:][:queries], k[first_key:][:keys], v[first_key:][:keys]
         own_mask = None if mask is None else mask[i : i + 1, :, :queries, :keys]
-        results.append(exact(*(x.transpose(0, 1)[None] for x in parts), mask=own_mask, **options))
+        own = {"mask": own_mask, "alibi": None if alibi is None else alibi[i]}
+        results.append(exact(*(x.transpose(0, 1)[None] for x in parts), **own, **options))
     joined = (
         torch.cat([x[0].transpose(0, 1) for x in each]) for each in zip(*results, strict=True)
     )

@@ -33,7 +33,7 @@ def for_each_head(x, q):
 
 
 def exact_weights(
-    q, k, *, causal=False, scale=None, mask=None, window=None, softcap=None, sinks=None
+    q, k, *, causal=False, scale=None, mask=None, window=None, softcap=None, sinks=None, alibi=None
 ):
     """The weight of each key for each query, and the LSE."""
     queries, keys, k = q.shape[2], k.shape[2], for_each_head(k, q)
@@ -42,6 +42,9 @@ def exact_weights(
         logits = softcap * (logits / softcap).tanh()
     visible = torch.ones(queries, keys, dtype=torch.bool, device=q.device)
     diagonal = 0 if causal == "top_left" else keys - queries
+    if alibi is not None:
+        i, j = (torch.arange(n, device=q.device) for n in (queries, keys))
+        logits = logits - alibi.double()[..., None, None] * (i[:, None] + diagonal - j).abs()
     left, right = window or (None, None)
     if causal:
         visible = visible.tril(diagonal)

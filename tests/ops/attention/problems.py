@@ -27,6 +27,7 @@ FEATURES = {
     "padding": {"mask": PADDING},
     "bias": {"mask": BIAS},
     "softcap and sinks": {"softcap": 30.0, "sink_dtype": torch.bfloat16},
+    "alibi": {"alibi_rank": 1, "return_lse": True},
     "mla": {"right": 0, "rope_dim": 64, "order": (0, 1, 2)},
     "packed": {"right": 0, "packed_tokens": 16_384, "order": (0, 1, 2)},
 }

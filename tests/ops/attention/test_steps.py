@@ -32,6 +32,7 @@ CALLS = {
     "short": ("vit", {"static": True}, "attend"),
     "packed": ("4k", FEATURES["packed"], "attend"),
     "mla": ("mla", FEATURES["mla"], "attend"),
+    "tokens first": ("4k", FEATURES["alibi"] | {"tokens_first": True}, "attend"),
     "split keys": ("decode-1x32k", {"return_lse": True}, "attend merge"),
     "int8": ("4k", {"precision": "int8", "mask": BIAS}, "summarise find_live_keys quantise attend"),
     "last wave": ("16k", {"precision": "int8"}, "quantise attend attend merge"),
@@ -79,7 +80,7 @@ def test_arguments_fit(call):
     ("wanted", "fields", "passes"),
     [
         (["mask_gradient"], {"mask": BIAS, "dropout_p": 0.1}, 1),
-        (["deterministic"], FEATURES["packed"], 2),
+        (["deterministic"], FEATURES["packed"] | FEATURES["alibi"], 2),
         (["sink_gradient"], FEATURES["softcap and sinks"] | {"portable": True}, 1),
         (["captured_gradient"], {"variant": VARIANT, "portable": True}, 1),
         ([], {"static": True}, 1),

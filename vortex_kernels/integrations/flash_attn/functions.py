@@ -8,11 +8,18 @@ from typing import Any
 from torch import Tensor
 
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.integrations.adapting import check_axes, heads_first, renamed
-from vortex_kernels.integrations.flash_attn.options import NAMES, score_options, training_options
-from vortex_kernels.ops.attention import paged_attention
+from vortex_kernels.integrations.adapting import renamed
+from vortex_kernels.integrations.flash_attn.options import (
+    NAMES,
+    UNSCALED,
+    score_options,
+    training_options,
+)
 from vortex_kernels.ops.attention.api import attend
+from vortex_kernels.ops.attention.paged.attend import plan_for
+from vortex_kernels.ops.attention.paged.tensors import PagedTensors
 from vortex_kernels.ops.attention.tensors import Longest, Tensors
+from vortex_kernels.ops.checks import check_rank
 
 _PAGED_NAMES = NAMES | {"k_cache": "k", "v_cache": "v", "key_lengths": "cu_seqlens_k"}
 
@@ -31,15 +38,14 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`attention` on `[B, S, H, D]` tensors. The LSE is `[B, H, S]`."""
-    given = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    given = score_options(softmax_scale, causal, window_size, softcap)
     given |= training_options(dropout_p, deterministic, return_attn_probs)
+    given["tokens_first"] = True
     try:
-        result: Any = attend(Tensors(*heads_first(q, k, v)), None, given)
+        result = attend(Tensors(q, k, v, alibi_slopes=alibi_slopes), None, given)
     except UnsupportedInput as error:
         raise renamed(error, NAMES) from None
-    if return_attn_probs:
-        return result[0].transpose(1, 2), result[1], q.new_empty(0)
-    return result.transpose(1, 2)
+    return (*result, q.new_empty(0)) if return_attn_probs else result
 
 
 def flash_attn_varlen_func(
@@ -65,20 +71,25 @@ def flash_attn_varlen_func(
     With `block_table` it is `paged_attention`: k and v are caches of pages, and the differences
     of `cu_seqlens_k` are the lengths. There is then no dropout and no gradient.
     """
-    given = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
+    given = score_options(softmax_scale, causal, window_size, softcap)
     training = training_options(dropout_p, deterministic, return_attn_probs)
     result: Any
     try:
         if block_table is None:
-            tensors = Tensors(q, k, v, None, None, cu_seqlens_q, cu_seqlens_k)
+            tensors = Tensors(
+                q, k, v, None, None, cu_seqlens_q, cu_seqlens_k, alibi_slopes=alibi_slopes
+            )
             result = attend(tensors, Longest(max_seqlen_q, max_seqlen_k), given | training)
         elif dropout_p:
             raise UnsupportedInput(f"dropout_p is {dropout_p!r}; accepted with block_table: 0")
         else:
-            check_axes("cu_seqlens_k", cu_seqlens_k, ("sequences + 1",))
-            given |= {"cu_seqlens_q": cu_seqlens_q, "max_seqlen_q": max_seqlen_q}
-            given["return_lse"] = training["return_lse"]
-            result = paged_attention(q, k, v, block_table, cu_seqlens_k.diff(), **given)
+            check_rank("cu_seqlens_k", cu_seqlens_k, ("sequences + 1",))
+            check_rank("v", v, ("pages", "slots", "heads", "dim"))
+            places = block_table, cu_seqlens_k.diff(), cu_seqlens_q
+            cache = PagedTensors(k, v, None, None, None, *places, q, alibi_slopes=alibi_slopes)
+            given |= UNSCALED | {"return_lse": training["return_lse"]}
+            result = plan_for(cache, given)(cache, max_seqlen_q)
+            result = result if return_attn_probs else result[0]
     except UnsupportedInput as error:
         raise renamed(error, NAMES if block_table is None else _PAGED_NAMES) from None
     return (result[0], result[1].T.contiguous(), q.new_empty(0)) if return_attn_probs else result
@@ -166,7 +177,7 @@ def flash_attn_varlen_kvpacked_func(
 def _parts(name: str, packed: Tensor, *outer: str) -> tuple[Tensor, ...]:
     """A view for each letter of `name`."""
     count = len(name)
-    check_axes(name, packed, (*outer, str(count), "heads", "dim"))
+    check_rank(name, packed, (*outer, str(count), "heads", "dim"))
     if packed.shape[-3] != count:
         raise UnsupportedInput(
             f"{name} has shape {list(packed.shape)}; accepted: {count} on the third axis from last"

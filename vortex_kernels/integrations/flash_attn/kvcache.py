@@ -10,14 +10,13 @@ import torch
 from torch import Tensor
 
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.integrations.adapting import TOKENS_FIRST, check_axes, renamed, switch
-from vortex_kernels.integrations.flash_attn.options import NAMES, score_options
+from vortex_kernels.integrations.adapting import renamed, switch
+from vortex_kernels.integrations.flash_attn.options import NAMES, UNSCALED, score_options
 from vortex_kernels.ops import checks, rotary
 from vortex_kernels.ops.attention.paged.append import append
 from vortex_kernels.ops.attention.paged.attend import plan_for
 from vortex_kernels.ops.attention.paged.tensors import PagedTensors
-
-_UNSCALED = {"k_scale": None, "v_scale": None, "value_dim": None}
+from vortex_kernels.ops.attention.tensors import TOKENS_FIRST
 
 
 def flash_attn_with_kvcache(
@@ -55,15 +54,15 @@ def flash_attn_with_kvcache(
     Returns:
         `[B, Sq, H, Dv]`, and with `return_softmax_lse` also the LSE, `[B, H, Sq]`.
     """
-    given = score_options(softmax_scale, causal, window_size, softcap, alibi_slopes)
-    given |= {"return_lse": switch("return_softmax_lse", return_softmax_lse), "kernel": None}
+    given = score_options(softmax_scale, causal, window_size, softcap)
+    given["return_lse"] = switch("return_softmax_lse", return_softmax_lse)
     if num_splits != 0:
         raise UnsupportedInput(
             f"num_splits is {num_splits!r}; accepted: 0, as our kernels choose from the lengths"
         )
-    check_axes("q", q, TOKENS_FIRST)
-    check_axes("k_cache", k_cache, ("rows", "slots", "heads", "dim"))
-    check_axes("v_cache", v_cache, ("rows", "slots", "heads", "dim"))
+    checks.check_rank("q", q, TOKENS_FIRST)
+    checks.check_rank("k_cache", k_cache, ("rows", "slots", "heads", "dim"))
+    checks.check_rank("v_cache", v_cache, ("rows", "slots", "heads", "dim"))
     batch, queries = q.shape[:2]
     table = _table(block_table, cache_batch_idx, cache_leftpad, batch)
     lengths = _lengths(cache_seqlens, k_cache, table, batch)
@@ -84,7 +83,9 @@ def flash_attn_with_kvcache(
         seen = _cache(k_cache, v_cache, table, lengths, q.flatten(0, 1))
         if cache_leftpad is not None:
             seen = _without_padding(seen, cache_leftpad)
-        attend = plan_for(seen, given | _UNSCALED)  # What is refused must not have been appended.
+        if alibi_slopes is not None:
+            seen = seen._replace(alibi_slopes=alibi_slopes)
+        attend = plan_for(seen, given | UNSCALED)  # What is refused must not have been appended.
         if new:
             append(new, None, None)
         out, lse = attend(seen, None)
@@ -104,7 +105,7 @@ def _cache(
 
 
 def _per_sequence(name: str, x: Any, batch: int) -> Tensor:
-    check_axes(name, x, ("batch",))
+    checks.check_rank(name, x, ("batch",))
     if x.shape[0] != batch or x.dtype not in (torch.int32, torch.int64):
         raise UnsupportedInput(
             f"{name} is {x.dtype} of shape {list(x.shape)}; accepted: int32 or int64, [{batch}]"
@@ -120,7 +121,7 @@ def _table(block_table: Any, rows: Any, padding: Any, batch: int) -> Tensor | No
         raise UnsupportedInput(
             "block_table is given; accepted with it: None for cache_batch_idx and cache_leftpad"
         )
-    check_axes("block_table", block_table, ("batch", "most pages"))
+    checks.check_rank("block_table", block_table, ("batch", "most pages"))
     return block_table
 
 
@@ -135,8 +136,8 @@ def _lengths(cache_seqlens: Any, k_cache: Tensor, table: Tensor | None, batch: i
 
 
 def _checked_new(k: Any, v: Any, cache_seqlens: Any, batch: int) -> tuple[Tensor, Tensor]:
-    check_axes("k", k, TOKENS_FIRST)
-    check_axes("v", v, TOKENS_FIRST)
+    checks.check_rank("k", k, TOKENS_FIRST)
+    checks.check_rank("v", v, TOKENS_FIRST)
     if k.shape[0] != batch or v.shape[:2] != k.shape[:2]:
         raise UnsupportedInput(
             f"k has shape {list(k.shape)} and v {list(v.shape)}; "

@@ -15,22 +15,19 @@ NAMES = {
     "key_lengths": "cache_seqlens",
     "first_positions": "cache_seqlens",
 }
+# What attention on a cache must be told, and FlashAttention has no argument for.
+UNSCALED = {"k_scale": None, "v_scale": None, "value_dim": None, "kernel": None}
 
 
 def score_options(
-    softmax_scale: Any, causal: Any, window_size: Any, softcap: Any, alibi_slopes: Any
+    softmax_scale: Any, causal: Any, window_size: Any, softcap: Any
 ) -> dict[str, Any]:
     """Those that all its functions have, as keywords of `attention`."""
-    if alibi_slopes is not None:
-        raise UnsupportedInput(
-            "alibi_slopes is given, and our kernels have no such option; accepted: None. "
-            "vortex_kernels.attention takes any bias as its mask."
-        )
     return {
         "scale": softmax_scale,
         "causal": switch("causal", causal),
         "window": window_of(window_size),
-        "softcap": None if isinstance(softcap, int | float) and softcap <= 0 else softcap,
+        "softcap": None if isinstance(softcap, (int, float)) and softcap <= 0 else softcap,
     }
 
 

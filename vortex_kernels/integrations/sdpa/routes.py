@@ -89,7 +89,7 @@ def _in_torch(reason: str) -> _Route:
 
 
 def _ours(call: Call, tensors: Tensors, given: dict[str, Any], reason: str) -> _Route:
-    run, kernel = planner.plan_for(tensors, None, given)
+    run, kernel, _ = planner.plan_for(tensors, None, given)
     if kernel == "torch":
         return _in_torch(BEING_BUILT)._replace(lasting=False)
     if all(ours is theirs for ours, theirs in zip(tensors, call[:4], strict=False)):

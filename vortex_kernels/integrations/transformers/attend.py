@@ -131,7 +131,7 @@ def _counted(
     }
     if tracing.is_traced():
         return operators.attend(tensors, longest, given)
-    run, kernel = planner.plan_for(tensors, longest, given | {"host_bound": True})
+    run, kernel, _ = planner.plan_for(tensors, longest, given | {"host_bound": True})
     scopes.count(kernel, _REASONS.get(kernel, "SDPA has no such option"))
     return run(tensors)
 

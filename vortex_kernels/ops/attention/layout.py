@@ -66,23 +66,19 @@ def readable(tensors: Tensors, precision: str) -> Tensors:
         tensors = tensors.with_whole_keys()
     if precision == "int8" and tensors.q.dtype == torch.float32:
         tensors = tensors._replace(q=_bf16(tensors.q), k=_bf16(tensors.k), v=_bf16(tensors.v))
-    q, k, v, mask, sinks, query_starts, key_starts, k_rope, seed, variant = tensors
+    mask, k_rope = tensors.mask, tensors.k_rope
     if mask is not None and mask.numel() == 0:
         mask = None  # There is no score to hide.
     if mask is not None and not has_aligned_rows(compact_mask(mask), 1):
         mask = compact_mask(mask).contiguous()
-    starts = readable_indices(query_starts), readable_indices(key_starts)
-    k_rope = None if k_rope is None else readable_rows(k_rope)
-    return Tensors(
-        readable_rows(q),
-        readable_rows(k),
-        readable_rows(v),
-        mask,
-        sinks,
-        *starts,
-        k_rope,
-        seed,
-        variant,
+    return tensors._replace(
+        q=readable_rows(tensors.q),
+        k=readable_rows(tensors.k),
+        v=readable_rows(tensors.v),
+        mask=mask,
+        query_starts=readable_indices(tensors.query_starts),
+        key_starts=readable_indices(tensors.key_starts),
+        k_rope=None if k_rope is None else readable_rows(k_rope),
     )
 
 

@@ -37,6 +37,7 @@ _OPTIONS: dict[str, tuple[str, Any]] = {
     "deterministic": ("bool? deterministic=None", None),
     "dropout_p": ("float dropout_p=0.0", 0.0),
     "seed": ("Tensor? seed=None", None),
+    "alibi_slopes": ("Tensor? alibi_slopes=None", None),
 }
 _ARGUMENTS = ", ".join([_TENSORS, *(declared for declared, _ in _OPTIONS.values())])
 _COUNT = Tensors._fields.index("seed")  # The tensors that come before the options.
@@ -53,10 +54,15 @@ def band_for_schema(given: dict[str, Any]) -> dict[str, Any]:
 
 def attend(tensors: Tensors, longest: Longest | None, given: dict[str, Any]) -> Result:
     """Takes what `planner.plan_for` does."""
+    if "tokens_first" in given:
+        others = {name: value for name, value in given.items() if name != "tokens_first"}
+        return planner.through_views(lambda views: attend(views, longest, others), tensors)
     if not torch.compiler.is_compiling():  # The schema's own errors would not say what is accepted.
         parse(1, **given)
     checks.refuse_tangents(tensors._asdict())
+    checks.refuse_gradients({"alibi_slopes": tensors.alibi_slopes})
     named = {name: value for name, value in given.items() if name != "return_lse"}
+    named["alibi_slopes"] = tensors.alibi_slopes
     if tracing.needs_gradient(tensors):
         named["precision"] = backward.precision_for(named.get("precision", "exact"))
     named = band_for_schema(named)
@@ -72,7 +78,8 @@ def attend(tensors: Tensors, longest: Longest | None, given: dict[str, Any]) -> 
 def _unpack(arguments: Sequence[Any]) -> tuple[Tensors, Longest | None, dict[str, Any]]:
     """The reverse of `attend`. The dispatcher leaves out last arguments that have their default."""
     given = dict(zip(_OPTIONS, arguments[_COUNT:], strict=False))
-    tensors = Tensors(*arguments[:_COUNT])._replace(seed=given.pop("seed", None))
+    seed, slopes = given.pop("seed", None), given.pop("alibi_slopes", None)
+    tensors = Tensors(*arguments[:_COUNT])._replace(seed=seed, alibi_slopes=slopes)
     if bool(given.get("dropout_p")) != (tensors.seed is not None):
         raise UnsupportedInput("accepted: a seed where dropout_p is above 0, and only there")
     longest = Longest(given.pop("max_seqlen_q"), given.pop("max_seqlen_k"))
@@ -102,7 +109,7 @@ def _backward(
     tensors, longest, given = _unpack(arguments)
     options, results = parse(tensors.q.shape[-1], **given), Results(out, lse, grad_out, grad_lse)
     pairs = zip(
-        backward.gradients(tensors, longest, options, results, [*wanted, False]),
+        backward.gradients(tensors, longest, options, results, [*wanted, False, False]),
         tensors.flat(),
         strict=True,
     )
@@ -134,10 +141,10 @@ def _save(ctx: Any, inputs: tuple[Any, ...], output: Result) -> None:
 def _differentiate(
     ctx: Any, grad_out: torch.Tensor | None, grad_lse: torch.Tensor | None
 ) -> tuple[torch.Tensor | None, ...]:
-    out, lse, *tensors, seed = ctx.saved_tensors
+    out, lse, *tensors, seed, slopes = ctx.saved_tensors
     results = Results.of(out, lse, grad_out, grad_lse)
     wanted = list(ctx.needs_input_grad[:_COUNT])
-    found = iter(_attention_backward(*results, wanted, *tensors, *ctx.options, seed))
+    found = iter(_attention_backward(*results, wanted, *tensors, *ctx.options, seed, slopes))
     return tuple(next(found) if want else None for want in ctx.needs_input_grad)
 
 

@@ -40,6 +40,7 @@ class Plan(NamedTuple):
 
     run: Run
     kernel: str
+    choice: Choice | None = None  # if `run` does nothing but launch it
 
 
 memo: dict[Hashable, Any] = {}  # Whatever holds a plan is filed here, so that tuning forgets it.
@@ -47,26 +48,51 @@ _tuned_lengths: set[tuple[int, ...]] = set()
 
 
 def plan_for(tensors: Tensors, longest: Longest | None, given: dict[str, Any]) -> Plan:
-    """`given` holds keywords of `options.parse`, as the caller gave them."""
+    """`given` holds keywords of `options.parse`, as the caller gave them.
+
+    If it also holds `tokens_first`, then q, k, v and the output are `[B, S, H, D]`.
+    """
     _, plan = look_up(tensors, longest, given)
     if plan is None:
-        sizes = check(tensors, longest)
-        plan = make_plan(tensors, longest, sizes, parse(sizes.head_dim, **given))
+        plan = _plan_anew(tensors, longest, **given)
         if plan.kernel != "torch":
             # Making it may have loaded the launcher, or tuning results, and so changed the key.
             plans.remember(memo, look_up(tensors, longest, given)[0], plan)
     return plan
 
 
+def _plan_anew(
+    tensors: Tensors, longest: Longest | None, tokens_first: bool = False, **given: Any
+) -> Plan:
+    if not tokens_first:
+        sizes = check(tensors, longest)
+        return make_plan(tensors, longest, sizes, parse(sizes.head_dim, **given))
+    run, kernel, choice = _plan_anew(tensors.heads_first(), longest, **given)
+    if choice is None:
+        return Plan(functools.partial(through_views, run), kernel)
+    choice = choice._replace(problem=choice.problem._replace(tokens_first=True))
+    return Plan(bind(choice, tensors.q.device), kernel)
+
+
+def through_views(run: Run, tensors: Tensors) -> Result:
+    """Runs what takes `[B, H, S, D]` on `[B, S, H, D]`."""
+    out, lse = run(tensors.heads_first())
+    return out.transpose(1, 2), lse
+
+
 def look_up(tensors: Tensors, longest: Longest | None, given: dict[str, Any]) -> tuple[Any, Any]:
     """The call's key, and what is filed under it. A call that must be refused has neither."""
     exact = given.get("static") is True or (longest and tensors.mask is not None)
-    axes = _TOKENS_FIRST if longest or tensors.k_rope is not None else _BATCHED
+    tokens_first = longest or tensors.k_rope is not None or "tokens_first" in given
+    axes = _TOKENS_FIRST if tokens_first else _BATCHED
     found, lengths = launcher.signature(tensors, None if exact else axes, given)
     try:
         if longest:
             counts = *lengths, *longest
-            lengths = *map(type, longest), *(counts if exact else map(_packed_class, counts))
+            # Slopes were checked against the exact number of sequences.
+            offsets = () if tensors.alibi_slopes is None else lengths[2:]
+            classes = counts if exact else map(_packed_class, counts)
+            lengths = *map(type, longest), *classes, *offsets
         elif lengths:
             lengths = _classes(lengths)
         key = found and (found, lengths)
@@ -88,7 +114,7 @@ def make_plan(tensors: Tensors, longest: Longest | None, sizes: Sizes, options: 
         _classes.cache_clear()
     if options.dropout_p and tensors.seed is None:
         seeded = tensors._replace(seed=q.new_empty(1, dtype=torch.int64))
-        run, kernel = make_plan(seeded, longest, sizes, options)
+        run, kernel, _ = make_plan(seeded, longest, sizes, options)
         return Plan(
             lambda given: run(given._replace(seed=dropout.new_seed(given.q.device))), kernel
         )
@@ -96,7 +122,7 @@ def make_plan(tensors: Tensors, longest: Longest | None, sizes: Sizes, options: 
     if (learns or tracing.needs_gradient(tensors)) and not options.in_operator:
         options = autograd.forward_options(options)
         with torch.no_grad():
-            run, kernel = make_plan(tensors, longest, sizes, options)
+            run, kernel, _ = make_plan(tensors, longest, sizes, options)
         return Plan(functools.partial(autograd.attend, run, options, longest), kernel)
     if options.static and longest:
         raise UnsupportedInput("static is True, but packed lengths are only known on the device")
@@ -113,10 +139,10 @@ def make_plan(tensors: Tensors, longest: Longest | None, sizes: Sizes, options: 
     choice = choose_for(copies, layout.widened(sizes, copies), options)
     if not options.wait and not shipped.are_built(choice.steps(), q.device):
         return Plan(in_pytorch, "torch")
-    run = bind(choice, q.device)
+    run, kernel = bind(choice, q.device), choice.problem.options.precision
     if any(copy is not tensor for copy, tensor in zip(copies, tensors, strict=True)):
-        run = functools.partial(_through_copies, run, options.precision)
-    return Plan(run, choice.problem.options.precision)
+        return Plan(functools.partial(_through_copies, run, options.precision), kernel)
+    return Plan(run, kernel, choice)
 
 
 def choose_for(tensors: Tensors, sizes: Sizes, options: Options) -> Choice:

@@ -61,6 +61,8 @@ class Problem(NamedTuple):
     order: tuple[int, ...] = (0, 1, 2, 3)  # of q's axes in memory: four, or [tokens, H, D]
     broadcast: tuple[tuple[bool, ...], ...] = ((), (), ())  # the outer axes of q, k and v
     pages: Pages | None = None  # Its queries are packed, and only their longest is known.
+    alibi_rank: int = 0  # of the slopes, if there are any
+    tokens_first: bool = False  # q, k, v and the output have their second and third axes swapped.
 
     @property
     def variant(self) -> Variant | None:
@@ -87,6 +89,7 @@ class Problem(NamedTuple):
         present = {
             "mask": self.mask is not None,
             "sinks": self.sink_dtype is not None,
+            "ALiBi": self.alibi_rank > 0,
             "packed": self.packed_tokens is not None,
             "paged": self.pages is not None,
             "FP8 cache": self.pages is not None and self.pages.fp8,
@@ -157,6 +160,7 @@ def describe(
         sink_dtype=None if tensors.sinks is None else tensors.sinks.dtype,
         rope_dim=tensors.rope_dim,
         packed_tokens=tokens,
+        alibi_rank=0 if tensors.alibi_slopes is None else tensors.alibi_slopes.dim(),
         order=memory_order(q),
         broadcast=tuple(
             tuple(step == 0 for step in x.stride()[:-1]) for x in (q, tensors.k, tensors.v)

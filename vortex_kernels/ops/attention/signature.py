@@ -18,6 +18,7 @@ def of_tensors(tokens_first: bool) -> bytes:
         "mask": LiveAxes(2, _KEYS, _QUERIES),
         "sinks": LiveAxes(),
         "seed": LiveAxes(),
+        "alibi_slopes": LiveAxes(),
         "query_starts": LiveAxes(last=_OFFSETS),
         "key_starts": LiveAxes(last=_OFFSETS),
     }

@@ -12,6 +12,7 @@ from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.ops import checks
 
 _FLOATS = (torch.bfloat16, torch.float16, torch.float32, torch.float64)
+TOKENS_FIRST = "batch", "tokens", "heads", "dim"
 
 Result = tuple[torch.Tensor, Any]  # The output, and the LSE or None.
 
@@ -38,6 +39,7 @@ class Tensors(NamedTuple):
     key_starts: torch.Tensor | None = None
     k_rope: torch.Tensor | None = None
     seed: torch.Tensor | None = None  # of dropout
+    alibi_slopes: torch.Tensor | None = None  # `[H]` or `[B, H]`, as FlashAttention has them
     variant: tuple[torch.Tensor, ...] | None = None  # See flex/program.py.
 
     @classmethod
@@ -58,6 +60,14 @@ class Tensors(NamedTuple):
     @property
     def rope_dim(self) -> int:
         return 0 if self.k_rope is None else self.k_rope.shape[-1]
+
+    def heads_first(self) -> Tensors:
+        """With `[B, H, S, D]` views of a q, k and v that are `[B, S, H, D]`."""
+        for name, x in zip("qkv", self, strict=False):
+            checks.check_rank(name, x, TOKENS_FIRST)
+        return self._replace(
+            q=self.q.transpose(1, 2), k=self.k.transpose(1, 2), v=self.v.transpose(1, 2)
+        )
 
     def with_whole_keys(self) -> Tensors:
         if self.k_rope is None:
@@ -106,6 +116,10 @@ def check(tensors: Tensors, longest: Longest | None) -> Sizes:
     if tensors.mask is not None:
         _check_mask(tensors.mask, q.dtype, [sizes.batch, heads, sizes.query_len, sizes.key_len])
     check_sinks(tensors.sinks, heads)
+    if tensors.alibi_slopes is not None:
+        check_slopes(tensors.alibi_slopes, q, sizes.batch)
+        if tensors.mask is not None:
+            raise UnsupportedInput("alibi_slopes is given with a mask; accepted: one of the two")
     return sizes
 
 
@@ -113,6 +127,17 @@ def check_sinks(sinks: torch.Tensor | None, heads: int) -> None:
     if sinks is not None and (sinks.shape != (heads,) or sinks.dtype not in _FLOATS):
         raise UnsupportedInput(
             f"sinks is {sinks.dtype} of shape {list(sinks.shape)}; accepted: floats, [{heads}]"
+        )
+
+
+def check_slopes(slopes: torch.Tensor, q: torch.Tensor, sequences: int) -> None:
+    checks.check_tensors({"q": q, "alibi_slopes": slopes})
+    checks.refuse_gradients({"alibi_slopes": slopes})
+    heads = q.shape[1]
+    if slopes.dtype != torch.float32 or slopes.shape not in ((heads,), (sequences, heads)):
+        raise UnsupportedInput(
+            f"alibi_slopes is {slopes.dtype} of shape {list(slopes.shape)}; "
+            f"accepted: float32, [{heads}] or [{sequences}, {heads}]"
         )
 
 

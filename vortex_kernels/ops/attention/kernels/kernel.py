@@ -24,7 +24,7 @@ from vortex_kernels.ops.attention.steps.views import Views
 SHARED_FEATURES = frozenset(
     ["left", "right", "top_left", "softcap", "return_lse", "static", "mask", "sinks", "packed"]
 ) | {"variant"}
-EXACT_FEATURES = SHARED_FEATURES | {"exact", "dropout_p"}
+EXACT_FEATURES = SHARED_FEATURES | {"exact", "dropout_p", "ALiBi"}
 BARRIER_BYTES = 1024  # of shared memory, with the queue of tiles
 # Below this, folding the scale into the exponent would overflow the softmax's slack.
 _SMALLEST_FOLDED_SCALE = 1e-30
@@ -115,7 +115,8 @@ def shared_constants(problem: Problem, config: Config) -> dict[str, Constant]:
     sizes, options, mask, tiling = problem.sizes, problem.options, problem.mask, config.tiling
     baked = options.static and (config.start, config.end) == (0, None)
     softcap, blocks = options.softcap is not None, problem.blocks is not None
-    biased = (mask is not None and mask.is_bias) or problem.changes_scores
+    alibi = problem.alibi_rank > 0
+    biased = (mask is not None and mask.is_bias) or problem.changes_scores or alibi
     cache = problem.pages or Pages(0)
     scaled = cache.fp8 or cache.k_scaling != Scaling()
     per_head = mask is not None and not mask.broadcast[1] and tiling.packed_heads > 1
@@ -130,6 +131,7 @@ def shared_constants(problem: Problem, config: Config) -> dict[str, Constant]:
         "LEFT_BOUND": options.left is not None,
         "RIGHT_BOUND": options.right is not None,
         "SOFTCAP": softcap,
+        "ALIBI": alibi,
         "SCALE_FIRST": softcap or biased or scaled or options.scale < _SMALLEST_FOLDED_SCALE,
         "DROPOUT": options.dropout_p > 0,
         "SINKS": problem.sink_dtype is not None,
@@ -169,7 +171,7 @@ def shared_arguments(problem: Problem, config: Config, views: Views) -> dict[str
     if problem.is_uneven:
         tiles = sharing_keys * ceil_div(maximum(1, views.longest_query), tiling.queries)
         in_last_section = ceil_div(3 * tiling.workers(problem.gpu), tiles) * sharing_keys
-    names = "q", "k", "v", "k_rope", "sinks", "query_starts", "key_starts", "seed"
+    names = "q", "k", "v", "k_rope", "sinks", "query_starts", "key_starts", "seed", "alibi_slopes"
     return {name: getattr(views, name) for name in names} | {
         "tile_counter": views.tile_counter if config.claims_tiles else None,
         "left": min(options.left or 0, MAX_TOKENS),

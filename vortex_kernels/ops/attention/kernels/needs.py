@@ -12,6 +12,7 @@ from vortex_kernels.ops.attention.problem import FEW_QUERIES, Problem
 _KEYS_FOR_SPARSE_TILES = 4096
 _KEYS_FOR_A_STAGED_BIAS = 512
 _HEADS_FOR_A_SHARED_BIAS = 32  # Each head gets as many SMs, so more would leave too many idle.
+_TAKE_REGISTERS = {"mask", "softcap", "ALiBi", "variant"}
 
 
 class Needs(NamedTuple):
@@ -22,7 +23,7 @@ class Needs(NamedTuple):
     value_dim: int
     packed_heads: int = 1
     long_band: bool = False
-    extra_registers: bool = False  # for a mask tensor, a cap, a function or dropout
+    extra_registers: bool = False  # for dropout, or for more work in the score step
     sparse_keys: int = 0  # The mask may hide blocks of 128 rows and this many keys, each alone.
     stages_bias: bool = False  # A bias is large, and can come through shared memory.
     fp32: bool = False
@@ -45,7 +46,7 @@ def needs_of(problem: Problem) -> Needs:
         sizes.value_dim,
         packed_heads=next(n for n in range(min(group, 64), 0, -1) if group % n == 0),
         long_band=problem.band_keys > 2048,
-        extra_registers=bool(problem.mask or options.softcap or options.variant) or drops,
+        extra_registers=drops or bool(problem.features & _TAKE_REGISTERS),
         sparse_keys=_sparse_keys(problem),
         stages_bias=_stages_bias(problem),
         fp32=problem.dtype == torch.float32,

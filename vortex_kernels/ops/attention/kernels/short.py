@@ -21,7 +21,7 @@ SPARE_REGISTERS = 32  # beside the accumulators
 
 class Short(Kernel):
     source = "attention/short/forward.cu"
-    features = EXACT_FEATURES - {"packed", "variant"}
+    features = EXACT_FEATURES - {"packed", "variant", "ALiBi"}
     takes_all_keys = True
 
     def takes(self, problem: Problem) -> bool:

@@ -116,7 +116,7 @@ def _run_operator(*arguments: Any) -> None:
     _eager(PagedTensors(sinks=None, **given), *arguments[len(given) :])
 
 
-_IN_OPERATOR = [name for name in PagedTensors._fields if name not in ("sinks", "q")]
+_IN_OPERATOR = [name for name in PagedTensors._fields if name not in ("sinks", "q", "alibi_slopes")]
 _operator = tracing.operator(
     "append_to_cache",
     "(Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor? k_scales, Tensor? v_scales, "

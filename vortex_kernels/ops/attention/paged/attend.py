@@ -21,7 +21,7 @@ from vortex_kernels.ops.attention.paged import tensors as paged
 from vortex_kernels.ops.attention.paged.tensors import PagedTensors
 from vortex_kernels.ops.attention.problem import Pages, Problem, packed_class
 from vortex_kernels.ops.attention.selection.choice import choose
-from vortex_kernels.ops.attention.tensors import Result, Sizes, check_sinks
+from vortex_kernels.ops.attention.tensors import Result, Sizes, check_sinks, check_slopes
 
 _Run = Callable[[PagedTensors, Any], Result]  # Takes max_seqlen_q too.
 _STARTS = "cu_seqlens_q"
@@ -39,7 +39,10 @@ def plan_for(tensors: PagedTensors, given: dict[str, Any]) -> _Run:
 
 def _eager(tensors: PagedTensors, given: dict[str, Any]) -> _Run:
     key = paged.key_of(tensors, given)
-    return planner.memo.get(key) or plans.remember(planner.memo, key, _plan(tensors, **given))
+    run = planner.memo.get(key) or plans.remember(planner.memo, key, _plan(tensors, **given))
+    if tensors.alibi_slopes is not None:  # A plan serves any number of sequences.
+        check_slopes(tensors.alibi_slopes, tensors.q, len(tensors.key_lengths))
+    return run
 
 
 def _plan(tensors: PagedTensors, k_scale: Any, v_scale: Any, value_dim: Any, **given: Any) -> _Run:
@@ -81,6 +84,8 @@ def _on_gpu(tensors: PagedTensors, sizes: Sizes, options: Options, pages: Pages)
     problem = Problem(
         gpu, tensors.q.dtype, sizes, options, None, sink_dtype, order=(0, 1, 2), pages=pages
     )
+    if isinstance(slopes := tensors.alibi_slopes, torch.Tensor):
+        problem = problem._replace(alibi_rank=slopes.dim())
     copied = paged.readable(tensors) is not None
 
     @functools.cache
@@ -127,6 +132,7 @@ def _traced(
         "k_scale": k_scale,
         "v_scale": v_scale,
         "value_dim": value_dim,
+        "alibi_slopes": tensors.alibi_slopes,
     }
     return _operator(*tensors[:_TENSORS], longest, *[named[name] for name in _OPTIONS])
 
@@ -136,7 +142,7 @@ def _run_operator(*arguments: Any) -> Result:
     given = dict(zip(_OPTIONS, options, strict=True))
     given["window"] = given.pop("left"), given.pop("right")
     given |= {"causal": given["causal"] or False, "return_lse": True}
-    tensors = PagedTensors(*arguments[:_TENSORS])
+    tensors = PagedTensors(*arguments[:_TENSORS])._replace(alibi_slopes=given.pop("alibi_slopes"))
     return _eager(tensors, given)(tensors, longest)
 
 
@@ -159,6 +165,7 @@ _OPTIONS = {
     "right": "SymInt?",
     "softcap": "float?",
     "kernel": "str?",
+    "alibi_slopes": "Tensor?",
 }
 _operator = tracing.operator(
     "paged_attention",

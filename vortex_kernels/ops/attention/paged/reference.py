@@ -30,7 +30,9 @@ def attend(tensors: PagedTensors, value_dim: int, options: Options, pages: Pages
         k = k_cache[places].float() * _factor(pages.k_scaling, tensors.k_scale)
         v = v_cache[places].float() * _factor(pages.v_scaling, tensors.v_scale)
         own_q, k, v = (x.transpose(0, 1)[None] for x in (q[rows].float(), k, v))
-        results = forward.attend(Tensors(own_q, k, v, sinks=tensors.sinks), None, options)
+        slopes = forward.slopes_of(tensors.alibi_slopes, sequence)
+        own = Tensors(own_q, k, v, sinks=tensors.sinks, alibi_slopes=slopes)
+        results = forward.attend(own, None, options)
         out[rows], lse[rows] = (x[0].transpose(0, 1) for x in results)
     return out, lse
 

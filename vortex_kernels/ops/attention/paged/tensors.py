@@ -35,6 +35,7 @@ class PagedTensors(NamedTuple):
     q: Any = None
     k: Any = None
     v: torch.Tensor | None = None
+    alibi_slopes: torch.Tensor | None = None
 
 
 class Scaling(NamedTuple):
@@ -58,7 +59,7 @@ _SEQUENCES, _TOKENS, _OFFSETS, _PAGES = 1, 2, 3, 4
 
 def _live_axes(new_keys: LiveAxes) -> bytes:
     counts = LiveAxes(1, _PAGES, _SEQUENCES), LiveAxes(last=_SEQUENCES), LiveAxes(last=_OFFSETS)
-    return pack_live_axes(*counts, LiveAxes(8, third_last=_TOKENS), new_keys, new_keys)
+    return pack_live_axes(*counts, LiveAxes(8, third_last=_TOKENS), new_keys, new_keys, LiveAxes())
 
 
 _WITH_HEADS = _live_axes(LiveAxes(8, third_last=_TOKENS))
@@ -181,7 +182,7 @@ def readable(tensors: PagedTensors) -> PagedTensors | None:
     indices = map(
         layout.readable_indices, (tensors.page_table, tensors.key_lengths, tensors.starts)
     )
-    copies = PagedTensors._make((*tensors[:_FIXED], *indices, *rows))
+    copies = PagedTensors._make((*tensors[:_FIXED], *indices, *rows, tensors.alibi_slopes))
     return None if all(a is b for a, b in zip(copies, tensors, strict=True)) else copies
 
 

@@ -69,7 +69,8 @@ def gradients(
 
 def _of_sequence(tensors: Tensors, rows: slice, keys: slice, part: Sequence[slice]) -> Tensors:
     q, k, v = map(batched, (tensors.q[rows], tensors.k[keys], tensors.v[keys]))
-    return tensors._replace(q=q, k=k, v=v, mask=part_of(tensors.mask, part))
+    slopes = forward.slopes_of(tensors.alibi_slopes, part[0].start)
+    return tensors._replace(q=q, k=k, v=v, mask=part_of(tensors.mask, part), alibi_slopes=slopes)
 
 
 def _add_gradients(
@@ -108,7 +109,8 @@ def _add_gradients(
         if variant:
             scores = variant.part(logits.shape, (start, first), q.device)
             logits = variant.logits(scores, logits)
-        forward.apply_masks(logits, part_of(tensors.mask, part), centre - first, options)
+        mask = part_of(tensors.mask, part)
+        forward.apply_masks(logits, mask, tensors.alibi_slopes, centre - first, options)
         drop = dropout.draw(logits, tensors.seed, options.dropout_p, (sequence, start, first))
         grad_weights = drop(_product(own_grad_out, v.mT))
         if tensors.sinks is not None:

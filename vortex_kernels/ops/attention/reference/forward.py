@@ -36,7 +36,8 @@ def attend(tensors: Tensors, longest: Longest | None, options: Options, fp8: boo
         parts = (out[rows], lse[rows], q[rows], k[columns], v[columns])
         out_i, lse_i, q_i, k_i, v_i = (part.transpose(0, 1)[None] for part in parts)
         mask_i = None if mask is None else mask[i : i + 1, :, : q_i.shape[2], : k_i.shape[2]]
-        own = Tensors(q_i, k_i, v_i, mask_i, sinks, seed=tensors.seed)
+        slopes = slopes_of(tensors.alibi_slopes, i)
+        own = Tensors(q_i, k_i, v_i, mask_i, sinks, seed=tensors.seed, alibi_slopes=slopes)
         attend_into(out_i, lse_i, own, options, fp8, i)
     return out, lse
 
@@ -53,8 +54,16 @@ def wide_dtype(tensor: torch.Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
+def slopes_of(slopes: torch.Tensor | None, sequence: int) -> torch.Tensor | None:
+    return slopes if slopes is None or slopes.dim() == 1 else slopes[sequence]
+
+
 def apply_masks(
-    logits: torch.Tensor, mask: torch.Tensor | None, centre: int, options: Options
+    logits: torch.Tensor,
+    mask: torch.Tensor | None,
+    alibi_slopes: torch.Tensor | None,
+    centre: int,
+    options: Options,
 ) -> None:
     """In place. `centre` is the column on the diagonal in the first row."""
     if mask is not None and mask.dtype == torch.bool:
@@ -64,6 +73,8 @@ def apply_masks(
     rows, columns = logits.shape[2:]
     centres = torch.arange(centre, centre + rows, device=logits.device)
     ahead = torch.arange(columns, device=logits.device) - centres[:, None]
+    if alibi_slopes is not None:
+        logits.sub_(alibi_slopes[..., None, None].to(logits.dtype) * ahead.abs())
     farthest = abs(centre) + rows + columns  # A bound may be past 64 bits.
     if options.right is not None:
         logits.masked_fill_(ahead > min(options.right, farthest), -math.inf)
@@ -120,7 +131,8 @@ def _attend_into(
             )
             offset = torch.zeros_like(offset)
         centre = start + options.diagonal(query_len, key_len)
-        apply_masks(logits, None if mask is None else mask[:, :, rows], centre, options)
+        own_mask = None if mask is None else mask[:, :, rows]
+        apply_masks(logits, own_mask, tensors.alibi_slopes, centre, options)
         if rounded is not None and fp8:
             logits = int8.round_logits(logits)
         if sinks is not None:

@@ -42,7 +42,7 @@ def key(problem: Problem) -> str:
     words += [f"{name}={bound}" for name, bound in bounds.items() if bound is not None]
     words += ["top_left"] * (options.top_left and sizes.query_len != sizes.key_len)
     words += ["softcap"] * (options.softcap is not None)
-    words += ["sinks"] * (problem.sink_dtype is not None)
+    words += ["sinks"] * (problem.sink_dtype is not None) + ["alibi"] * (problem.alibi_rank > 0)
     if mask:
         scores = sizes.batch, sizes.heads, sizes.query_len, sizes.key_len
         shape = [1 if flat else size for size, flat in zip(scores, mask.broadcast, strict=True)]

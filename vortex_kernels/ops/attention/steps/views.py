@@ -19,6 +19,8 @@ class Views:
         rank, sizes, packed = len(problem.order), problem.sizes, problem.packed_tokens is not None
         # `[tokens, heads, ...]` becomes a batch of one.
         self.batched_axes = batched = (0, 1, 2, 3) if rank == 4 else (None, 1, 0, 2)
+        if problem.tokens_first:
+            batched = 0, 2, 1, 3
         own_input = input_view if problem.pages else _input
         q = own_input("q", rank, problem.dtype)
         self.q = q.axes(*batched)
@@ -30,13 +32,17 @@ class Views:
         self.query_starts = _input("query_starts", 1, torch.int32) if packed else None
         self.key_starts = _input("key_starts", 1, torch.int32) if packed else None
         self.seed = _input("seed", 1, torch.int64) if problem.options.dropout_p else None
+        self.alibi_slopes: View | None = None
+        if problem.alibi_rank:
+            slopes = own_input("alibi_slopes", problem.alibi_rank, torch.float32)
+            self.alibi_slopes = slopes if problem.alibi_rank == 2 else slopes.axes(None, 0)
         self.tile_counter = View.of_input(len(Tensors._fields), 1, torch.uint32)
         if pages := problem.pages:
             self.k, self.v = _caches(problem, pages)
             self.query_starts = input_view("starts", 1, torch.int32) if pages.offsets else None
             self.key_starts = None
         self.broadcast = [
-            [axis is None or (bool(flags) and flags[axis]) for axis in batched[:3]]
+            [axis is None or (bool(flags) and flags[axis]) for axis in self.batched_axes[:3]]
             for flags in problem.broadcast
         ]
 
@@ -52,15 +58,18 @@ class Views:
         self.block_kinds: View | None = None  # of a BlockMask's own blocks, likewise
         if blocks := problem.blocks:
             outer = zip(blocks.broadcast, self.q.sizes, strict=False)
-            rows = ceil_div(self.longest_query, blocks.queries)
-            columns = ceil_div(self.longest_key, blocks.keys)
-            shape = *(1 if flat else size for flat, size in outer), rows, columns
+            down = ceil_div(self.longest_query, blocks.queries)
+            across = ceil_div(self.longest_key, blocks.keys)
+            shape = *(1 if flat else size for flat, size in outer), down, across
             self.block_kinds = View.of_buffer(shape, torch.uint8)
 
-        out = View.of_buffer((*q.sizes[:-1], sizes.value_dim), problem.dtype, problem.order)
-        lse = View.of_buffer(q.sizes[:-1], torch.float32) if problem.options.return_lse else None
+        order, rows = problem.order, q.sizes[:-1]
+        if problem.tokens_first:  # The LSE still has its heads first.
+            order, rows = tuple(map(batched.index, order)), self.q.sizes[:-1]
+        out = View.of_buffer((*q.sizes[:-1], sizes.value_dim), problem.dtype, order)
+        lse = View.of_buffer(rows, torch.float32) if problem.options.return_lse else None
         self.results = out, lse
-        self.out, self.lse = out.axes(*batched), lse and lse.axes(*batched[:3])
+        self.out, self.lse = out.axes(*batched), lse and lse.axes(*self.batched_axes[:3])
 
 
 def _caches(problem: Problem, pages: Pages) -> list[View]:
