@@ -7,6 +7,7 @@ import pytest
 import torch
 
 import vortex_kernels as vk
+from tests.ops.attention.flex.variants import alibi
 from tests.ops.attention.problems import (
     BIAS,
     FEATURES,
@@ -22,6 +23,7 @@ from tests.ops.attention.problems import (
     problem_of,
     short_steps,
     sizes_of,
+    variant_of,
 )
 from vortex_kernels.ops import shipped
 from vortex_kernels.ops.attention.gpus import H100, Gpu
@@ -196,6 +198,7 @@ def test_partial_results_stay_small_whatever_the_keys():
         ("flux", {"precision": "auto"}, [(0, 4224), (4224, None)]),
         ("4k", {"precision": "int8"}, [(0, None)]),
         ("16k", {"precision": "int8", "right": 0}, [(0, None)]),
+        ("16k", {"precision": "int8", "variant": variant_of(alibi)}, [(0, None)]),
         ("16k", {}, [(0, None)]),
     ],
 )

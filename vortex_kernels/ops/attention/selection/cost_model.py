@@ -20,6 +20,8 @@ _MERGE_SCORES = 40_000
 _SPLIT_PENALTY = 1.1
 _LAUNCH_SCORES = 110_000
 _WORTH_A_LAUNCH = 0.98
+# A second launch counts its queries from 0 again, which makes no difference to these features.
+_SAME_FOR_ALL_ROWS = {"int8", "softcap", "sinks", "rope", "return_lse", "static"}
 _FEWEST_KEYS_IN_A_SPLIT = 256
 _KEYS_IN_A_LONG_SPLIT = 1024
 # In a model that waits for the host, a layer takes hundreds of microseconds whatever we do.
@@ -39,7 +41,7 @@ def choose(kernel: Kernel, problem: Problem) -> tuple[Config, ...]:
     if kernel.takes_all_keys:
         return (Config(tilings(kernel, needs_of(problem))[0]),)
     cost, whole = _cheapest(kernel, problem)
-    if not kernel.parts_last_wave or problem.is_uneven or whole.splits > 1:
+    if not (kernel.parts_last_wave and problem.features <= _SAME_FOR_ALL_ROWS) or whole.splits > 1:
         return (whole,)
     # A last wave may leave most SMs idle. A launch of its own can split its keys.
     sizes, workers = problem.sizes, whole.tiling.workers(problem.gpu)
