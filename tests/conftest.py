@@ -15,7 +15,7 @@ from vortex_kernels.jit.tuning import records
 
 
 def pytest_addoption(parser):
-    parser.addoption("--every-case", action="store_true", help="also run what `halved` leaves out")
+    parser.addoption("--every-case", action="store_true", help="also run what slow tests leave out")
 
 
 def pytest_collection_modifyitems(config, items):
@@ -23,12 +23,13 @@ def pytest_collection_modifyitems(config, items):
     each parameter still runs, with half the values of the others."""
     places, kept, left_out = {}, [], []
     for item in items:
-        colour = 0
-        if item.get_closest_marker("halved"):
+        colour, marks = 0, {mark.name for mark in item.iter_markers()}
+        if "halved" in marks:
             for name, value in item.callspec.params.items():
                 seen = places.setdefault((item.function, name), {})
                 colour += seen.setdefault(repr(value), len(seen))
-        (left_out if colour % 2 and not config.getoption("every_case") else kept).append(item)
+        waits = colour % 2 or "thorough" in marks or ("large" in marks and "gpu" not in marks)
+        (left_out if waits and not config.getoption("every_case") else kept).append(item)
     config.hook.pytest_deselected(items=left_out)
     items[:] = sorted(kept, key=place_in_the_run)
 

@@ -15,6 +15,11 @@ DEVICES = [
 ]
 
 
+def thorough(*values):
+    """A case that waits for --every-case."""
+    return pytest.param(*values, marks=pytest.mark.thorough)
+
+
 class Guarded:
     """`count` elements of all-ones bytes, which is NaN in every float type, between guard bytes."""
 

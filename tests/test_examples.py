@@ -19,11 +19,12 @@ EXPECTED = {
 
 @pytest.mark.parametrize("name", EXPECTED)
 def test_runs_and_the_second_run_compiles_nothing(name, cache, tmp_path):
-    first, second = (run_python(ROOT / "examples" / name, cwd=tmp_path) for _ in range(2))
+    first = run_python(ROOT / "examples" / name, cwd=tmp_path)
     printed, most_kernels = EXPECTED[name]
     assert printed in first.stdout
     assert compiles(first.stderr) == len(kernels_in(cache)) <= most_kernels
-    assert compiles(second.stderr) == 0
+    if kernels_in(cache):  # Most build nothing where there is no GPU.
+        assert compiles(run_python(ROOT / "examples" / name, cwd=tmp_path).stderr) == 0
 
 
 def test_sequence_parallel():

@@ -6,7 +6,7 @@ import subprocess
 
 import pytest
 
-from tests.support import ROOT, run_python
+from tests.support import ROOT, run_python, thorough
 
 pytest.importorskip("hatchling", reason="needs the build back end, from the test extra")
 
@@ -28,7 +28,7 @@ def source(tmp_path):
     return copy
 
 
-@pytest.mark.parametrize("route", ["wheel", "git URL"])
+@pytest.mark.parametrize("route", [thorough("wheel"), "git URL"])
 def test_demo_runs_after_install(route, source, tmp_path):
     site = tmp_path / "site packages"
     if route == "wheel":

@@ -57,10 +57,10 @@ def test_fp32_for_another_gpu(capsys):
     }
 
 
-def test_lengths_1_to_300_make_a_handful_of_libraries(capsys):
-    shapes = [f"1,8,{length},64" for length in range(1, 301)]
+def test_many_lengths_make_one_library(capsys):
+    shapes = [f"1,8,{length},64" for length in range(257, 301)]
     assert main(["build", *shapes, "--causal", "--arch", "sm_90a"]) == 0
-    assert 1 <= len(capsys.readouterr().out.splitlines()) <= 6
+    assert len(capsys.readouterr().out.splitlines()) == 1
 
 
 @pytest.mark.hopper

@@ -51,6 +51,7 @@ def test_demo_fails_on_a_wrong_result(monkeypatch, capsys):
     assert "differs from torch.cat" in capsys.readouterr().err
 
 
+@pytest.mark.thorough
 def test_demo_fails_on_wrong_gradients(monkeypatch, capsys):
     def attention(q, k, v, **options):  # The output is right.
         return vk.attention(q, k.detach() + 0 * k, v, **options)

@@ -2,6 +2,7 @@
 
 import contextlib
 
+import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -53,6 +54,7 @@ def test_the_loss_curve_is_sdpas(device, ours):
     torch.testing.assert_close(found, expected, atol=0.02, rtol=0.02)
 
 
+@pytest.mark.large
 def test_with_dropout_it_reaches_sdpas_loss(device, ours):
     """The masks differ, so the curves only agree on average."""
     expected, _ = losses(device, contextlib.nullcontext(), 0.1)

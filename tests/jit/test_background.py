@@ -9,7 +9,7 @@ import pytest
 
 import vortex_kernels as vk
 from tests.jit.support import ECHO, ENDLESS, compilers, echoed, eventually
-from tests.support import environment
+from tests.support import environment, thorough
 from vortex_kernels.jit import background, target
 from vortex_kernels.jit.batch import Request
 
@@ -49,7 +49,7 @@ def test_a_helper_that_dies_is_reported(cache):
         vk.wait_for_builds()
 
 
-@pytest.mark.parametrize("how", ["exit", "Ctrl-C", "SIGKILL"])
+@pytest.mark.parametrize("how", [thorough("exit"), thorough("Ctrl-C"), "SIGKILL"])
 def test_the_end_of_the_program_ends_its_builds_though_a_forked_child_lives(cache, tmp_path, how):
     script = f"""
 import os, signal, sys, time, vortex_kernels as vk

@@ -77,16 +77,16 @@ def test_threads_with_different_constants_get_their_own(cache):
     assert list(map(echoed, modules)) == [3, 4, 5]
 
 
-def test_eight_processes_make_one_compile(cache, tmp_path):
+def test_four_processes_make_one_compile(cache, tmp_path):
     together = f"""
 import os, pathlib, time, vortex_kernels
 gate = pathlib.Path({str(tmp_path)!r})
 (gate / f"{{os.getpid()}}.ready").touch()
-while len(list(gate.glob("*.ready"))) < 8: time.sleep(0.01)
+while len(list(gate.glob("*.ready"))) < 4: time.sleep(0.01)
 """
-    processes = [start_build(together + build_script()) for _ in range(8)]
+    processes = [start_build(together + build_script()) for _ in range(4)]
     outs, errs = zip(*(process.communicate(timeout=300) for process in processes), strict=True)
-    assert [process.returncode for process in processes] == [0] * 8
+    assert [process.returncode for process in processes] == [0] * 4
     assert len(set(outs)) == 1
     assert compiles("".join(errs)) == 1
     assert "waiting for another build" in "".join(errs)

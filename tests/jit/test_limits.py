@@ -66,6 +66,7 @@ def test_a_source_or_header_that_is_too_large(cache, tmp_path):
     assert not cache.exists()
 
 
+@pytest.mark.thorough
 def test_many_variants_warn_once_and_name_the_constant(cache, monkeypatch):
     monkeypatch.setattr(template, "_MANY_VALUES", 2)
     echo = vk.Template(ECHO.replace("VALUE", "FIXED + VALUE"))

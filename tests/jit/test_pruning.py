@@ -104,6 +104,7 @@ def test_a_loaded_kernel_outlives_a_clear(library):
     assert echoed(module) == 7
 
 
+@pytest.mark.thorough
 def test_a_running_build_is_skipped(cache, capsys):
     builder = start_build()
     assert "compiling" in builder.stderr.readline()

@@ -141,6 +141,7 @@ def test_edits_to_headers_and_the_template_are_seen(tmp_path, monkeypatch):
     assert echoed(template.specialize()) == 6
 
 
+@pytest.mark.thorough
 def test_an_edit_that_keeps_size_and_date_is_seen_here_and_in_a_new_process(tmp_path):
     main, header = tmp_path / "main.cu", tmp_path / "value.h"
     main.write_text('#include "value.h"\n' + ECHO)

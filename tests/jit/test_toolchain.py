@@ -155,6 +155,7 @@ def test_a_full_temporary_folder_is_named(monkeypatch, tmp_path, real, when):
         build()
 
 
+@pytest.mark.thorough
 def test_non_ascii_text_in_an_ascii_locale(tmp_path):
     (tmp_path / "hé.h").write_text("// naïve\n#define VALUE 7\n", encoding="utf-8")
     (tmp_path / "main.cu").write_text(f'// 行列\n#include "hé.h"\n{ECHO}', encoding="utf-8")

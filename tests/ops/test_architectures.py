@@ -1,12 +1,12 @@
 """Every shipped kernel compiles for each GPU that the docs claim. None of this needs a GPU."""
 
+import functools
 import math
 import os
 
 import pytest
 import torch
 
-import vortex_kernels as vk
 from tests.ops.attention.flex.variants import alibi, causal
 from tests.ops.attention.problems import (
     BIAS,
@@ -18,10 +18,12 @@ from tests.ops.attention.problems import (
     backward_steps,
     choose,
     choose_paged,
+    main_step,
     short_steps,
     sizes_of,
     variant_of,
 )
+from tests.support import thorough
 from vortex_kernels.bench.shapes import concat_tensors
 from vortex_kernels.jit import KERNELS_DIR
 from vortex_kernels.jit.build import toolchain
@@ -31,6 +33,7 @@ from vortex_kernels.ops.attention.paged import append
 from vortex_kernels.ops.attention.problem import Pages
 from vortex_kernels.ops.attention.steps import fp32_parts, mask_summary, split_keys, variant
 from vortex_kernels.ops.mla.concat import CONCAT_SOURCE, concat_constants
+from vortex_kernels.ops.shipped import shipped_template
 
 ARCHES = pytest.mark.parametrize("arch", SHARED_KIB)
 PASSES = {
@@ -55,6 +58,7 @@ PROBLEMS = {
 
 @ARCHES
 @pytest.mark.parametrize("problem", ["exact", "int8", "fp32"])
+@pytest.mark.halved
 def test_the_portable_kernels_fit_and_do_not_spill(arch, problem):
     name, options = PROBLEMS[problem]
     chosen = choose(sizes_of(name), arch=arch, portable=True, **options)
@@ -67,7 +71,7 @@ def test_the_portable_kernels_fit_and_do_not_spill(arch, problem):
 
 @ARCHES
 @pytest.mark.parametrize("problem", ["narrow", "widest", "wide"])
-@pytest.mark.halved
+@pytest.mark.thorough
 def test_at_other_widths_too(arch, problem):
     test_the_portable_kernels_fit_and_do_not_spill(arch, problem)
 
@@ -84,8 +88,9 @@ def test_the_portable_kernel_compiles_for_an_fp8_cache(arch):
     ("arch", "name"),
     [
         *(("sm_90a", name) for name in ("llama", "cogvideo", "mla", "d256")),
-        *((arch, "llama") for arch in SHARED_KIB if arch != "sm_90a"),
-        ("sm_86", "d256"),
+        *((arch, "llama") for arch in ("sm_80", "sm_120")),
+        *(thorough(arch, "llama") for arch in ("sm_86", "sm_89", "sm_100")),
+        thorough("sm_86", "d256"),
     ],
 )
 def test_the_backward_kernels_fit_and_hardly_spill(arch, name):
@@ -109,7 +114,7 @@ def test_the_other_kernels_do_not_spill(arch, source):
 
 def test_tiles_past_a_gpus_shared_memory_do_not_compile():
     chosen = choose(sizes_of("d256"), arch="sm_80")
-    with pytest.raises(vk.CompileError, match="do not fit in shared memory"):
+    with pytest.raises(AssertionError, match="do not fit in shared memory"):
         assert_kernel_compiles_cleanly(chosen, arch="sm_86")
 
 
@@ -135,40 +140,43 @@ def other_toolkit(request, monkeypatch):
     return toolchain.find_toolkit()
 
 
-@pytest.mark.parametrize("portable", [False, True], ids=["hopper", "portable"])
-@pytest.mark.parametrize("problem", ["exact", "int8", "wide"])
-@pytest.mark.halved
-def test_the_attention_kernels_compile_with_cuda_12(other_toolkit, problem, portable):
+def forward_steps(arch, problem, **more):
     name, options = PROBLEMS[problem]
-    arch = "sm_89" if portable else "sm_90a"
-    chosen = choose(sizes_of(name), arch=arch, **options)
-    assert_kernel_compiles_cleanly(chosen, most_spilled=math.inf, arch=arch)
+    return choose(sizes_of(name), arch=arch, **options, **more).steps()
 
 
-@pytest.mark.parametrize("arch", ["sm_89", "sm_90a"])
-def test_the_backward_kernels_compile_with_cuda_12(other_toolkit, arch):
-    (step,), _ = backward_steps("llama", arch=arch, right=0)
-    assert_compiles_cleanly(step.source, step.constants, math.inf, arch)
+STEPS = {
+    **{
+        f"{problem} on {arch}": (arch, functools.partial(forward_steps, arch, problem))
+        for arch in ("sm_90a", "sm_89")
+        for problem in ("exact", "int8", "wide")
+    },
+    **{
+        f"backward on {arch}": (arch, lambda arch=arch: backward_steps("llama", arch=arch)[0])
+        for arch in ("sm_90a", "sm_89")
+    },
+    "variant": ("sm_80", lambda: forward_steps("sm_80", "int8", variant=variant_of(alibi, causal))),
+    "short": ("sm_90a", lambda: short_steps(49, 32, mask=BIAS)),
+    "latent": ("sm_90a", lambda: choose_paged(**LATENT).steps()),
+    "wide fp32": ("sm_90a", lambda: forward_steps("sm_90a", "wide", dtype=torch.float32)),
+}
 
 
-def test_a_variant_compiles_with_cuda_12(other_toolkit):
-    chosen = choose(
-        sizes_of("1k"), arch="sm_80", precision="int8", variant=variant_of(alibi, causal)
-    )
-    for step in chosen.steps():
-        assert_compiles_cleanly(step.source, step.constants, math.inf, "sm_80", step.header)
-
-
-def test_the_short_kernels_compile_with_cuda_12(other_toolkit):
-    for step in short_steps(49, 32, mask=BIAS):
-        assert_compiles_cleanly(step.source, step.constants, math.inf)
-
-
-def test_the_latent_kernel_compiles_with_cuda_12(other_toolkit):
-    assert_kernel_compiles_cleanly(choose_paged(**LATENT), most_spilled=math.inf)
+@pytest.mark.parametrize("name", STEPS)
+@pytest.mark.halved
+def test_the_attention_kernels_compile_with_cuda_12(other_toolkit, name):
+    arch, steps = STEPS[name]
+    for step in steps():
+        assert_compiles_cleanly(step.source, step.constants, math.inf, arch, step.header)
 
 
 @pytest.mark.parametrize("source", PASSES)
 @pytest.mark.halved
 def test_the_other_kernels_compile_with_cuda_12(other_toolkit, source):
     assert_compiles_cleanly(source, PASSES[source])
+
+
+def test_the_loader_builds_a_whole_library_with_cuda_12(other_toolkit, cache):
+    step = main_step(choose(sizes_of("4k")))
+    library = shipped_template(step.source).build("sm_90a", **step.constants)
+    assert library.parent.name == f"nvcc-{other_toolkit.version}"

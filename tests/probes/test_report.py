@@ -6,6 +6,7 @@ import pytest
 import torch
 
 import vortex_kernels as vk
+from tests.support import thorough
 from vortex_kernels import probes
 from vortex_kernels.cli import main
 from vortex_kernels.errors import WrongResult
@@ -58,8 +59,10 @@ def test_ptxas_does_not_serialise_the_wgmma_probes():
     ("arch", "kernels", "runs", "lacks"),
     [
         ("sm_75", 4, "handoff.named", {"handoff.mbarrier": "mbarrier", "rate.cvt_bf16x2": "bf16"}),
-        ("sm_80", 6, "mma.int8", {"mma.fp8": "FP8", "mma.both": "FP8", "rate.cvt_e4m3x2": "FP8"}),
-        ("sm_120", 6, "mma.fp8", {"wgmma.bf16": "wgmma"}),
+        thorough(
+            "sm_80", 6, "mma.int8", {"mma.fp8": "FP8", "mma.both": "FP8", "rate.cvt_e4m3x2": "FP8"}
+        ),
+        thorough("sm_120", 6, "mma.fp8", {"wgmma.bf16": "wgmma"}),
     ],
 )
 def test_other_architectures_compile_and_say_what_they_lack(arch, kernels, runs, lacks):
@@ -71,6 +74,7 @@ def test_other_architectures_compile_and_say_what_they_lack(arch, kernels, runs,
     assert "not native" not in str(found)
 
 
+@pytest.mark.thorough
 def test_roles_that_do_not_fit(capsys):
     warps = ["--loader-warps", "4", "--consumer-warps", "16"]
     assert main(["probe", "--arch", "sm_90a", *warps]) == 0

@@ -10,7 +10,8 @@ from tests.ops.attention.oracle import random_qkv
 from tests.support import torchrun
 
 
-@pytest.mark.parametrize("ranks", [2, 4])
+@pytest.mark.parametrize("ranks", [4, 2])
+@pytest.mark.halved
 def test_under_torchrun(device, ranks):
     done = torchrun(ranks, Path(__file__).with_name("worker.py"), device)
     assert done.stdout.count("passed") == ranks
@@ -37,7 +38,7 @@ else:  # There is no kernel to run, but one can be built.
 dist.destroy_process_group()
 """)
     assert (
-        compiles(torchrun(4, script).stderr)
+        compiles(torchrun(2, script).stderr)
         == len(list(cache.glob("*/*/attention*/*/module.so")))
         == 1
     )

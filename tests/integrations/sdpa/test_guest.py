@@ -106,6 +106,7 @@ def test_tracers_record_torchs_function(qkv, how):
     assert same_bits(traced(*qkv), Attention()(*qkv))
 
 
+@pytest.mark.thorough
 def test_scripting_torchs_own_modules():
     script = """
 import torch, vortex_kernels as vk

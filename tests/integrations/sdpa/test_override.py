@@ -116,6 +116,7 @@ def test_compiled_code_follows_the_block_that_it_runs_in(device, ours, caller, b
         assert report.kernels == {ours: 1}
 
 
+@pytest.mark.thorough
 def test_a_first_compile_inside_a_block_leaves_dynamo_sound():
     script = """
 import torch, vortex_kernels as vk

@@ -124,6 +124,7 @@ def test_an_option_that_only_the_models_eager_function_knows():
 @pytest.mark.parametrize("how", ["eager", "compiled", "exported"])
 @pytest.mark.parametrize("padded", [False, True])
 @pytest.mark.parametrize("model_type", ["llama", "gemma2", "gpt_oss"])
+@pytest.mark.halved
 def test_a_mask_that_is_passed_on_is_never_built(device, monkeypatch, model_type, padded, how):
     ours, eager = tiny_pair(model_type, device)
     inputs = {"input_ids": torch.randint(5, 90, (2, 24), device=device), "use_cache": False}

@@ -197,6 +197,7 @@ def test_a_module_of_the_users_own_can_be_edited(cache):
         assert (module.__name__, module.__doc__, headers_of(module)) == ("own", doc, "torch")
 
 
+@pytest.mark.thorough
 def test_operators_are_registered_once():
     source = """#include <torch/library.h>
     TORCH_LIBRARY(vortex_test, m) { m.def("twice", [](int64_t x) { return 2 * x; }); }"""

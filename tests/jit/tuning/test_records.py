@@ -39,6 +39,7 @@ def test_a_result_comes_back_whole_and_only_for_its_gpu(file):
     assert json.loads(file.read_text())["version"] == 1
 
 
+@pytest.mark.thorough
 def test_writers_in_many_processes_lose_nothing(cache):
     script = """
 import sys

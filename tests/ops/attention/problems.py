@@ -1,9 +1,15 @@
 """Problems with no tensors, for tests of what is chosen and compiled."""
 
+import subprocess
+import tempfile
+from pathlib import Path
+
 import torch
 
 from vortex_kernels.bench.shapes import ATTENTION, DECODE, WIDE, AttentionShape
 from vortex_kernels.jit import report
+from vortex_kernels.jit.build import toolchain
+from vortex_kernels.jit.build.folder import CUDA_UNIT, Folder
 from vortex_kernels.ops.attention import gpus
 from vortex_kernels.ops.attention.flex.functions import program_of
 from vortex_kernels.ops.attention.flex.program import Blocks, Variant
@@ -83,11 +89,20 @@ def main_step(chosen):
 
 
 def assert_compiles_cleanly(source, constants, most_spilled=0, arch="sm_90a", header=""):
-    library = shipped_template(source, header).build(arch, **constants)
-    assert max(kernel.spilled_bytes for kernel in report.resources(library)) <= most_spilled
+    """With the loader's text and flags, but for the GPU alone, which takes half the time."""
+    job, toolkit = shipped_template(source, header)._job(arch, constants), toolchain.find_toolkit()
+    with tempfile.TemporaryDirectory() as path:
+        folder = Folder(Path(path), toolkit, job.snapshot, job.headers())
+        folder.write(CUDA_UNIT, job.unit())
+        flags = [*job.flags, *folder.cuda_includes, "--expt-relaxed-constexpr", "-cubin"]
+        done = subprocess.run(
+            [toolkit.nvcc, *flags, CUDA_UNIT], cwd=path, capture_output=True, text=True
+        )
+    assert done.returncode == 0, done.stderr
+    assert max(kernel.spilled_bytes for kernel in report.parse(done.stderr)) <= most_spilled
     # ptxas says so when it has to serialise wgmma or ignore setmaxnreg.
-    assert "Performance Loss" not in report.read_report(library)
-    assert "warning" not in report.read_report(library)
+    assert "Performance Loss" not in done.stderr
+    assert "warning" not in done.stderr
 
 
 def assert_kernel_compiles_cleanly(chosen, most_spilled=0, arch=None):

@@ -25,6 +25,7 @@ from tests.ops.attention.problems import (
     sizes_of,
     variant_of,
 )
+from tests.support import thorough
 from vortex_kernels.ops import shipped
 from vortex_kernels.ops.attention.gpus import H100, Gpu
 from vortex_kernels.ops.attention.kernels import (
@@ -49,9 +50,16 @@ def units(chosen):
     return cost_model.tile_count(chosen.problem, config.tiling) * config.splits
 
 
-@pytest.mark.parametrize("name", SHAPES)
+def benchmarked(name):
+    return choose(sizes_of(name), right=0 if SHAPES[name].causal else None)
+
+
+DISTINCT = {str(main_step(benchmarked(name)).constants): name for name in SHAPES}.values()
+
+
+@pytest.mark.parametrize("name", DISTINCT)
 def test_benchmarked_shapes_do_not_spill(name):
-    assert_kernel_compiles_cleanly(choose(sizes_of(name), right=0 if SHAPES[name].causal else None))
+    assert_kernel_compiles_cleanly(benchmarked(name))
 
 
 @pytest.mark.parametrize(
@@ -67,8 +75,8 @@ def test_features_do_not_spill(name, feature):
     ("name", "feature"),
     [
         ("4k", "window"),
-        ("4k", "bias"),
-        ("mla", "mla"),
+        thorough("4k", "bias"),
+        thorough("mla", "mla"),
         ("cogvideo", "packed"),
         ("d256", "softcap and sinks"),
     ],

@@ -137,6 +137,7 @@ def test_masks_broadcast(device, shape, kind):
 @pytest.mark.parametrize("queries", [1, 260])
 @pytest.mark.parametrize("dim", [64, 128, 256])
 @pytest.mark.halved
+@pytest.mark.large
 def test_key_padding_on_either_side(device, additive, queries, dim):
     keys = torch.arange(9001, device=device)
     spans = [(0, 9001), (0, 130), (8500, 9001), (0, 0), (4090, 4100)]
@@ -170,6 +171,7 @@ def test_mask_layouts(device, layout):
     check(*random_qkv(device, queries=300, keys=keys), mask=mask)
 
 
+@pytest.mark.large
 def test_block_sparse_mask(device):
     blocks = torch.rand(2, 4, 5, 24, device=device) > 0.6
     mask = blocks.repeat_interleave(192, 2).repeat_interleave(256, 3)[..., :900, :6000]

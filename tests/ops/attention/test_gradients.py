@@ -199,6 +199,7 @@ def test_a_row_whose_scores_are_lost_beside_its_bias(device, bias):
     assert_close(found, in_float64(truth, [q, k, v], seeds), [q, k, v])
 
 
+@pytest.mark.large
 def test_long_tiles_in_several_legs(device, pretend):
     if device == "cuda":
         pretend(multiprocessors=2)

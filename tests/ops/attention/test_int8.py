@@ -57,6 +57,7 @@ def check(q, k, v, bound=0.05, lse_bound=0.2, mask=None, sinks=None, static=Fals
 
 @pytest.mark.parametrize("dim", [64, 128])
 @pytest.mark.halved
+@pytest.mark.large
 def test_error_on_random_inputs_does_not_grow_with_length(device, dim):
     errors = []
     for keys in (1024, 16384, 131072):

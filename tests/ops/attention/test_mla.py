@@ -17,6 +17,7 @@ def device(every_path, poisoned_outputs):
 
 
 @pytest.mark.parametrize("heads", [1, 5, 128])
+@pytest.mark.large
 def test_any_head_count_and_causal_by_default(device, heads):
     tensors = deepseek(device, heads=heads)
     out = check(*tensors)

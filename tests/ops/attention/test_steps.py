@@ -17,6 +17,7 @@ from tests.ops.attention.problems import (
     sizes_of,
     variant_of,
 )
+from tests.support import thorough
 from vortex_kernels.jit import target
 from vortex_kernels.ops import shipped
 from vortex_kernels.ops.attention.gradients.problem import Backward
@@ -67,7 +68,10 @@ def for_hopper():
         pytest.skip("Hopper's kernels cannot be compiled for this GPU")
 
 
-@pytest.mark.parametrize("call", CALLS)
+REPEATS = {"packed", "mla", "last wave", "wide", "variant"}  # Other calls have the same sources.
+
+
+@pytest.mark.parametrize("call", [thorough(call) if call in REPEATS else call for call in CALLS])
 def test_arguments_fit(call):
     kernel, problem, configs = chosen(call)
     views = Views(problem)

@@ -48,6 +48,7 @@ def test_head_dims(device, dim, value_dim, dtype):
 
 @pytest.mark.parametrize("causal", [False, True, "top_left"])
 @pytest.mark.halved
+@pytest.mark.large
 def test_lengths(device, kind, causal):
     for queries, keys in [(2, 5), (5, 2), (7, 0), (1, 9000), (129, 513), (700, 256), (300, 2500)]:
         check(*random_qkv(device, 2, 4, 2, queries, keys, **kind), causal=causal)
@@ -71,6 +72,7 @@ def test_all_options_together(device, kind, queries):
 
 
 @pytest.mark.halved
+@pytest.mark.large
 def test_key_padding_on_either_side(device, kind):
     keys = torch.arange(9001, device=device)
     spans = [(0, 9001), (0, 130), (8500, 9001), (0, 0), (3500, 4700)]
@@ -101,6 +103,7 @@ def test_nan_in_a_query_stays_in_its_row(device, kind):
 
 @pytest.mark.parametrize("keys", [1024, 131072])
 @pytest.mark.parametrize("mean", [0, 3])
+@pytest.mark.large
 def test_fp32_error_does_not_grow_with_length(device, keys, mean):
     q, k, v = random_qkv(device, 1, 1, queries=128, keys=keys, dtype=torch.float32)
     batch = 264 if device == "cuda" else 1  # Enough tiles that the keys are not split.

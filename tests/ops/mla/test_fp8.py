@@ -4,11 +4,10 @@ import pytest
 import torch
 
 import vortex_kernels as vk
+from tests.ops.attention.problems import assert_compiles_cleanly
 from tests.ops.mla.support import LAYOUTS, random_bits
 from tests.support import Guarded, needs_gpu_memory, same_bits
-from vortex_kernels.jit import report
 from vortex_kernels.ops.mla.concat import CONCAT_SOURCE, concat_constants
-from vortex_kernels.ops.shipped import shipped_template
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
 
@@ -90,8 +89,7 @@ def test_90000_tokens():
 
 @pytest.mark.parametrize("arch", ["sm_80", "sm_90a"])
 def test_it_compiles(arch):
-    library = shipped_template(CONCAT_SOURCE).build(arch, **concat_constants(*deepseek("cpu")))
-    assert [kernel.spilled_bytes for kernel in report.resources(library)] == [0]
+    assert_compiles_cleanly(CONCAT_SOURCE, concat_constants(*deepseek("cpu")), arch=arch)
 
 
 BAD = {

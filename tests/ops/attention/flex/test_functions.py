@@ -216,8 +216,8 @@ def assert_same_step(layer, run, device, queries, keys):
 @pytest.mark.parametrize("device", DEVICES)
 def test_it_compiles_whole_and_for_changing_lengths(device):
     torch.compiler.reset()
-    layer = Layer(device)
-    compiled = torch.compile(layer, fullgraph=True)
+    layer, backend = Layer(device), "inductor" if device == "cuda" else "aot_eager"
+    compiled = torch.compile(layer, fullgraph=True, backend=backend)
     for lengths in ((200, 200), (150, 333)):
         assert_same_step(layer, compiled, device, *lengths)
     with torch.compiler.set_stance("fail_on_recompile"):
