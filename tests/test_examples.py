@@ -27,6 +27,7 @@ def test_runs_and_the_second_run_compiles_nothing(name, cache, tmp_path):
         assert compiles(run_python(ROOT / "examples" / name, cwd=tmp_path).stderr) == 0
 
 
+@pytest.mark.thorough
 def test_sequence_parallel():
     assert torchrun(2, ROOT / "examples/sequence_parallel.py").stdout.count("matches") == 2
 

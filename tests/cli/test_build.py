@@ -57,10 +57,10 @@ def test_fp32_for_another_gpu(capsys):
     }
 
 
-def test_many_lengths_make_one_library(capsys):
+def test_many_lengths_make_one_library_for_each_pass(capsys):
     shapes = [f"1,8,{length},64" for length in range(257, 301)]
     assert main(["build", *shapes, "--causal", "--arch", "sm_90a"]) == 0
-    assert len(capsys.readouterr().out.splitlines()) == 1
+    assert len(capsys.readouterr().out.splitlines()) == 2
 
 
 @pytest.mark.hopper

@@ -15,7 +15,7 @@ import pytest
 
 import vortex_kernels as vk
 from tests.jit.support import ECHO, build, build_script, compiles, echoed, kernels_in, start_build
-from tests.support import ROOT, run_python
+from tests.support import ROOT, run_python, thorough
 from vortex_kernels.jit import target
 from vortex_kernels.jit.binding import launcher
 from vortex_kernels.jit.cache import lookup
@@ -92,7 +92,9 @@ while len(list(gate.glob("*.ready"))) < 4: time.sleep(0.01)
     assert "waiting for another build" in "".join(errs)
 
 
-@pytest.mark.parametrize("how", [signal.SIGKILL, signal.SIGINT], ids=["SIGKILL", "Ctrl-C"])
+@pytest.mark.parametrize(
+    "how", [thorough(signal.SIGKILL), signal.SIGINT], ids=["SIGKILL", "Ctrl-C"]
+)
 def test_a_killed_build_is_redone_and_cleared_away(cache, tmp_path, monkeypatch, how):
     temporary = tmp_path / "tmp"
     temporary.mkdir()

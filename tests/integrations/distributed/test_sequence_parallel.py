@@ -22,6 +22,7 @@ def test_one_rank_on_nccl():
     assert "passed" in torchrun(1, Path(__file__).with_name("worker.py"), "cuda", "nccl").stdout
 
 
+@pytest.mark.large
 def test_ranks_that_start_on_a_cold_cache_compile_once(device, cache, tmp_path):
     script = tmp_path / "cold.py"
     script.write_text(f"""

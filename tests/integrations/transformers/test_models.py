@@ -5,6 +5,7 @@ import torch
 
 import vortex_kernels as vk
 from tests.ops.attention.oracle import error
+from tests.support import thorough
 from vortex_kernels.integrations.transformers import register
 from vortex_kernels.ops import shipped
 from vortex_kernels.ops.attention.selection import cost_model
@@ -192,7 +193,9 @@ def test_200_padded_tokens_stay_on_a_handful_of_our_kernels(monkeypatch):
     assert len(kernels) == 3  # For the prompt, for decoding, and the summary of a mask.
 
 
-@pytest.mark.parametrize("name", ["HuggingFaceTB/SmolLM2-135M-Instruct", "openai-community/gpt2"])
+@pytest.mark.parametrize(
+    "name", ["HuggingFaceTB/SmolLM2-135M-Instruct", thorough("openai-community/gpt2")]
+)
 def test_real_decoders_on_the_cpu(name):
     tokenizer = pretrained(transformers.AutoTokenizer, name, padding_side="left")
     tokenizer.pad_token = tokenizer.eos_token

@@ -68,7 +68,8 @@ def for_hopper():
         pytest.skip("Hopper's kernels cannot be compiled for this GPU")
 
 
-REPEATS = {"packed", "mla", "last wave", "wide", "variant"}  # Other calls have the same sources.
+# Other calls have the same sources as these.
+REPEATS = {"padding", "packed", "mla", "last wave", "wide", "variant"}
 
 
 @pytest.mark.parametrize("call", [thorough(call) if call in REPEATS else call for call in CALLS])
