@@ -112,7 +112,10 @@ def _cheapest(kernel: Kernel, problem: Problem) -> tuple[float, Config]:
 
 def _config(kernel: Kernel, problem: Problem, tiling: Tiling, splits: int) -> Config:
     crowded = tile_count(problem, tiling) * splits > problem.gpu.multiprocessors
-    claims_tiles = kernel.persistent and problem.is_uneven and crowded
+    # In rotation, the same few SMs could get all the tiles that leave a warpgroup idle.
+    queries = problem.sizes.query_len
+    ragged = queries > tiling.queries and -queries % tiling.queries >= 64
+    claims_tiles = kernel.persistent and (problem.is_uneven or ragged) and crowded
     decoding = problem.sizes.query_len == 1 and problem.packed_tokens is None
     return Config(tiling, splits, claims_tiles, decoding)
 
