@@ -14,6 +14,9 @@ from vortex_kernels.integrations import flash_attn, sageattention
 from vortex_kernels.ops import rotary
 from vortex_kernels.ops.attention.selection import versus_torch
 
+# Where `sdpa` measures, another worker's result could change its kernel between two calls.
+pytestmark = pytest.mark.usefixtures("tuning_folder")
+
 
 def random(device, *shape):
     return torch.randn(shape, device=device).bfloat16()
