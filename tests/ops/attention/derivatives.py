@@ -30,9 +30,13 @@ def assert_close(found, expected, tensors):
         assert (off := error(gradient, truth)) < BOUNDS[tensors[0].dtype], off
 
 
-def check(*qkv, learned=(), lengths=None, through_lse=False, **options):
+def check(*qkv, learned=(), lengths=None, through_lse=False, at_own_output=False, **options):
     """`learned` names the options that get a gradient too. With `lengths`, of the queries and of
-    the keys, the sequences are packed."""
+    the keys, the sequences are packed.
+
+    A sink's gradient is one sum over all rows, and may cancel to less than the rounding of the
+    output that the kernels take it from. `at_own_output` expects that sum for the rounded output.
+    """
     tensors = [*qkv, *(options[name] for name in learned)]
     seeds = [seed_for(qkv[0], qkv[2]), torch.randn_like(qkv[0][..., 0].float())][: 1 + through_lse]
 
@@ -53,7 +57,13 @@ def check(*qkv, learned=(), lengths=None, through_lse=False, **options):
         return exact_packed(q, k, v, *lengths, **given) if lengths else exact(q, k, v, **given)
 
     found = gradients(ours, tensors, seeds)
-    assert_close(found, in_float64(truth, tensors, seeds), tensors)
+    expected = list(in_float64(truth, tensors, seeds))
+    if at_own_output and "sinks" in learned:
+        out, lse = truth(*(x.double() for x in tensors))
+        rounding = (seeds[0] * (ours(*tensors)[0] - out)).sum(-1)
+        share = (options["sinks"][:, None] - lse).exp()
+        expected[3 + learned.index("sinks")] -= (share * rounding).sum((0, 2))
+    assert_close(found, expected, tensors)
     return found
 
 

@@ -180,7 +180,7 @@ def test_random_combinations(device, pretend, case):
     if "mask" in learned and (options["mask"].dtype == torch.bool or options["deterministic"]):
         learned.remove("mask")
     qkv = [draws.scattered(tensor, rng) for tensor in qkv]
-    check(*qkv, learned=learned, through_lse=True, **options)
+    check(*qkv, learned=learned, through_lse=True, at_own_output=device == "cuda", **options)
 
 
 @pytest.mark.parametrize("bias", [torch.finfo(torch.bfloat16).min, -1e9])
