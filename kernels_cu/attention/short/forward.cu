@@ -68,7 +68,8 @@ __device__ void load(const Parameters& parameters, Shared& shared, int turn, int
 __device__ void load_bias(const Problem& problem, Shared& shared) {
   constexpr int kAcross = kKeyRows / 8, kPieces = kQueryRows * kAcross;
   const MASK_T* bias = &problem.mask(0, blockIdx.x % problem.heads, 0, 0);
-#pragma unroll 4
+  constexpr int kAtOnce = kThreads * RESIDENT_BLOCKS > 512 ? 2 : 4;  // as the registers allow
+#pragma unroll(kAtOnce)
   for (int piece = threadIdx.x; piece < kPieces; piece += kThreads) {
     const int query = piece / kAcross, key = piece % kAcross * 8;
     const MASK_T* row = bias + min(query, QUERY_LEN - 1) * problem.mask.stride[2];

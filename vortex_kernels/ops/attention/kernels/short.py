@@ -14,7 +14,7 @@ from vortex_kernels.ops.attention.kernels.tiling import Config, Tiling, row_byte
 from vortex_kernels.ops.attention.problem import Problem
 
 _MOST_KEYS = 512
-WARPGROUPS = 4  # on an SM. More gain nothing.
+WARPGROUPS = 4  # on an SM, to hide each other's softmax
 _MOST_STAGES = 4
 SPARE_REGISTERS = 32  # beside the accumulators
 
@@ -33,8 +33,11 @@ class Short(Kernel):
         heights = sorted(range(min(4, needed), 1, -1), key=lambda groups: -needed % groups > 1)
         for groups in dict.fromkeys([needed] * (needed <= 5) + heights):
             biases = (True, False) if needs.shared_bias and groups == needed else (False,)
-            residents = range(max(1, WARPGROUPS // groups), 0, -1)
-            for output, bias, resident in itertools.product((True, False), biases, residents):
+            residents = range(ceil_div(WARPGROUPS, groups), 0, -1)
+            ways = list(itertools.product((True, False), biases, residents))
+            if needs.value_dim <= 32:  # The softmax then outweighs the stores, and needs hiding.
+                ways.sort(key=lambda way: way[1:], reverse=True)
+            for output, bias, resident in ways:
                 keys = _block_keys(needs, groups * resident)
                 for stages in range(_MOST_STAGES, 1, -1) if keys else ():
                     tiling = Tiling(64 * groups, keys, stages=stages, resident_blocks=resident)
@@ -68,7 +71,7 @@ def _block_keys(needs: Needs, warpgroups: int) -> int:
     if padded(needs.keys) <= min(256, 2 * scores):
         return padded(needs.keys)
     # A running softmax takes more registers, and wider blocks than 80 gain nothing.
-    return even_blocks(needs.keys, min(80, max(32, (scores - 24) // 8 * 16))) * (scores >= 32)
+    return even_blocks(needs.keys, min(80, max(48, (scores - 24) // 8 * 16))) * (scores >= 32)
 
 
 def registers(warpgroups: int) -> int:
