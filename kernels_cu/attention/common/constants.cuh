@@ -53,9 +53,10 @@ constexpr int WARP_ROWS = 32;
 constexpr int RESIDENT_BLOCKS = 2;  // thread blocks that share an SM's registers
 
 // The 8-bit and the wide kernels.
-constexpr int VALUE_CHUNK = 128;   // the columns of V in one product
-constexpr bool FP8_VALUES = true;  // 8-bit only: otherwise P and V stay in 16 bits
-constexpr int SPAN = 2;            // wide only: the key blocks whose weights are held at once
+constexpr int VALUE_CHUNK = 128;      // the columns of V in one product
+constexpr bool FP8_VALUES = true;     // 8-bit only: otherwise P and V stay in 16 bits
+constexpr int SPAN = 2;               // wide only: the key blocks whose weights are held at once
+constexpr bool CUTS_QUERIES = false;  // wide only: see wide/cutting.cuh
 
 // One pass of the backward kernels. STAGES is for its first operand; see backward/pass.cuh.
 constexpr bool FIRST_GRADIENT = true;    // it computes dQ, or transposed dK

@@ -1,8 +1,7 @@
-// Cuts each float into two 16-bit parts: itself rounded, and what the rounding took.
+// Cuts a tensor of floats into the parts of common/parts.cuh.
 //
-// Two bf16 keep 16 bits at any magnitude, and serve for V. The softmax magnifies errors in Q and K,
-// so those take two fp16, which keep 22 bits in a narrow range. Their rows are multiplied by GAIN.
-// One that is then out of that range is also divided by a power of two, which is its `factor`.
+// Rows of Q and K are multiplied by GAIN. One that is then out of fp16's range is also divided by a
+// power of two, which is its `factor`.
 // V goes first and clears `has_factors`, and such a row sets it.
 //
 // Each GROUP columns become 2 * GROUP, the large parts and then the small ones. A last group is
@@ -13,7 +12,7 @@
 #include <vortex/numeric.cuh>
 #include <vortex/view.cuh>
 
-#include "../common/elements.cuh"
+#include "../common/parts.cuh"
 
 #ifndef VORTEX_JIT  // The loader supplies these. The values here are for editors.
 using PART_T = __half;
@@ -25,7 +24,6 @@ namespace attention {
 
 constexpr int kThreads = 256;
 constexpr bool kHalves = std::is_same_v<PART_T, __half>;
-constexpr float kLargestPart = kHalves ? 65504 : 0x1.fep127f;
 
 using Parts = vortex::View<__nv_bfloat16, 4>;  // or the bits of fp16
 using Floats = vortex::View<const float, 4>;
@@ -37,16 +35,14 @@ __device__ float cut_eight(__nv_bfloat16* to, const float* from, bool present, f
   for (int i = 0; i < 2 && present; ++i) {
     reinterpret_cast<float4*>(values)[i] = __ldg(reinterpret_cast<const float4*>(from) + i);
   }
-  // Rounding must not overflow. Infinity and NaN live on in the small part.
-  const auto bounded = [](float x) { return fminf(fmaxf(x, -kLargestPart), kLargestPart); };
   uint32_t large[4], small[4];
   float largest = 0;
 #pragma unroll
   for (int i = 0; i < 4; ++i) {
     largest = fmaxf(largest, fmaxf(fabsf(values[2 * i]), fabsf(values[2 * i + 1])));
-    const float low = gain * values[2 * i], high = gain * values[2 * i + 1];
-    large[i] = vortex::pack_pair<PART_T>(bounded(low), bounded(high));
-    small[i] = vortex::pack_remainders<PART_T>(low, high, large[i]);
+    const PairOfParts parts = cut_pair<PART_T>(gain * values[2 * i], gain * values[2 * i + 1]);
+    large[i] = parts.large;
+    small[i] = parts.small;
   }
   *reinterpret_cast<uint4*>(to) = {large[0], large[1], large[2], large[3]};
   *reinterpret_cast<uint4*>(to + GROUP) = {small[0], small[1], small[2], small[3]};

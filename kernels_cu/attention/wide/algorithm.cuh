@@ -28,8 +28,9 @@ constexpr int kPanelWidth = 64;
 constexpr int kPanelDims = kPanelWidth / kParts;
 constexpr int kPanels = ceil_div(HEAD_DIM, kPanelDims);
 constexpr int kChunks = ceil_div(VALUE_DIM, VALUE_CHUNK);
-// Of the rows in memory.
+// Of the rows in memory, in 16-bit elements.
 constexpr int kKeyWidth = kParts == 1 ? HEAD_DIM : kPanels * kPanelWidth;
+constexpr int kQueryWidth = CUTS_QUERIES ? 2 * HEAD_DIM : kKeyWidth;
 constexpr int kValueWidth = kParts == 1 ? VALUE_DIM : kChunks * kParts * VALUE_CHUNK;
 constexpr bool kOutputInRegisters = VALUE_DIM <= 128;
 
@@ -147,7 +148,7 @@ class WideRows {
         extras_(extras),
         tile_(tile),
         warp_(warp),
-        has_factors_(kParts == 2 && vortex::warp_uniform(*extras.has_factors)),
+        has_factors_(CUTS_QUERIES || (kParts == 2 && vortex::warp_uniform(*extras.has_factors))),
         softmax_(problem) {}
 
   __device__ void attend() {
@@ -188,6 +189,7 @@ class WideRows {
   __device__ int row() const { return 16 * warp_ + vortex::lane_index() / 4; }
 
   __device__ float query_factor(int half) const {
+    if constexpr (CUTS_QUERIES) return engine_.query_factor(half);
     const int own = row() + 8 * half, query = min(tile_.query_of(own), tile_.queries() - 1);
     return extras_.query_factors(tile_.batch, tile_.head_of(own), tile_.query_start + query);
   }

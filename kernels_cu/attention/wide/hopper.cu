@@ -11,7 +11,7 @@
 #include "../common/varlen.cuh"
 #include "../hopper/boxes.cuh"
 #include "../hopper/roles.cuh"
-#include "algorithm.cuh"
+#include "cutting.cuh"
 
 namespace attention {
 
@@ -63,10 +63,11 @@ __device__ inline void schedule_and_load(const Parameters& parameters, Shared& s
 
 class WarpgroupEngine {
  public:
-  __device__ WarpgroupEngine(Shared& shared, int group) : shared_(shared), group_(group) {}
+  __device__ WarpgroupEngine(Shared& shared, int warp) : shared_(shared), warp_(warp) {}
 
   // A panel is released while the products of the next one run.
   __device__ void score(Scores& scores) {
+    if constexpr (CUTS_QUERIES) return cut_and_score(scores);
     start_panel(scores, /*add=*/false);
 #pragma unroll(kPanels <= 4 ? kPanels : 1)
     for (int panel = 1; panel < kPanels; ++panel) {
@@ -78,6 +79,8 @@ class WarpgroupEngine {
     vortex::pin(scores);
     shared_.ring.release(oldest_);
   }
+
+  __device__ float query_factor(int half) const { return cutter_.factor(half); }
 
   __device__ void weigh_values(Chunk& product, Weights& weights) {
     const Stage& stage = take();
@@ -99,16 +102,16 @@ class WarpgroupEngine {
   }
 
  private:
-  __device__ const Stage& take() {
+  __device__ Stage& take() {
     shared_.ring.wait_full(next_);
-    const Stage& stage = shared_.stages[next_.stage];
+    Stage& stage = shared_.stages[next_.stage];
     next_.advance();
     return stage;
   }
 
   __device__ void start_panel(Scores& scores, bool add) {
     const Stage& stage = take();
-    const vortex::SharedOperand queries(stage.panels.queries, 64 * group_);
+    const vortex::SharedOperand queries(stage.panels.queries, warp_ / 4 * 64);
     const vortex::SharedOperand keys(stage.panels.keys);
     vortex::wgmma_begin();
     for_each_term([&](int of_queries, int of_keys) {
@@ -122,8 +125,38 @@ class WarpgroupEngine {
     vortex::wgmma_commit();
   }
 
+  // One warpgroup's products run while the other cuts.
+  __device__ void cut_and_score(Scores& scores) {
+    cutter_ = {};
+#pragma unroll
+    for (int i = 0; i < TILE_KEYS / 2; ++i) scores[i] = 0;
+#pragma unroll 1
+    for (int panel = 0; panel < kPanels; ++panel) {
+      Stage& stage = take();
+      QueryCutter::Parts queries;
+      cutter_.cut(queries, stage.panels.queries, 16 * warp_ + vortex::lane_index() / 4, scores);
+      const vortex::SharedOperand keys(stage.panels.keys);
+      vortex::pin(scores);
+      for (auto& part : queries) vortex::pin(part);
+      vortex::wgmma_begin();
+      for_each_term([&](int of_queries, int of_keys) {
+#pragma unroll
+        for (int step = 0; step < kPanelDims / 16; ++step) {
+          vortex::wgmma<ScoreOperand, false>(scores, queries[of_queries][step],
+                                             keys.descriptor(0, of_keys * kPanelDims + 16 * step),
+                                             true);
+        }
+      });
+      vortex::wgmma_commit();
+      vortex::wgmma_wait<0>();
+      vortex::pin(scores);
+      shared_.ring.release(oldest_);
+    }
+  }
+
   Shared& shared_;
-  const int group_;
+  const int warp_;  // among those that compute
+  QueryCutter cutter_;
   vortex::RingPosition<STAGES> next_, oldest_;
 };
 
@@ -144,7 +177,7 @@ static __global__ void __launch_bounds__(kThreads, 1)
     if (warp == 0) schedule_and_load(parameters, shared);
   } else {
     if constexpr (kConsumerGroups > 1) vortex::grow_warpgroup_registers<kConsumerRegisters>();
-    WarpgroupEngine engine(shared, warp / 4 - 1);
+    WarpgroupEngine engine(shared, warp - 4);
     shared.tiles.for_each([&](const Tile& tile) {
       WideRows(engine, parameters.problem, parameters.extras, tile, warp - 4).attend();
     });
@@ -155,7 +188,7 @@ VORTEX_ENTRY cudaError_t attend(WIDE_PARAMETERS, cudaStream_t stream) {
   Parameters parameters = {};
   parameters.problem = ATTENTION_PROBLEM;
   parameters.extras = {parking, query_factors, key_factors, has_factors.data};
-  VORTEX_TRY(parameters.queries.init(query_rows(q), kKeyWidth));
+  VORTEX_TRY(parameters.queries.init(query_rows(q), kQueryWidth));
   if (k.size[2] > 0) {  // Otherwise no block is loaded, and an empty map is refused.
     VORTEX_TRY(parameters.keys.init(key_rows(k), kKeyWidth));
     VORTEX_TRY(parameters.values.init(key_rows(v), kValueWidth));

@@ -38,6 +38,7 @@ CALLS = {
     "int8": ("4k", {"precision": "int8", "mask": BIAS}, "summarise find_live_keys quantise attend"),
     "last wave": ("16k", {"precision": "int8"}, "quantise attend attend merge"),
     "fp32": ("4k", {"dtype": torch.float32}, "cut cut cut attend"),
+    "wide fp32": ("d1024", {"dtype": torch.float32}, "cut cut attend"),
     "wide": ("d1024", {}, "attend"),
     "portable": ("llama", {"portable": True, "right": 0}, "attend"),
     "portable int8": ("4k", {"portable": True, "precision": "int8"}, "quantise attend"),

@@ -112,14 +112,15 @@ def test_fp32_error_does_not_grow_with_length(device, keys, mean):
     assert (out - expected).norm() <= FP32_ERROR * expected.norm()
 
 
-def test_fp32_keeps_its_range(device):
-    q, k, v = random_qkv(device, dtype=torch.float32)
+@pytest.mark.parametrize("dim", [64, 136])
+def test_fp32_keeps_its_range(device, dim):
+    q, k, v = random_qkv(device, dim=dim, dtype=torch.float32)
     check(q * 2.0**90, k * 2.0**-90, v * 1e-30)
     v[..., 0] = 3.4e38  # More than bf16 holds.
     assert torch.allclose(vk.attention(q, k[:, :, :1], v[:, :, :1]), v[:, :, :1], rtol=1e-4)
 
 
-@pytest.mark.parametrize("dim", [64, 128])
+@pytest.mark.parametrize("dim", [64, 128, 136])
 def test_fp32_is_as_exact_as_sdpa_on_large_scores_of_any_magnitude(each_kernel, dim):
     q, k, v = (18 * torch.rand(2, 4, 512, dim, device=each_kernel) - 9 for _ in "qkv")
     expected = exact(q, k, v)[0]
@@ -129,8 +130,14 @@ def test_fp32_is_as_exact_as_sdpa_on_large_scores_of_any_magnitude(each_kernel, 
         assert (out - expected).abs().max() <= 3 * theirs, power
 
 
-def test_fp32_rows_of_very_different_magnitudes(device):
-    q, k, v = random_qkv(device, 2, 4, 2, dtype=torch.float32)
+def test_fp32_columns_that_grow_along_a_query(device):
+    q, k, v = random_qkv(device, dim=136, dtype=torch.float32)
+    check(q * 2.0 ** torch.linspace(-100, 1, 136, device=device), k, v)
+
+
+@pytest.mark.parametrize("dim", [64, 136])
+def test_fp32_rows_of_very_different_magnitudes(device, dim):
+    q, k, v = random_qkv(device, 2, 4, 2, dim=dim, dtype=torch.float32)
     q[:, :, ::2] *= 2.0**60
     k[:, :, 1::3] *= 2.0**-60
     mask = torch.ones(200, 200, dtype=torch.bool, device=device)

@@ -12,12 +12,13 @@ from vortex_kernels.jit.constants import Constant
 from vortex_kernels.ops.attention.kernels.kernel import BARRIER_BYTES, EXACT_FEATURES, Kernel
 from vortex_kernels.ops.attention.kernels.needs import Needs
 from vortex_kernels.ops.attention.kernels.tiling import Config, Tiling, row_bytes
-from vortex_kernels.ops.attention.problem import Problem
+from vortex_kernels.ops.attention.problem import FEW_QUERIES, Problem
 from vortex_kernels.ops.attention.steps import fp32_parts
 from vortex_kernels.ops.attention.steps.views import Views
 
 _PANEL = 64  # 16-bit columns of Q and K in one stage
 _WIDEST_HELD_OUTPUT = 128  # Past this, the output leaves the registers between spans.
+_MOST_KEYS_TO_CUT_QUERIES = 512  # Each block of keys cuts them again.
 
 
 class HopperWide(Kernel):
@@ -52,7 +53,22 @@ class HopperWide(Kernel):
 
     def own_constants(self, problem: Problem, config: Config) -> dict[str, Constant]:
         tiling = config.tiling
-        return {"STAGES": tiling.stages, "VALUE_CHUNK": tiling.value_chunk, "SPAN": tiling.span}
+        return {
+            "STAGES": tiling.stages,
+            "VALUE_CHUNK": tiling.value_chunk,
+            "SPAN": tiling.span,
+            "CUTS_QUERIES": self.cuts_queries(problem),
+        }
+
+    def cuts_queries(self, problem: Problem) -> bool:
+        """Whether the kernel itself cuts Q into parts, in place of a pass before it."""
+        sizes = problem.sizes
+        return (
+            problem.dtype == torch.float32
+            and sizes.value_dim > _WIDEST_HELD_OUTPUT
+            and sizes.query_len > FEW_QUERIES
+            and sizes.key_len <= _MOST_KEYS_TO_CUT_QUERIES
+        )
 
     def prepare(
         self, problem: Problem, tiling: Tiling, views: Views, attend: Step
@@ -61,8 +77,10 @@ class HopperWide(Kernel):
         if problem.dtype != torch.float32:
             return [], arguments | dict.fromkeys(["query_factors", "key_factors", "has_factors"])
         # A panel holds both parts of Q and K, and a chunk one part of V.
-        steps, parts = fp32_parts.steps(views, _PANEL // 2, tiling.value_chunk)
-        return steps, arguments | parts | {"scale": problem.options.scale / fp32_parts.GAIN**2}
+        groups = _PANEL // 2, tiling.value_chunk
+        whole_queries = self.cuts_queries(problem)
+        steps, parts = fp32_parts.steps(views, *groups, problem.options.scale, whole_queries)
+        return steps, arguments | parts
 
 
 class PortableWide(HopperWide):
@@ -70,6 +88,9 @@ class PortableWide(HopperWide):
     features = HopperWide.features | {"paged", "portable"}
     most_stages = 4
     has_spare_registers = False
+
+    def cuts_queries(self, problem: Problem) -> bool:
+        return False
 
     def own_constants(self, problem: Problem, config: Config) -> dict[str, Constant]:
         return super().own_constants(problem, config) | {"WARP_ROWS": config.tiling.warp_rows}

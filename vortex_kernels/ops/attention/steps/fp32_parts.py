@@ -19,14 +19,26 @@ def constants(group: int, halves: bool) -> dict[str, Constant]:
     return {"PART_T": part, "GROUP": group, "GAIN": gain}
 
 
-def steps(views: Views, key_group: int, value_group: int) -> tuple[list[Step], dict[str, Argument]]:
+def steps(
+    views: Views, key_group: int, value_group: int, scale: float, whole_queries: bool
+) -> tuple[list[Step], dict[str, Argument]]:
     """With the kernel's arguments. Each group of columns becomes twice as many."""
     flag = View.of_buffer([1], torch.bool)
     cut_v, v, _ = _cut(views.v, views.broadcast[2], value_group, False, flag)
-    cut_q, q, query_factors = _cut(views.q, views.broadcast[0], key_group, True, flag)
     cut_k, k, key_factors = _cut(views.k, views.broadcast[1], key_group, True, flag)
+    cuts, q, query_factors = [cut_v, cut_k], _as_pairs(views.q), None
+    if not whole_queries:
+        cut_q, q, query_factors = _cut(views.q, views.broadcast[0], key_group, True, flag)
+        cuts.append(cut_q)
     factors = {"query_factors": query_factors, "key_factors": key_factors, "has_factors": flag}
-    return [cut_v, cut_q, cut_k], {"q": q, "k": k, "v": v, **factors}
+    gain = GAIN if whole_queries else GAIN**2
+    return cuts, {"q": q, "k": k, "v": v, "scale": scale / gain, **factors}
+
+
+def _as_pairs(floats: View) -> View:
+    """The same memory, with each float as two 16-bit elements."""
+    sizes, strides = (*floats.sizes[:3], 2 * floats.sizes[3]), floats.strides[:3]
+    return View(floats.address, sizes, (*(2 * stride for stride in strides), 1), torch.bfloat16)
 
 
 def _cut(
