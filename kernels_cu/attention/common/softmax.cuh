@@ -12,6 +12,12 @@
 
 namespace attention {
 
+// Over the four lanes that share a row of an accumulator.
+__device__ inline float max_over_row(float value) {
+  value = fmaxf(value, __shfl_xor_sync(vortex::kWholeWarp, value, 1));
+  return fmaxf(value, __shfl_xor_sync(vortex::kWholeWarp, value, 2));
+}
+
 // Scores come out of one product in the order in which the next takes its left operand.
 template <int Steps>
 __device__ void round_weights(uint32_t (&weights)[Steps][4], const float (&scores)[8 * Steps]) {
@@ -127,9 +133,7 @@ class Softmax {
     bool moved = false, negative = false, large[2];
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
-      float maximum = fmaxf(top[half][0], top[half][1]);
-      maximum = fmaxf(maximum, __shfl_xor_sync(vortex::kWholeWarp, maximum, 1));
-      maximum = fmaxf(maximum, __shfl_xor_sync(vortex::kWholeWarp, maximum, 2));
+      const float maximum = max_over_row(fmaxf(top[half][0], top[half][1]));
       shrink_[half] = 1;
       if (maximum > limit_[half]) {
         if (reference_[half] != -vortex::kInfinity) {

@@ -55,8 +55,7 @@ class QueryCutter {
 
   // Returns the new scale over the old one.
   __device__ float follow(int half, float largest) {
-    largest = fmaxf(largest, __shfl_xor_sync(vortex::kWholeWarp, largest, 1));
-    largest = fmaxf(largest, __shfl_xor_sync(vortex::kWholeWarp, largest, 2));
+    largest = max_over_row(largest);
     const float old_factor = factor(half);
     top_[half] = max(top_[half], exponent_of(largest));
     return old_factor * power_of_two(kScaledTop - top_[half]);
