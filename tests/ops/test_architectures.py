@@ -7,6 +7,7 @@ import os
 import pytest
 import torch
 
+import vortex_kernels as vk
 from tests.ops.attention.flex.variants import alibi, causal
 from tests.ops.attention.problems import (
     BIAS,
@@ -113,9 +114,9 @@ def test_the_other_kernels_do_not_spill(arch, source):
 
 
 def test_tiles_past_a_gpus_shared_memory_do_not_compile():
-    chosen = choose(sizes_of("d256"), arch="sm_80")
-    with pytest.raises(AssertionError, match="do not fit in shared memory"):
-        assert_kernel_compiles_cleanly(chosen, arch="sm_86")
+    step = main_step(choose(sizes_of("d256"), arch="sm_80"))
+    with pytest.raises(vk.CompileError, match="do not fit in shared memory"):
+        shipped_template(step.source).build("sm_86", **step.constants)
 
 
 def test_no_source_is_left_out():
@@ -166,11 +167,8 @@ STEPS = {
 @pytest.mark.halved
 def test_the_attention_kernels_compile_with_cuda_12(other_toolkit, name):
     arch, steps = STEPS[name]
-    for step in steps():
-        if step.entry_point in (
-            "attend",
-            "differentiate",
-        ):  # Other steps share their files, or are below.
+    for step in steps():  # The other steps share these files, or are tested below.
+        if step.entry_point in ("attend", "differentiate"):
             assert_compiles_cleanly(step.source, step.constants, math.inf, arch, step.header)
 
 
