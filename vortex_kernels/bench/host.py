@@ -32,12 +32,12 @@ def _against_sdpa(attend: Callable[..., object], name: str, ceilings: Ceilings) 
     )
 
 
-def _adapter(name: str, ceilings: Ceilings) -> Result:
+def _adapter(int8: bool, name: str, ceilings: Ceilings) -> Result:
     """The baseline's views are made beforehand."""
     q, k, v = (x.transpose(1, 2).contiguous() for x in _SHAPE.tensors())
     own = functools.partial(attention, *(x.transpose(1, 2) for x in (q, k, v)))
     adapter = functools.partial(flash_attn_func, q, k, v)
-    if name == "host-sage":
+    if int8:
         own = functools.partial(own, precision="int8")
         adapter = functools.partial(sageattn, q, k, v, "NHD")
     return timed(name, "ours, attention", timing.compare_host(adapter, own))
@@ -74,8 +74,8 @@ def _new_lengths(queries: int | None, name: str, ceilings: Ceilings) -> Result:
 CASES: dict[str, Case] = {
     "host-attention": functools.partial(_against_sdpa, attention),
     "host-sdpa": functools.partial(_against_sdpa, sdpa),
-    "host-flash": _adapter,
-    "host-sage": _adapter,
+    "host-flash": functools.partial(_adapter, False),
+    "host-sage": functools.partial(_adapter, True),
     "host-template": _template,
     **{
         f"host-new-{name}": functools.partial(_new_lengths, queries)
