@@ -6,12 +6,15 @@ from tests.support import needs_gpu_memory
 
 
 def extra_bytes(call):
-    """The most GPU memory that `call` holds at once, less that of its result."""
+    """The most GPU memory that `call` asks for at once, less that of its result.
+
+    What it is given can be a MiB more, depending on the blocks that earlier tests have freed.
+    """
     call()
     torch.cuda.reset_peak_memory_stats()
-    before = torch.cuda.memory_allocated()
+    before = torch.cuda.memory_stats()["requested_bytes.all.current"]
     out = call()
-    return torch.cuda.max_memory_allocated() - before - out.numel() * out.element_size()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"] - before - out.nbytes
 
 
 def shifted(tensor):
