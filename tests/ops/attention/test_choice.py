@@ -101,8 +101,8 @@ def test_the_8_bit_kernel_compiles(name, feature):
 def test_every_tiling_fits_its_gpu(arch, kernel):
     wide = "wide heads" in kernel.features
     dims, switch = range(8, 2049, 120) if wide else range(8, 257, 8), (False, True)
-    for rest in itertools.product(dims, dims, [1], switch, switch, switch if wide else [False]):
-        needs = Needs(Gpu(arch, 100), *rest)
+    for *rest, fp32 in itertools.product(dims, dims, [1], switch, switch, {False, wide}):
+        needs = Needs(Gpu(arch, 100), *rest, fp32=fp32)
         tilings = list(kernel.tilings(needs))
         assert tilings[-1].rows == 64
         assert all(kernel.shared_bytes(each, needs) <= 1024 * SHARED_KIB[arch] for each in tilings)

@@ -20,6 +20,7 @@ from tests.ops.attention.problems import (
 from tests.support import thorough
 from vortex_kernels.jit import target
 from vortex_kernels.ops import shipped
+from vortex_kernels.ops.attention import planner
 from vortex_kernels.ops.attention.gradients.problem import Backward
 from vortex_kernels.ops.attention.kernels import KERNELS, backward_kernel_for
 from vortex_kernels.ops.attention.paged.tensors import Scaling
@@ -80,6 +81,18 @@ def test_arguments_fit(call):
     steps = kernel.steps(problem, configs, views)
     assert " ".join(step.entry_point for step in steps) == CALLS[call][2]
     shipped.bind(steps, views.results, torch.device("cpu"))
+
+
+@pytest.mark.parametrize("call", CALLS)
+def test_a_plan_launches_what_was_chosen_though_it_forgets_the_lengths(call, monkeypatch):
+    def builds(steps):
+        return [(step.source, step.constants) for step in steps]
+
+    bound = []
+    monkeypatch.setattr(planner, "memo", {})
+    monkeypatch.setattr(shipped, "bind", lambda steps, *_: bound.extend(steps))
+    planner.bind(chosen(call), torch.device("cpu"))
+    assert builds(bound) == builds(chosen(call).steps())
 
 
 @pytest.mark.parametrize(

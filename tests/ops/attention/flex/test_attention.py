@@ -79,6 +79,25 @@ def test_long_and_uneven_rows_are_taken_in_order_of_their_cost(each_kernel, give
     check_gradients(qkv, block_mask=block_mask, attend=attend)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("dtype", "precision", "bound"),
+    [
+        (torch.bfloat16, "exact", 0.004),
+        (torch.bfloat16, "int8", 0.05),
+        (torch.float32, "exact", 2e-5),
+    ],
+    ids=["bf16", "int8", "fp32"],
+)
+def test_sorted_tiles_that_see_no_key_get_zeros(each_kernel, dtype, precision, bound):
+    q, k, v = random_qkv(each_kernel, 1, 2, 1, 4100, 4200, 128, dtype=dtype)
+    rows, keys = torch.arange(4100, device=q.device)[:, None], torch.arange(4200, device=q.device)
+    mask = (rows // 1000 != 1) & (keys >= rows % 3000)
+    out = vk.attention(q, k, v, mask=mask, precision=precision)
+    assert error(out, exact(q, k, v, mask=mask)[0]) < bound
+    assert (out[:, :, 1000:2000] == 0).all()
+
+
 def learned_bias(table, gain, shift, per_key):
     def score_mod(score, b, h, q, k):
         return score * gain[h] + table[h, (q - k).clamp(-20, 20)] + per_key[b, k] * shift

@@ -62,7 +62,9 @@ class BackwardKernel(kernel.Declared, abc.ABC):
 
     def steps(self, backward: Backward, passes: Passes, views: BackwardViews) -> list[Step]:
         """All the launches of a call, in order."""
-        summaries = mask_summary.Summaries(backward.forward, views.plain, not self.takes_all_keys)
+        problem = backward.forward
+        sorts = mask_summary.is_worth_sorting(problem)
+        summaries = mask_summary.Summaries(problem, views.plain, not self.takes_all_keys, sorts)
         launches = []
         for one in passes.each:
             masks = summaries.arguments(one.tiling, one.transposed)

@@ -87,8 +87,13 @@ class Kernel(Declared, abc.ABC):
         return self.shared_bytes(tiling, needs) <= needs.gpu.shared_bytes
 
     def steps(self, problem: Problem, configs: Sequence[Config], views: Views) -> list[Step]:
-        """All the launches of a call, in order."""
-        summaries = mask_summary.Summaries(problem, views, not self.takes_all_keys)
+        """All the launches of a call, in order.
+
+        Unless they are baked in or packed, the lengths are gone from `problem`, so that plans can
+        share their steps. Whatever depends on them is decided in `configs`.
+        """
+        sorts = configs[0].sorts_tiles
+        summaries = mask_summary.Summaries(problem, views, not self.takes_all_keys, sorts)
         header, masks = variant.header_and_arguments(problem.variant, views)
         masks |= summaries.arguments(configs[0].tiling)
         steps = summaries.steps

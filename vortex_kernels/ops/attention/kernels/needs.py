@@ -9,6 +9,7 @@ import torch
 from vortex_kernels.ops.attention.gpus import Gpu
 from vortex_kernels.ops.attention.problem import FEW_QUERIES, Problem
 
+_FEW_KEYS = 512
 _KEYS_FOR_SPARSE_TILES = 4096
 _KEYS_FOR_A_STAGED_BIAS = 512
 _HEADS_FOR_A_SHARED_BIAS = 32  # Each head gets as many SMs, so more would leave too many idle.
@@ -27,6 +28,7 @@ class Needs(NamedTuple):
     sparse_keys: int = 0  # The mask may hide blocks of 128 rows and this many keys, each alone.
     stages_bias: bool = False  # A bias is large, and can come through shared memory.
     fp32: bool = False
+    few_keys: bool = False  # Many queries have a block or two of keys.
     paged: bool = False
     fp8_cache: bool = False
     queries: int = 0  # These two are 0 unless they are baked in.
@@ -50,6 +52,7 @@ def needs_of(problem: Problem) -> Needs:
         sparse_keys=_sparse_keys(problem),
         stages_bias=_stages_bias(problem),
         fp32=problem.dtype == torch.float32,
+        few_keys=sizes.key_len <= _FEW_KEYS and sizes.query_len > FEW_QUERIES,
         paged=problem.pages is not None,
         fp8_cache="FP8 cache" in problem.features,
         queries=sizes.query_len * options.static,

@@ -28,6 +28,7 @@ class Tiling:
     value_chunk: int = 0
     fp8_values: bool = False
     span: int = 1
+    cuts_queries: bool = False
 
     @property
     def queries(self) -> int:
@@ -45,6 +46,7 @@ class Config(NamedTuple):
     splits: int = 1  # into how many parts each tile's keys are split
     claims_tiles: bool = False  # from a shared counter, and not in rotation
     decoding: bool = False  # It has one query.
+    sorts_tiles: bool = False  # by how many blocks their mask leaves
     start: int = 0
     end: int | None = None
 

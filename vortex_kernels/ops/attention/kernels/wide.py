@@ -12,13 +12,12 @@ from vortex_kernels.jit.constants import Constant
 from vortex_kernels.ops.attention.kernels.kernel import BARRIER_BYTES, EXACT_FEATURES, Kernel
 from vortex_kernels.ops.attention.kernels.needs import Needs
 from vortex_kernels.ops.attention.kernels.tiling import Config, Tiling, row_bytes
-from vortex_kernels.ops.attention.problem import FEW_QUERIES, Problem
+from vortex_kernels.ops.attention.problem import Problem
 from vortex_kernels.ops.attention.steps import fp32_parts
 from vortex_kernels.ops.attention.steps.views import Views
 
 _PANEL = 64  # 16-bit columns of Q and K in one stage
 _WIDEST_HELD_OUTPUT = 128  # Past this, the output leaves the registers between spans.
-_MOST_KEYS_TO_CUT_QUERIES = 512  # Each block of keys cuts them again.
 
 
 class HopperWide(Kernel):
@@ -41,10 +40,17 @@ class HopperWide(Kernel):
             keys, span = 240, 2  # 256 would spill.
         else:
             keys, span, chunk = 256, 2, 32  # Narrow chunks hide the stores of the output better.
+        cuts = self.cuts_queries(needs)
         for rows in (128, 64):
-            shape = Tiling(rows, keys, needs.packed_heads, value_chunk=chunk, span=span)
+            shape = Tiling(
+                rows, keys, needs.packed_heads, value_chunk=chunk, span=span, cuts_queries=cuts
+            )
             ways = (replace(shape, stages=n) for n in range(self.most_stages, 1, -1))
             yield next(way for way in ways if self.fits(way, needs))
+
+    def cuts_queries(self, needs: Needs) -> bool:
+        """Whether the kernel cuts Q into parts, in place of a pass. Each block of keys does so."""
+        return needs.fp32 and needs.value_dim > _WIDEST_HELD_OUTPUT and needs.few_keys
 
     def shared_bytes(self, tiling: Tiling, needs: Needs) -> int:
         panels = (tiling.rows + tiling.keys) * row_bytes(_PANEL)
@@ -57,18 +63,8 @@ class HopperWide(Kernel):
             "STAGES": tiling.stages,
             "VALUE_CHUNK": tiling.value_chunk,
             "SPAN": tiling.span,
-            "CUTS_QUERIES": self.cuts_queries(problem),
+            "CUTS_QUERIES": tiling.cuts_queries,
         }
-
-    def cuts_queries(self, problem: Problem) -> bool:
-        """Whether the kernel itself cuts Q into parts, in place of a pass before it."""
-        sizes = problem.sizes
-        return (
-            problem.dtype == torch.float32
-            and sizes.value_dim > _WIDEST_HELD_OUTPUT
-            and sizes.query_len > FEW_QUERIES
-            and sizes.key_len <= _MOST_KEYS_TO_CUT_QUERIES
-        )
 
     def prepare(
         self, problem: Problem, tiling: Tiling, views: Views, attend: Step
@@ -78,8 +74,7 @@ class HopperWide(Kernel):
             return [], arguments | dict.fromkeys(["query_factors", "key_factors", "has_factors"])
         # A panel holds both parts of Q and K, and a chunk one part of V.
         groups = _PANEL // 2, tiling.value_chunk
-        whole_queries = self.cuts_queries(problem)
-        steps, parts = fp32_parts.steps(views, *groups, problem.options.scale, whole_queries)
+        steps, parts = fp32_parts.steps(views, *groups, problem.options.scale, tiling.cuts_queries)
         return steps, arguments | parts
 
 
@@ -89,7 +84,7 @@ class PortableWide(HopperWide):
     most_stages = 4
     has_spare_registers = False
 
-    def cuts_queries(self, problem: Problem) -> bool:
+    def cuts_queries(self, needs: Needs) -> bool:
         return False
 
     def own_constants(self, problem: Problem, config: Config) -> dict[str, Constant]:

@@ -12,6 +12,7 @@ from vortex_kernels.ops.attention.kernels import Kernel
 from vortex_kernels.ops.attention.kernels.needs import Needs, needs_of
 from vortex_kernels.ops.attention.kernels.tiling import Config, Tiling
 from vortex_kernels.ops.attention.problem import FEW_QUERIES, Problem
+from vortex_kernels.ops.attention.steps import mask_summary
 
 # Costs count scores, at the speed of the tallest tile: about 11,000 are a microsecond. Shorter
 # tiles have fewer warpgroups to hide each other's softmax.
@@ -117,7 +118,7 @@ def _config(kernel: Kernel, problem: Problem, tiling: Tiling, splits: int) -> Co
     ragged = queries > tiling.queries and -queries % tiling.queries >= 64
     claims_tiles = kernel.persistent and (problem.is_uneven or ragged) and crowded
     decoding = problem.sizes.query_len == 1 and problem.packed_tokens is None
-    return Config(tiling, splits, claims_tiles, decoding)
+    return Config(tiling, splits, claims_tiles, decoding, mask_summary.is_worth_sorting(problem))
 
 
 def _most_decoding_splits(problem: Problem, tiling: Tiling) -> int:

@@ -18,13 +18,19 @@ ORDER_SOURCE = "attention/steps/tile_order.cu"
 _SHORTEST_SORTED, _LONGEST_SORTED = 4096, 2**21
 
 
+def is_worth_sorting(problem: Problem) -> bool:
+    lengths = problem.sizes.query_len, problem.sizes.key_len
+    in_range = all(_SHORTEST_SORTED <= length <= _LONGEST_SORTED for length in lengths)
+    return in_range and problem.may_be_sparse and problem.packed_tokens is None
+
+
 class Summaries:
     """Collects in `steps` what must run first. Launches with the same tiles share a summary."""
 
-    def __init__(self, problem: Problem, views: Views, wanted: bool = True) -> None:
-        self._problem, self._views, self._wanted = problem, views, wanted
+    def __init__(self, problem: Problem, views: Views, wanted: bool, sorts: bool) -> None:
+        self._problem, self._views, self._wanted, self._sorts = problem, views, wanted, sorts
         self._made: dict[tuple[int, ...], View] = {}
-        self._orders: dict[View, View | None] = {}
+        self._orders: dict[View, View] = {}
         self.steps: list[Step] = []
         if problem.variant and problem.blocks:
             given = {"kinds": views.block_kinds, **variant.block_lists(problem.variant)}
@@ -45,9 +51,9 @@ class Summaries:
             blocks = problem.blocks
             self._made[tile] = self._of_blocks(blocks, tile) if blocks else self._of_tensor(tile)
         summary = self._made[tile].axes(*axes)
-        if summary not in self._orders:
+        if self._sorts and summary not in self._orders:
             self._orders[summary] = self._order(summary)
-        return {"mask": mask, "mask_summary": summary, "tile_order": self._orders[summary]}
+        return {"mask": mask, "mask_summary": summary, "tile_order": self._orders.get(summary)}
 
     def _of_tensor(self, tile: tuple[int, ...]) -> View:
         mask = self._views.mask
@@ -67,17 +73,12 @@ class Summaries:
         self.steps.append(_on_blocks("regroup", {"summary": summary, "kinds": kinds, **given}))
         return summary.compacted(blocks.broadcast)
 
-    def _order(self, summary: View) -> View | None:
-        problem, shared = self._problem, summary.sizes[0] == 1
-        lengths = problem.sizes.query_len, problem.sizes.key_len
-        sorts = all(_SHORTEST_SORTED <= length <= _LONGEST_SORTED for length in lengths)
-        if not (sorts and problem.may_be_sparse and problem.packed_tokens is None):
-            return None
+    def _order(self, summary: View) -> View:
         both = View.of_buffer([2, summary.sizes[0], summary.sizes[2], 4], torch.int32)
         order, spans = (both.narrowed(0, half).axes(1, 2, 3) for half in (0, 1))
         given = {"sorted": order, "spans": spans, "summary": summary}
         self.steps.append(Step(ORDER_SOURCE, "sort_tiles", {}, given, "attention's order of tiles"))
-        return order.compacted([shared])
+        return order.compacted([summary.sizes[0] == 1])
 
 
 def on_mask(entry_point: str, mask: View, **arguments: Argument) -> Step:
