@@ -9,7 +9,7 @@ from torch.nn.attention import flex_attention as torchs
 import vortex_kernels as vk
 from tests.ops.attention.flex import variants
 from tests.ops.attention.flex.variants import alibi, capped, causal, check, check_gradients
-from tests.ops.attention.oracle import error, exact, random_qkv
+from tests.ops.attention.oracle import FP32_ERROR, error, exact, random_qkv
 from tests.support import run_python, same_bits
 
 pytestmark = pytest.mark.usefixtures("poisoned_outputs")
@@ -85,7 +85,7 @@ def test_long_and_uneven_rows_are_taken_in_order_of_their_cost(each_kernel, give
     [
         (torch.bfloat16, "exact", 0.004),
         (torch.bfloat16, "int8", 0.05),
-        (torch.float32, "exact", 2e-5),
+        (torch.float32, "exact", FP32_ERROR),
     ],
     ids=["bf16", "int8", "fp32"],
 )
