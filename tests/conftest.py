@@ -12,6 +12,7 @@ from vortex_kernels import tracing
 from vortex_kernels.jit import target
 from vortex_kernels.jit.binding import launcher
 from vortex_kernels.jit.tuning import records
+from vortex_kernels.ops.attention.selection import verdicts
 
 
 def pytest_addoption(parser):
@@ -99,7 +100,9 @@ def tuning_folder(tmp_path, monkeypatch):
     """An empty folder of tuning results, beside the kernels that tests share."""
     folder = tmp_path / "tuning"
     monkeypatch.setattr(records, "_folder", lambda: folder)
-    return folder
+    verdicts._stored.cache_clear()
+    yield folder
+    verdicts._stored.cache_clear()
 
 
 @pytest.fixture(params=DEVICES)

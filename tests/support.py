@@ -9,6 +9,7 @@ import pytest
 import torch
 
 ROOT = Path(__file__).resolve().parents[1]
+HAS_TORCHSCRIPT = hasattr(torch.jit, "script")
 DEVICES = [
     pytest.param("cpu", id="reference"),
     pytest.param("cuda", marks=pytest.mark.gpu, id="kernel"),

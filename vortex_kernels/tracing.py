@@ -35,6 +35,11 @@ def is_run_by_dynamo() -> bool:
     return torch._guards.TracingContext.try_get() is not None
 
 
+def is_transformed(tensor: torch.Tensor) -> bool:
+    """Returns whether `vmap` or another of torch.func's transforms has wrapped the tensor."""
+    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
+
+
 def has_tangents() -> bool:
     """Whether forward-mode differentiation is under way."""
     return forward_ad._current_level >= 0
@@ -58,6 +63,14 @@ def constant_when_compiled(function: _Function) -> _Function:
 def is_exporting() -> bool:
     """In torch 2.11, dynamo answers torch's own function with True under torch.compile too."""
     return torch.compiler.is_exporting()
+
+
+@constant_when_compiled
+def has_memory_budget() -> bool:
+    """Returns whether the graph being compiled may recompute anything, to save memory."""
+    of_this_region = torch.fx.traceback.get_current_meta().get("custom", ())
+    everywhere = torch._functorch.config.activation_memory_budget < 1
+    return everywhere or any("memory_budget" in str(name) for name in of_this_region)
 
 
 def operator(

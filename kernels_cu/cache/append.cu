@@ -35,6 +35,7 @@ struct Append {
   vortex::OptionalView<const int32_t, 2> table;
   vortex::View<const int32_t, 1> lengths;
   const int32_t* starts;
+  bool zero_pads;  // A length of 0 marks a sequence that only pads the batch.
 };
 
 __device__ inline void write_row(const Side& side, int token, int page, int slot) {
@@ -44,6 +45,7 @@ __device__ inline void write_row(const Side& side, int token, int page, int slot
     const auto given = *reinterpret_cast<const Run<T>*>(&side.tokens(token, head, 0) + column);
     auto* to = reinterpret_cast<Run<STORED_T>*>(&side.cache(page, slot, head, 0) + column);
     const float scale = side.scale * (side.scales.data ? side.scales(head) : 1);
+    assert(scale >= 1e-30f && scale <= 1e30f && "k_scale and v_scale must be from 1e-30 to 1e30");
     Run<STORED_T> stored;
 #pragma unroll
     for (int j = 0; j < kRun; ++j) {
@@ -59,16 +61,17 @@ static __global__ void __launch_bounds__(kThreads) append_kernel(const __grid_co
   const auto start = [&](int s) { return a.starts ? a.starts[s] : tokens / sequences * s; };
   for (int64_t s = int64_t{token} * kThreads + threadIdx.x; s <= sequences;
        s += int64_t{tokens} * kThreads) {
-    assert((s ? start(s) >= start(s - 1) : start(s) == 0) && start(s) <= tokens &&
-           "cu_seqlens must rise from 0 to at most the number of tokens");
+    assert(start(s) >= (s ? start(s - 1) : 0) && start(s) <= tokens &&
+           "cu_seqlens must rise, between 0 and the number of tokens");
   }
-  if (token >= start(sequences)) return;
+  if (token < start(0) || token >= start(sequences)) return;
   const int sequence = attention::owner_of(token, sequences, start), length = a.lengths(sequence);
-  if (length == 0) return;  // It only pads the batch.
+  if (length == 0 && a.zero_pads) return;
 
   const vortex::View<STORED_T, 4>& cache = a.sides[0].cache;
   const int slots = cache.size[1];
   const int64_t position = int64_t{length} - (start(sequence + 1) - token);
+  assert((position >= 0 || a.zero_pads) && "cache_seqlens must not be negative");
   assert(position >= 0 && "key_lengths must count the new tokens, or be 0");
   assert(length <= slots * (a.table.size[0] ? a.table.size[1] : 1) &&
          "key_lengths must be at most the number of slots that a sequence can have");
@@ -84,11 +87,12 @@ append(vortex::View<STORED_T, 4> k_cache, vortex::View<const T, 3> k,
        vortex::OptionalView<STORED_T, 4> v_cache, vortex::OptionalView<const T, 3> v,
        vortex::OptionalView<const float, 1> value_scales, float value_scale,
        vortex::OptionalView<const int32_t, 2> page_table, vortex::View<const int32_t, 1> lengths,
-       vortex::OptionalView<const int32_t, 1> starts, cudaStream_t stream) {
+       vortex::OptionalView<const int32_t, 1> starts, bool zero_pads, cudaStream_t stream) {
   const Append arguments = {
       {{k_cache, k, key_scales, key_scale}, {v_cache, v, value_scales, value_scale}},
       page_table,
       lengths,
-      starts.data};
+      starts.data,
+      zero_pads};
   return vortex::launch<append_kernel>({dim3(k.size[0]), kThreads}, stream, arguments);
 }

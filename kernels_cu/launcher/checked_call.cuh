@@ -275,7 +275,8 @@ inline PyObject* call(PyObject*, PyObject* const* arguments, int64_t) {
   }
 
   if (!read_stream(device, live[0])) return nullptr;
-  const int status = (WithoutTheGil(), function.call(fixed, live));
+  const int status = on_device(device, [&] { return function.call(fixed, live); });
+  if (PyErr_Occurred()) return nullptr;
   std::memcpy(function.latest, fixed, sizeof(function.latest));
   if (status) return refuse(kFailed, status);
   return mark_written(function, values) ? shared(given.none) : nullptr;

@@ -101,15 +101,20 @@ inline PyObject* run(PyObject*, PyObject* const* arguments, int64_t) {
 
   int64_t stream, *const words = values + head.values;
   if (!read_stream(head.device, stream)) return nullptr;
-  int status = 0, at = 0;
-  for (const WithoutTheGil released; at < head.calls && !status; ++at) {
-    const Call call = reinterpret_cast<Call>(*code++);
-    const int64_t fixed = *code++, live = *code++;
-    for (int i = 0; i < fixed + live; ++i) words[i] = values[*code++];
-    words[fixed] = stream;
-    status = call(words, words + fixed);
-  }
-  if (status) return Py_BuildValue("[ii]", at - 1, status);
+  int at = 0;
+  const int status = on_device(head.device, [&] {
+    const int64_t* next = code;
+    for (at = 0; at < head.calls; ++at) {
+      const Call call = reinterpret_cast<Call>(*next++);
+      const int64_t fixed = *next++, live = *next++;
+      for (int i = 0; i < fixed + live; ++i) words[i] = values[*next++];
+      words[fixed] = stream;
+      if (const int failure = call(words, words + fixed)) return failure;
+    }
+    return 0;
+  });
+  if (PyErr_Occurred()) return nullptr;
+  if (status) return Py_BuildValue("[ii]", at, status);
   PyObject* const outputs = PyTuple_New(head.outputs);
   for (int i = 0; outputs && i < head.outputs; ++i) {
     PyTuple_SetItem(outputs, i, shared(buffers[i] ? buffers[i] : given.none));

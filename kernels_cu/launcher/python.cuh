@@ -1,6 +1,8 @@
 // How the launcher reads Python's objects and torch's tensors.
 #pragma once
 
+#include <vortex/bind.cuh>
+
 #include "../python/abi.cuh"
 
 namespace launcher {
@@ -14,6 +16,7 @@ struct Given {
   PyObject *tensor_class, *plain_dispatch, *int_class, *float_class, *tuple_class, *integral, *real,
       *sequence;
   PyObject *increment_version, *current_device, *is_grad_enabled, *is_neg, *is_conj;
+  PyObject *enter_device, *leave_device;
   PyObject *dtype, *requires_grad, *dispatch;  // names of attributes
 };
 inline Given given;
@@ -96,6 +99,20 @@ struct WithoutTheGil {
   void* const thread = PyEval_SaveThread();
   ~WithoutTheGil() { PyEval_RestoreThread(thread); }
 };
+
+// Returns the status of `work`, which calls entry points of `device`. Check for a Python error.
+template <typename Work>
+int on_device(int64_t device, const Work& work) {
+  const auto unlocked = [&] { return WithoutTheGil(), work(); };
+  int status = unlocked();
+  if (status != vortex::bind::kOtherDevice) return status;
+  const Owned index(PyLong_FromLongLong(device));
+  const Owned before(PyObject_CallFunctionObjArgs(given.enter_device, (PyObject*)index, nullptr));
+  if (!before) return status;
+  status = unlocked();
+  const Owned ignored(PyObject_CallFunctionObjArgs(given.leave_device, (PyObject*)before, nullptr));
+  return status;
+}
 
 // A template's vortex_call_N; see vortex/bind.cuh.
 using Call = int (*)(const int64_t* fixed, const int64_t* live);

@@ -4,6 +4,7 @@
 // Each thread moves UNIT elements, and threads follow the order of the output, so that every write
 // fills whole cache lines. Where FROM_T and TO_T differ, it divides by a scale and rounds to FP8.
 
+#include <cassert>
 #include <type_traits>
 
 #include <vortex/launch.cuh>
@@ -78,7 +79,11 @@ static __global__ void __launch_bounds__(kThreads)
   const From* from = column < NOPE_DIM ? unit_at(nope, token, head, column)
                                        : unit_at(rope, token, head, column - NOPE_DIM);
   const Unit<From> unit = *reinterpret_cast<const Unit<From>*>(from);
-  if (kConverts && device_scale) scale = *device_scale;
+  if (kConverts && device_scale) {
+    scale = *device_scale;
+    assert((blockIdx.x || (scale >= 1e-37f && scale <= 1e38f)) &&
+           "scale must be from 1e-37 to 1e38");
+  }
   *reinterpret_cast<Unit<To>*>(unit_at(out, token, head, column)) = convert<To>(unit, scale);
 }
 

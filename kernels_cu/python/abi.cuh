@@ -19,7 +19,6 @@ FROM_PYTHON char* PyBytes_AsString(PyObject*);
 FROM_PYTHON int PyBytes_AsStringAndSize(PyObject*, char**, int64_t*);
 FROM_PYTHON PyObject* PyBytes_FromStringAndSize(const char*, int64_t);
 FROM_PYTHON PyObject* PyCFunction_NewEx(PyMethodDef*, PyObject*, PyObject*);
-FROM_PYTHON void* PyCapsule_GetPointer(PyObject*, const char*);
 FROM_PYTHON PyObject* PyDict_New();
 FROM_PYTHON int PyDict_Next(PyObject*, int64_t*, PyObject**, PyObject**);
 FROM_PYTHON int PyDict_SetItem(PyObject*, PyObject*, PyObject*);

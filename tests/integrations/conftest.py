@@ -1,9 +1,8 @@
 import pytest
 
 from tests.support import DEVICES
-from vortex_kernels.integrations.sdpa import call
+from vortex_kernels.integrations.sdpa import rule
 from vortex_kernels.ops.attention import planner
-from vortex_kernels.ops.attention.selection import versus_torch
 
 
 @pytest.fixture(autouse=True)
@@ -14,9 +13,8 @@ def fresh_routes(monkeypatch, tuning_folder):
 @pytest.fixture(params=DEVICES)
 def device(request, monkeypatch):
     """`sdpa` takes our code wherever it can: the kernel on any GPU, or the CPU reference."""
-    monkeypatch.setattr(call, "runs_on", lambda device, precision: device.type != "meta")
-    if request.param == "cuda":
-        monkeypatch.setattr(versus_torch, "recall", lambda *problem: False)
+    monkeypatch.setattr(rule, "runs_on", lambda device, precision: device.type != "meta")
+    monkeypatch.setattr(rule, "where_torch_is_faster", lambda call, precision: None)
     return request.param
 
 

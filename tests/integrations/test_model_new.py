@@ -6,7 +6,6 @@ import torch.nn.functional as F
 
 import vortex_kernels as vk
 from tests.ops.attention.oracle import assert_matches, random_qkv
-from vortex_kernels.ops.attention.selection import versus_torch
 
 
 @pytest.mark.parametrize("causal", [False, True])
@@ -19,8 +18,7 @@ def test_means_what_sdpa_means(device, causal):
 
 
 @pytest.mark.gpu
-def test_a_sweep_of_lengths_makes_a_handful_of_compiles(cache, monkeypatch):
-    monkeypatch.setattr(versus_torch, "is_timed", lambda device: True)
+def test_a_sweep_of_lengths_makes_a_handful_of_compiles(cache):
     model = vk.ModelNew(causal=True)
     q, k, v = random_qkv("cuda", 1, 2, queries=300, dim=48, dtype=torch.float16)
     for length in range(1, 301):

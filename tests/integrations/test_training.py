@@ -8,6 +8,7 @@ import torch.nn.functional as F
 from torch import nn
 
 import vortex_kernels as vk
+from tests.ops.attention.oracle import error
 
 WIDTH, HEADS, LENGTH, WORDS, STEPS = 128, 2, 64, 16, 60
 
@@ -62,3 +63,28 @@ def test_with_dropout_it_reaches_sdpas_loss(device, ours):
     assert report.kernels == {ours: 2 * STEPS}
     assert expected[-10:].mean() < 0.3 * expected[0]
     torch.testing.assert_close(found[-10:].mean(), expected[-10:].mean(), atol=0.03, rtol=0.1)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("mode", ["default", "reduce-overhead"])
+@pytest.mark.parametrize(("dtype", "kernel"), [(torch.bfloat16, "exact"), (None, "torch")], ids=str)
+def test_compiled_training_takes_the_rules_kernel_and_is_counted(mode, dtype, kernel):
+    torch.compiler.reset()
+    torch._dynamo.utils.counters.clear()
+    model = nn.Sequential(Block(0.0), Block(0.0)).cuda()
+    compiled = torch.compile(model, fullgraph=True, mode=mode)
+
+    def gradient(run, x):
+        model.zero_grad()
+        with torch.autocast("cuda", dtype, enabled=dtype is not None):
+            loss = run(x).square().sum()
+        loss.backward()
+        return model[0].qkv[1].weight.grad.double()
+
+    for step in range(4):  # A warm-up, the recording of CUDA graphs, and replays.
+        x = torch.randn(8, 200, WIDTH, device="cuda")
+        with vk.override_sdpa() as report:
+            found = gradient(compiled, x)
+        assert report.kernels == {kernel: 2} or (step and mode != "default")
+        assert error(found, gradient(model, x)) < 0.02
+    assert not torch._dynamo.utils.counters["inductor"]["cudagraph_skips"]

@@ -42,6 +42,14 @@ def test_builds_go_on_behind_the_caller_and_a_failure_is_raised(cache, monkeypat
     assert echoed(good[1].template.specialize(VALUE=4)) == 4
 
 
+def test_a_start_up_that_prints_does_not_confuse_the_helper(cache, tmp_path, monkeypatch):
+    (tmp_path / "sitecustomize.py").write_text("print('hello from the site', flush=True)")
+    monkeypatch.syspath_prepend(tmp_path)
+    wanted = [request(ECHO, "good", VALUE=3)]
+    assert not background.are_built(wanted)
+    eventually(lambda: background.are_built(wanted))
+
+
 def test_a_helper_that_dies_is_reported(cache):
     assert not background.are_built([request(ECHO, "lost", VALUE=3)])
     background._builds.helper.kill()

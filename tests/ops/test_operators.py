@@ -9,12 +9,10 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import vortex_kernels as vk
 from tests.ops.attention.oracle import offsets
 from tests.support import run_python
-from vortex_kernels import tracing
 from vortex_kernels.integrations import flash_attn, sageattention
 from vortex_kernels.ops import rotary
-from vortex_kernels.ops.attention.selection import versus_torch
 
-# Where `sdpa` measures, another worker's result could change its kernel between two calls.
+# A verdict that another test has stored could move `sdpa` to torch.
 pytestmark = pytest.mark.usefixtures("tuning_folder")
 
 
@@ -189,9 +187,7 @@ def test_one_full_graph_serves_every_length(device, name):
 
 
 @pytest.mark.parametrize("name", ["attention", "sdpa", "flash_attn"])
-def test_a_compiled_backward(device, name, monkeypatch):
-    # On a GPU that has not been timed, `sdpa` would compare torch with itself.
-    monkeypatch.setattr(versus_torch, "is_timed", tracing.constant_when_compiled(lambda _: True))
+def test_a_compiled_backward(device, name):
     function, make = EVERY[name]
     backend = "inductor" if device == "cuda" else "aot_eager"
     compiled = torch.compile(function, fullgraph=True, dynamic=True, backend=backend)
@@ -249,7 +245,11 @@ def test_export_keeps_the_operator(device):
 
 @pytest.mark.parametrize(
     "text",
-    Path(__file__).with_name("schemas_v1.txt").read_text().splitlines(),
+    [
+        x
+        for path in sorted(Path(__file__).parent.glob("schemas_v*.txt"))
+        for x in path.read_text().splitlines()
+    ],
     ids=lambda text: text.partition("(")[0],
 )
 def test_the_schemas_in_exported_programs_still_hold(text):

@@ -14,7 +14,7 @@ from typing import Any
 import torch
 
 from vortex_kernels import timing
-from vortex_kernels.bench import training
+from vortex_kernels.bench import gpt, training
 from vortex_kernels.bench.results import Ceilings, Result
 from vortex_kernels.bench.rows import Case, check_close, on_our_kernels, timed
 from vortex_kernels.bench.shapes import document_lengths
@@ -201,6 +201,8 @@ CASES: dict[str, Case] = {
     "train-gpt2": training.through_sdpa,
     "train-4k-causal": training.through_sdpa,
     **{f"step-{name}": functools.partial(_training_step, *step) for name, step in _STEPS.items()},
+    "step-compiled": functools.partial(gpt.compiled_step, "default"),
+    "step-compiled-graphs": functools.partial(gpt.compiled_step, "reduce-overhead"),
     "step-timm-vit": functools.partial(_timm_step, "vit_base_patch16_224"),
     "step-timm-swin": functools.partial(_timm_step, "swin_tiny_patch4_window7_224"),
 }

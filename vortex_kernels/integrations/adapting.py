@@ -8,7 +8,9 @@ from typing import Any
 
 from torch import Tensor
 
+from vortex_kernels import tracing
 from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.jit import target
 
 
 def switch(name: str, value: Any) -> bool:
@@ -18,10 +20,24 @@ def switch(name: str, value: Any) -> bool:
     return bool(value)
 
 
+def number(value: Any) -> Any:
+    """Returns the number in a tensor of one element, as those packages do. Others pass as given."""
+    is_one = isinstance(value, Tensor) and value.numel() == 1 and not value.requires_grad
+    return value.item() if is_one else value
+
+
+def longest(stated: Any, packed: Any) -> Any:
+    """Returns `max_seqlen` as a number. It only guides the tiles, so a graph does not read it."""
+    if not isinstance(stated, Tensor) or not isinstance(packed, Tensor):
+        return stated
+    in_graph = tracing.is_traced() or (stated.is_cuda and target.is_capturing(stated.device))
+    return packed.shape[0] if in_graph else number(stated)
+
+
 def window_of(window_size: Any) -> tuple[int | None, int | None] | None:
     """FlashAttention's window as ours. There, a side below 0 is unbounded."""
     try:
-        left, right = window_size
+        left, right = map(number, window_size)
         if left < 0 and right < 0:
             return None
         return None if left < 0 else left, None if right < 0 else right

@@ -27,7 +27,7 @@ class ModelNew(torch.nn.Module):
             grouped = False
         call = Call(Q, K, V, is_causal=self.causal, enable_gqa=grouped)
         try:
-            return attend(call, self.precision)
+            return attend(call, self.precision, by_name=True)
         except (TypeError, IndexError, RuntimeError) as error:
             if not isinstance(error, CompileError | torch.OutOfMemoryError):
                 check(Tensors(Q, K, V), None)  # Names the argument, where torch has refused one.

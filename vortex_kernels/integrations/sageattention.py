@@ -7,7 +7,7 @@ from typing import Any
 from torch import Tensor
 
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.integrations.adapting import renamed, switch
+from vortex_kernels.integrations.adapting import longest, number, renamed, switch
 from vortex_kernels.ops.attention.api import attend
 from vortex_kernels.ops.attention.tensors import Longest, Tensors
 
@@ -64,7 +64,7 @@ def sageattn_varlen(
     """`attention_varlen` in 8 bits."""
     tensors = Tensors(q, k, v, None, None, cu_seqlens_q, cu_seqlens_k)
     given = _options(is_causal, sm_scale, smooth_k, others)
-    return _attend(tensors, Longest(max_seqlen_q, max_seqlen_k), given)
+    return _attend(tensors, Longest(longest(max_seqlen_q, q), longest(max_seqlen_k, k)), given)
 
 
 def _options(is_causal: Any, scale: Any, smooth_k: Any, others: dict[str, Any]) -> dict[str, Any]:
@@ -76,14 +76,14 @@ def _options(is_causal: Any, scale: Any, smooth_k: Any, others: dict[str, Any]) 
     return {
         "precision": "int8",
         "causal": causal,
-        "scale": scale,
+        "scale": number(scale),
         "window": None,
         "return_lse": False,
     }
 
 
-def _attend(tensors: Tensors, longest: Longest | None, given: dict[str, Any]) -> Any:
+def _attend(tensors: Tensors, stated: Longest | None, given: dict[str, Any]) -> Any:
     try:
-        return attend(tensors, longest, given)
+        return attend(tensors, stated, given)
     except UnsupportedInput as error:
         raise renamed(error, _NAMES) from None

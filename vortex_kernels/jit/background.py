@@ -36,23 +36,29 @@ class _Builds:
 
     def start(self, request: batch.Request) -> None:
         if self.helper is None:
-            self.helper = subprocess.Popen(
-                [sys.executable, "-c", f"from {__name__} import serve; serve()"],
-                stdin=subprocess.PIPE,
-                stdout=subprocess.PIPE,
-                bufsize=0,
-                env=os.environ | _settings(),
-                start_new_session=True,  # Ctrl-C is for the user's program to act on.
-            )
-            threading.Thread(target=self._collect, args=[self.helper], daemon=True).start()
+            # Not its stdout, to which Python's start-up or any import may print.
+            answers, written = os.pipe()
+            try:
+                self.helper = subprocess.Popen(
+                    [sys.executable, "-c", f"from {__name__} import serve; serve({written})"],
+                    stdin=subprocess.PIPE,
+                    stdout=subprocess.DEVNULL,
+                    pass_fds=[written],
+                    bufsize=0,
+                    env=os.environ | _settings(),
+                    start_new_session=True,  # Ctrl-C is for the user's program to act on.
+                )
+            finally:
+                os.close(written)
+            threading.Thread(target=self._collect, args=[self.helper, answers], daemon=True).start()
         assert self.helper.stdin
         logger.info("compiling %s, in the background", request.job())
         self.pending.add(request.identity)
         with contextlib.suppress(BrokenPipeError):  # `_collect` reports it.
             self.helper.stdin.write(pickle.dumps(request))
 
-    def _collect(self, helper: subprocess.Popen[bytes]) -> None:
-        with helper, open(helper.stdout.fileno(), "rb", closefd=False) as answers:  # type: ignore[union-attr]
+    def _collect(self, helper: subprocess.Popen[bytes], pipe: int) -> None:
+        with helper, open(pipe, "rb") as answers:
             while self.helper is helper:
                 try:
                     identity, error = pickle.load(answers)
@@ -104,10 +110,10 @@ def wait_for_builds() -> None:
         raise failures[0]
 
 
-def serve() -> None:
-    """The helper's main function."""
-    answers, writing, stop = os.fdopen(os.dup(1), "wb", 0), threading.Lock(), threading.Event()
-    os.dup2(2, 1)
+def serve(pipe: int) -> None:
+    """The helper's main function. It reads requests from stdin, and writes to `pipe`."""
+    os.set_inheritable(pipe, False)  # A compiler that held it would hide the helper's end.
+    answers, writing, stop = os.fdopen(pipe, "wb", 0), threading.Lock(), threading.Event()
 
     def build(request: batch.Request) -> None:
         failure = None

@@ -41,7 +41,7 @@ class Module(Displayed):
         try:
             launcher.load(origin.job.arch)
             manifest = entries.read_manifest(path)
-            libraries.load(manifest.get("libraries", {}))
+            libraries.load(manifest["libraries"])
             library = ctypes.CDLL(str(path))
             ptxas = report.read_report(path)  # Now, because a prune may remove it.
             exports: Exports = manifest

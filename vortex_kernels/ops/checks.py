@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
+from typing import Any
 
 import torch
 from torch.autograd import forward_ad
@@ -10,12 +11,23 @@ from torch.autograd import forward_ad
 from vortex_kernels import tracing
 from vortex_kernels.errors import UnsupportedInput
 
+_CAST = (torch.bfloat16, torch.float16, torch.float32)
+
 
 def is_plain(value: object) -> bool:
     """Whether it is None or an ordinary tensor. Tracing stands its own classes in for those."""
     if value is None or type(value) is torch.Tensor or type(value) is torch.nn.Parameter:
         return True
     return type(value).__name__ in ("FakeTensor", "FunctionalTensor")
+
+
+def autocast(value: Any) -> Any:
+    """Returns an argument as autocast would hand it to one of torch's attention functions."""
+    if value is None or not is_plain(value) or value.dtype not in _CAST:
+        return value
+    kind = value.device.type
+    enabled = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
+    return value.to(torch.get_autocast_dtype(kind)) if enabled else value
 
 
 def check_tensors(tensors: Mapping[str, object]) -> None:
@@ -30,6 +42,11 @@ def check_tensors(tensors: Mapping[str, object]) -> None:
             raise UnsupportedInput(
                 f"{name} is a {type(tensor).__name__}, whose memory only torch can read; "
                 "accepted: a plain tensor"
+            )
+        if not torch.compiler.is_dynamo_compiling() and tracing.is_transformed(tensor):
+            raise UnsupportedInput(
+                f"{name} comes from vmap or another torch.func transform; accepted: a plain "
+                "tensor. Fold the mapped axis into the batch, or call vortex_kernels.sdpa."
             )
         if tensor.device.type not in ("cpu", "cuda"):
             raise UnsupportedInput(f"{name} is on {tensor.device}; accepted: CUDA or the CPU")

@@ -5,6 +5,7 @@
 // first, against the passes, so that each kernel starts on what the one before has left in L2.
 #pragma once
 
+#include "remainder.cuh"
 #include "weights.cuh"
 
 namespace attention {
@@ -40,7 +41,7 @@ struct Slot {
       sequence = owner_of_slot<kSlotRows>(index, starts, pass.problem.batch);
       const int start = starts[sequence];
       first_token = start + (index - first_slot<kSlotRows>(sequence, start)) * kSlotRows;
-      end_token = starts[sequence + 1];
+      end_token = first_token < start ? first_token : starts[sequence + 1];
     }
   }
 
@@ -53,11 +54,11 @@ struct Slot {
 __device__ inline int slab_index() { return threadIdx.x / 32; }
 __device__ inline int row_in_slot() { return 16 * slab_index() + vortex::lane_index() / 4; }
 
-// The tokens after the last packed sequence belong to no tile. The whole grid calls this.
-__device__ inline void clear_from(const Gradient& gradient, int token) {
-  const int64_t rows = (gradient.size[2] - token) * gradient.size[1];
-  for (int64_t row = blockIdx.x; row < rows; row += gridDim.x) {
-    T* to = &gradient(0, row % gradient.size[1], token + row / gradient.size[1], 0);
+// Zeroes the gradient of the tokens outside all packed sequences. The whole grid calls this.
+__device__ inline void clear_spare(const Gradient& gradient, const int32_t* starts, int sequences) {
+  const SpareTokens spare(starts, sequences, gradient.size[2]);
+  for (int64_t row = blockIdx.x; row < spare.count * gradient.size[1]; row += gridDim.x) {
+    T* to = &gradient(0, row % gradient.size[1], spare[row / gradient.size[1]], 0);
     if (8 * threadIdx.x < gradient.size[3]) reinterpret_cast<uint4*>(to)[threadIdx.x] = {};
   }
 }
@@ -81,54 +82,6 @@ __device__ inline float part_of_product(const T* first, const T* second) {
   return sum;
 }
 
-// Beside a huge bias, such as the smallest float on all of a row, rounding takes the logarithm of
-// the row's sum from its LSE. This returns the sum of exp(logit - lse). A whole warp calls it.
-// Without `products` it takes them as lost beside the bias.
-__device__ inline float sum_of_weights(const RowWork& work, const Slot& slot, int token, float lse,
-                                       bool products) {
-  const Problem& problem = work.pass.problem;
-  Tile tile;
-  set_sequence(problem, slot.sequence, tile);
-  const int query = token - tile.key_start, kv_head = slot.head / (work.q.size[1] / work.k.size[1]);
-  float sum = 0;
-  for (int key = vortex::lane_index(); key < (TRANSPOSED ? tile.queries() : tile.keys());
-       key += 32) {
-    const int down = TRANSPOSED ? key : query, across = TRANSPOSED ? query : key;
-    const Range band = band_of(problem, tile, down);
-    if (across < band.begin || across >= band.end) continue;
-    const T* q = &work.q(slot.batch, slot.head, token, 0);
-    const T* k = &work.k(slot.batch, kv_head, tile.query_start + key, 0);
-    float score[1] = {};
-    for (int i = 0; products && i < HEAD_DIM; ++i) score[0] += float(q[i]) * float(k[i]);
-    scale_and_cap<Units::kProducts>(score, problem, tile);
-    const Place place = {slot.sequence, slot.head, query, key};
-    const float logit =
-        Variant::kChangesScores
-            ? masked(problem.variant.new_score(score[0], place), is_visible(problem.variant, place))
-            : masked(score[0], problem.mask(slot.sequence, slot.head, down, across));
-    sum += __expf(logit - lse);
-  }
-  sum = vortex::sum_over_warp(sum);
-  return sum + (problem.sinks.data ? __expf(float(problem.sinks(slot.head)) - lse) : 0);
-}
-
-// What a row's exponents lack in base 2. Four neighbouring lanes have the same `token` and `lse`.
-__device__ inline float remainder_for(const RowWork& work, const Slot& slot, int token, float lse) {
-  constexpr float kCoarse = 0x1p17f, kAbsorbing = 0x1p29f;  // Steps of 1 / 64, and of 64.
-  float remainder = 0;
-  unsigned rows = __ballot_sync(vortex::kWholeWarp, first_column() == 0 && fabsf(lse) >= kCoarse);
-  for (; rows; rows &= rows - 1) {
-    const int lane = __ffs(rows) - 1, own_token = __shfl_sync(vortex::kWholeWarp, token, lane);
-    const float own_lse = __shfl_sync(vortex::kWholeWarp, lse, lane);
-    float sum = 0;
-    if (fabsf(own_lse) >= kAbsorbing) sum = sum_of_weights(work, slot, own_token, own_lse, false);
-    if (!(sum >= 1 && sum < vortex::kInfinity))
-      sum = sum_of_weights(work, slot, own_token, own_lse, true);
-    if (vortex::lane_index() == lane) remainder = -vortex::fast_log2(fmaxf(sum, 0.5f));
-  }
-  return remainder;
-}
-
 static __global__ void __launch_bounds__(kSlotThreads)
     prepare_rows(const __grid_constant__ RowWork work) {
   if (!SECOND_GRADIENT) return;  // Keeps the body out of the other passes.
@@ -136,12 +89,12 @@ static __global__ void __launch_bounds__(kSlotThreads)
   const Problem& problem = work.pass.problem;
   if (problem.tile_counter && blockIdx.x == 0 && threadIdx.x == 0) *problem.tile_counter = 0;
   if constexpr (VARLEN) {
-    clear_from(work.grad_q, problem.key_starts[problem.batch]);
-    clear_from(problem.out, problem.query_starts[problem.batch]);
-    clear_from(work.pass.second_out, problem.query_starts[problem.batch]);
+    clear_spare(work.grad_q, problem.key_starts, problem.batch);
+    clear_spare(problem.out, problem.query_starts, problem.batch);
+    clear_spare(work.pass.second_out, problem.query_starts, problem.batch);
   }
   const Slot slot(work.pass);
-  float delta[2] = {}, lse[2] = {}, sink_term = 0;
+  float delta[2] = {}, lse[2] = {}, remainder[2] = {}, sink_term = 0;
 #pragma unroll
   for (int half = 0; half < 2 && !slot.is_empty(); ++half) {
     const int token = min(slot.first_token + row_in_slot() + 8 * half, slot.end_token - 1);
@@ -152,19 +105,22 @@ static __global__ void __launch_bounds__(kSlotThreads)
       delta[half] -= work.grad_lse(slot.batch, slot.head, token);
     }
   }
+  if (kBiased && __any_sync(vortex::kWholeWarp, is_coarse(lse[0]) || is_coarse(lse[1]))) {
+    const SlabOfQueries slab(problem, work.q, work.k, slot.sequence, slot.head,
+                             slot.first_token + 16 * slab_index());
+    slab.find_remainders(remainder, lse);
+  }
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = row_in_slot() + 8 * half;
     const bool counts = slot.first_token + row < slot.end_token && lse[half] != -vortex::kInfinity;
     delta[half] += __shfl_xor_sync(vortex::kWholeWarp, delta[half], 1);
     delta[half] += __shfl_xor_sync(vortex::kWholeWarp, delta[half], 2);
-    const float remainder =
-        kBiased ? remainder_for(work, slot, slot.first_token + row, counts ? lse[half] : 0) : 0;
     if (first_column() == 0) {
       float* terms = slot.in(work.pass.row_terms) + row;
       terms[kOffset * kSlotRows] = counts ? offset_for(lse[half]) : -vortex::kInfinity;
       terms[kDelta * kSlotRows] = counts ? delta[half] : 0;
-      if (kBiased) terms[kRemainder * kSlotRows] = remainder;
+      if (kBiased) terms[kRemainder * kSlotRows] = counts ? remainder[half] : 0;
     }
     if (work.sink_terms.data && counts) {
       const float sink = static_cast<float>(problem.sinks(slot.head));

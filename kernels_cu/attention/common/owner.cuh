@@ -1,6 +1,8 @@
 // Finds the sequence that something belongs to.
 #pragma once
 
+#include <cstdint>
+
 namespace attention {
 
 // The last of `sequences` whose `first(sequence)` is at most `index`. Those must not fall.
@@ -13,5 +15,17 @@ __device__ int owner_of(int index, int sequences, const First& first) {
   }
   return low;
 }
+
+// The tokens that belong to no packed sequence: those before the first offset, and from the last.
+struct SpareTokens {
+  int before, end;
+  int64_t count;
+
+  __device__ SpareTokens(const int32_t* starts, int sequences, int tokens)
+      : before(starts[0]), end(starts[sequences]) {
+    count = 0 <= before && before <= end && end <= tokens ? tokens - (end - before) : 0;
+  }
+  __device__ int operator[](int i) const { return i < before ? i : end + (i - before); }
+};
 
 }  // namespace attention

@@ -77,8 +77,12 @@ __device__ void apply_mask_function(Score (&scores)[Count], const ScorePlace& at
   const Variant& variant = at.problem.variant;
 #pragma unroll
   for (int i = 0; i < Count; ++i) {
-    scores[i] =
-        masked(scores[i], kNested ? variant.shows(at.of(i)) : is_visible(variant, at.of(i)));
+    const Place place = at.of(i);
+    scores[i] = masked(scores[i], kNested ? variant.shows(place) : is_visible(variant, place));
+    if constexpr (Variant::kMaskMayFail && std::is_same_v<Score, float>) {
+      const bool asked = kNested || variant.kind_at(place) == block_kind(true, true);
+      if (asked & variant.mask_fails(place)) scores[i] = __builtin_nanf("");
+    }
   }
 }
 

@@ -22,6 +22,15 @@ __device__ auto load(const vortex::View<const Element, Rank>& tensor, Index... i
   }
 }
 
+template <typename Element, int Rank, typename... Index>
+__device__ bool outside(const vortex::View<const Element, Rank>& tensor, Index... index) {
+  int axis = 0;
+  bool found = false;
+  ((found |= from_start(index, tensor.size[axis]) != within(index, tensor.size[axis]), ++axis),
+   ...);
+  return found;
+}
+
 template <typename Number>
 __device__ Number fmod(Number a, Number b) {
   if constexpr (kIsWhole<Number>) {

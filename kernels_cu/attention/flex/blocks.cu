@@ -49,9 +49,11 @@ static __global__ void __launch_bounds__(32 * kWarps)
       for (int i = 0; i < kRowsAtOnce * kKeysInLane; ++i) {
         const int down = min(top + i / kKeysInLane, rows - 1);
         const int across = min(left + i % kKeysInLane * 32 + lane_index(), columns - 1);
-        const bool shown = variant.shows({batch, head, first_query + down, first_key + across});
-        visible |= shown;
-        hidden |= !shown;
+        const Place place = {batch, head, first_query + down, first_key + across};
+        // Where the function fails, the block is partial, so that attention meets the failure.
+        const bool shown = variant.shows(place), fails = variant.mask_fails(place);
+        visible |= shown | fails;
+        hidden |= !shown | fails;
       }
       visible = __any_sync(kWholeWarp, visible);
       hidden = __any_sync(kWholeWarp, hidden);

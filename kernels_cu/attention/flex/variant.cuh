@@ -29,12 +29,17 @@ __device__ bool is_negative(Number number) {
   return false;
 }
 
-// A negative index counts from the end, and one out of range is that of the last element.
+// An index as a count from the start. A negative one counts from the end.
+template <typename Index>
+__device__ auto from_start(Index index, int64_t size) {
+  using Unsigned = std::make_unsigned_t<Index>;
+  return Unsigned(index) + (is_negative(index) ? Unsigned(size) : 0);
+}
+
+// An index out of range becomes that of the last element, so that any read is safe.
 template <typename Index>
 __device__ auto within(Index index, int64_t size) {
-  using Unsigned = std::make_unsigned_t<Index>;
-  const Unsigned count = size, from_start = Unsigned(index) + (is_negative(index) ? count : 0);
-  return min(from_start, Unsigned(count - 1));
+  return min(from_start(index, size), std::make_unsigned_t<Index>(size - 1));
 }
 
 template <typename Element, int Rank, typename... Index>
@@ -47,7 +52,8 @@ __device__ Element* element_of(const vortex::View<Element, Rank>& tensor, Index.
 
 struct NoVariant {
   static constexpr bool kChangesScores = false;
-  static constexpr bool kSloped = false;  // It does more than add something to the score.
+  static constexpr bool kSloped = false;       // It does more than add something to the score.
+  static constexpr bool kMaskMayFail = false;  // It reads a tensor, which may be too short.
   static constexpr int kContributions = 0;
   static constexpr int kBlockQueries = 0, kBlockKeys = 0;
 
@@ -55,6 +61,7 @@ struct NoVariant {
   __device__ float slope(float, const Place&) const { return 1; }
   __device__ Contribution contribution(int, float, const Place&) const { return {}; }
   __device__ bool shows(const Place&) const { return true; }
+  __device__ bool mask_fails(const Place&) const { return false; }
   __device__ int kind_at(const Place&) const { return kHasVisible; }
 };
 

@@ -53,7 +53,9 @@ class ByteSoftmax {
 
   __device__ void weigh_block(ByteWeights& weights, Scores& scores, const ScorePlace& at,
                               bool in_pairs) {
-    if (kBendsScores || (!std::is_same_v<MASK_T, bool> && at.block.needs_mask)) {
+    // An integer score can be hidden, but it can take no bias and cannot be NaN.
+    constexpr bool kMaskNeedsFloats = !std::is_same_v<MASK_T, bool> || Variant::kMaskMayFail;
+    if (kBendsScores || (kMaskNeedsFloats && at.block.needs_mask)) {
       float logits[TILE_KEYS / 2];
       to_logits(logits, scores);
       score_step<Units::kLogits>(logits, at);

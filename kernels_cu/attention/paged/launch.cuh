@@ -45,6 +45,17 @@ __device__ inline void check_pages(const Problem& problem, int sequence) {
   assert(inside && "page_table must hold page numbers of the cache, as far as key_lengths reach");
 }
 
+// Stops the device on a scale that would turn a head's keys or values into zeros or NaN.
+__device__ inline void check_scales(const Problem& problem) {
+  const auto is_valid = [](const vortex::OptionalView<const float, 1>& scales, int head) {
+    return !scales.data || (scales(head) >= 1e-30f && scales(head) <= 1e30f);
+  };
+  for (int i = threadIdx.x; i < problem.heads / problem.heads_per_kv_head; i += blockDim.x) {
+    assert(is_valid(problem.pages->key_scales, i) && "k_scale must be from 1e-30 to 1e30");
+    assert(is_valid(problem.pages->value_scales, i) && "v_scale must be from 1e-30 to 1e30");
+  }
+}
+
 static __global__ void __launch_bounds__(kPlanThreads, 1)
     plan_pages(const __grid_constant__ Problem problem) {
   vortex::wait_for_previous_kernel();
@@ -53,6 +64,7 @@ static __global__ void __launch_bounds__(kPlanThreads, 1)
     if (problem.tile_counter && threadIdx.x == 0) *problem.tile_counter = 0;
     divide_work(problem);
   } else {
+    if (blockIdx.x == 1) check_scales(problem);
     for (int s = blockIdx.x - 1; s < problem.batch; s += gridDim.x - 1) check_pages(problem, s);
   }
   if (problem.query_starts) check_packing(problem);

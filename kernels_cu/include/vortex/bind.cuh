@@ -54,17 +54,20 @@ int catching(const Call& call) {
   }
 }
 
-// Makes `device` current for one call. A negative one means that the machine has no GPU.
+// The status of a call that did nothing, because its device is not the current one. The caller
+// switches through torch, which can switch back without opening a context on the first device.
+constexpr int kOtherDevice = INT32_MIN + 1;
+
+// A negative `device` means that the machine has no GPU.
 template <typename Call>
 int on_device(int device, const Call& call) {
   if (device < 0) return catching(call);
-  int previous;
-  VORTEX_TRY(cudaGetDevice(&previous));
-  if (previous != device) VORTEX_TRY(cudaSetDevice(device));
+  int current;
+  VORTEX_TRY(cudaGetDevice(&current));
+  if (current != device) return kOtherDevice;
   const int status = catching(call);
   // A failed launch is reported here. Left set, it would be blamed on torch's next kernel.
   const cudaError_t unreported = cudaGetLastError();
-  if (previous != device) VORTEX_TRY(cudaSetDevice(previous));
   return status != cudaSuccess ? status : unreported;
 }
 

@@ -1,6 +1,7 @@
 // Makes Python functions of the user's. Arguments and results are converted as pybind11 does it.
 #pragma once
 
+#include <stdexcept>
 #include <utility>
 
 #include "tensors.cuh"
@@ -188,12 +189,21 @@ Object invoke(Result (*function)(Parameters...), const Call& call, std::index_se
 template <typename Result, typename... Parameters>
 std::index_sequence_for<Parameters...> indices(Result (*)(Parameters...));
 
+// Keeps other threads out of all lean extensions. With torch's headers a call holds the GIL from
+// start to end, and code relies on that. Here each operation of torch's lets go of it.
+struct Turn {
+  Turn() { Object::stolen(PyObject_CallNoArgs(given().begin_turn)); }
+  ~Turn() { Py_DecRef(PyObject_CallNoArgs(given().end_turn)); }
+};
+
 // Call it while an exception is being handled.
 void raise_in_python() {
   try {
     throw;
   } catch (const vortex_lean::Error& error) {
     error.restore_in_python();
+  } catch (const std::out_of_range& error) {
+    vortex_lean::Error(exception_of("out_of_range", error.what())).restore_in_python();
   } catch (const std::exception& error) {
     vortex_lean::Error(exception_of("RuntimeError", error.what())).restore_in_python();
   } catch (...) {
@@ -205,6 +215,7 @@ void raise_in_python() {
 template <auto kFunction>
 PyObject* entry(PyObject* name, PyObject* const* arguments, int64_t count) {
   try {
+    const Turn turn;
     return new_reference(
         vortex_python::invoke(kFunction, {name, arguments, count}, decltype(indices(kFunction))()));
   } catch (...) {

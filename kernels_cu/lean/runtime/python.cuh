@@ -13,7 +13,7 @@ namespace vortex_python {
 struct Given {
   PyObject *exchange, *resolve, *none, *yes, *no;
   PyObject *tensor_class, *parameter_class, *int_class, *float_class;
-  PyObject *has_function_mode, *without_overrides;
+  PyObject *has_function_mode, *without_overrides, *begin_turn, *end_turn;
 };
 
 // Found on first use, since a user's global variable may be a tensor.

@@ -7,7 +7,7 @@
 namespace vortex_python {
 
 const vortex_dlpack::Exchange& exchange() {
-  static const void* const table = PyCapsule_GetPointer(given().exchange, "dlpack_exchange_api");
+  static const void* const table = PyLong_AsVoidPtr(given().exchange);
   return *static_cast<const vortex_dlpack::Exchange*>(table);
 }
 

@@ -185,3 +185,22 @@ def test_a_refusal_has_the_callers_name_for_the_argument(options, message):
 def test_a_joined_tensor_of_the_wrong_count_is_refused():
     with pytest.raises(vk.UnsupportedInput, match=r"^qkv has shape \[2, 9, 2, 4, 64\]"):
         flash_attn.flash_attn_qkvpacked_func(torch.ones(2, 9, 2, 4, 64))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_numbers_may_come_as_tensors_and_offsets_start_late(device, compiled):
+    qkv, starts = packed_qkv(device, 96, 96), torch.tensor([8, 40, 96], device=device).int()
+
+    def attend(*qkv, **options):
+        longest = starts.diff().max()
+        return flash_attn_varlen_func(*qkv, starts, starts, longest, longest, **options)
+
+    options = {"softmax_scale": torch.tensor(0.25), "window_size": torch.tensor([20, 0])}
+    if compiled:
+        attend = torch.compile(attend, fullgraph=True, backend="aot_eager")
+        options = {name: x.tolist() for name, x in options.items()}
+    out = attend(*qkv, **options)
+    assert (out[:8] == 0).all()
+    for rows in (slice(8, 40), slice(40, 96)):
+        own, *parts = (x[rows].transpose(0, 1)[None] for x in (out, *qkv))
+        assert_matches(own, None, *parts, scale=0.25, window=(20, 0))

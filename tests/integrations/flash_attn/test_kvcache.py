@@ -9,7 +9,7 @@ import vortex_kernels as vk
 from tests.ops.attention.oracle import assert_matches
 from tests.ops.attention.paged.caches import Batch
 from tests.ops.test_rotary import assert_turned, tables
-from tests.support import same_bits
+from tests.support import run_python, same_bits
 from vortex_kernels.integrations.flash_attn import flash_attn_with_kvcache
 from vortex_kernels.ops import rotary
 
@@ -158,3 +158,14 @@ def test_padding_needs_a_cache_that_can_be_viewed_as_slots():
     given, _ = call_on("cpu", 1, **PLACES["padded"])
     with pytest.raises(vk.UnsupportedInput, match=r"^k_cache has .* with cache_leftpad"):
         flash_attn_with_kvcache(**given | {x: given[x][:, :155] for x in ("k_cache", "v_cache")})
+
+
+def test_a_negative_length_with_new_keys_is_named(device):
+    script = f"""
+from tests.integrations.flash_attn.test_kvcache import call_on, flash_attn_with_kvcache
+given, _ = call_on({device!r}, 1)
+given["cache_seqlens"][1] = -1
+flash_attn_with_kvcache(**given).sum().item()
+"""
+    done = run_python("-c", script, check=False)
+    assert done.returncode and "cache_seqlens must not be negative" in done.stdout + done.stderr

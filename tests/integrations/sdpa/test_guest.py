@@ -13,7 +13,7 @@ from torch.utils.flop_counter import FlopCounterMode
 
 import vortex_kernels as vk
 from tests.ops.attention.oracle import random_qkv
-from tests.support import run_python, same_bits
+from tests.support import HAS_TORCHSCRIPT, run_python, same_bits
 
 TORCHS = F.scaled_dot_product_attention
 
@@ -95,9 +95,11 @@ def test_a_narrowed_choice_goes_to_torch(qkv, ours, compiled):
 @pytest.mark.filterwarnings("ignore:`torch.jit")
 @pytest.mark.parametrize("how", ["script", "trace", "fx"])
 def test_tracers_record_torchs_function(qkv, how):
+    if how != "fx" and not HAS_TORCHSCRIPT:
+        pytest.skip("this torch has no TorchScript")
     with vk.override_sdpa("int8"):
         traced = {
-            "script": torch.jit.script,
+            "script": lambda module: torch.jit.script(module),
             "trace": lambda module: torch.jit.trace(module, qkv),
             "fx": torch.fx.symbolic_trace,
         }[how](Attention())
@@ -107,6 +109,7 @@ def test_tracers_record_torchs_function(qkv, how):
 
 
 @pytest.mark.thorough
+@pytest.mark.skipif(not HAS_TORCHSCRIPT, reason="this torch has no TorchScript")
 def test_scripting_torchs_own_modules():
     script = """
 import torch, vortex_kernels as vk

@@ -94,6 +94,21 @@ def test_torchs_causal_biases(device, ours):
         assert error(out, in_float64(*qkv, mask)) < 1e-12
 
 
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float64], ids=str)
+def test_a_causal_bias_into_a_compiled_function(device, ours, dtype):
+    qkv = random_qkv(device, queries=70, keys=200, dtype=dtype)
+    for make, diagonal in ((causal_upper_left, 0), (causal_lower_right, 130)):
+        torch.compiler.reset()
+        compiled = torch.compile(
+            lambda *x: F.scaled_dot_product_attention(*x), fullgraph=True, backend="aot_eager"
+        )
+        with vk.override_sdpa() as report:
+            out = compiled(*qkv, make(70, 200))
+        assert report.kernels == {"torch" if dtype == torch.float64 else ours: 1}
+        mask = torch.ones(70, 200, dtype=torch.bool, device=device).tril(diagonal)
+        assert error(out, in_float64(*qkv, mask)) < 0.005
+
+
 def test_autocast(device, ours):
     q, k, v = random_qkv(device, dtype=torch.float32)
     bias = torch.randn(200, 200, device=device)

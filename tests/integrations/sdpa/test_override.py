@@ -4,6 +4,8 @@ import pytest
 import torch
 import torch.nn.functional as F
 from torch import nn
+from torch.autograd.function import FunctionCtx
+from torch.autograd.graph import saved_tensors_hooks
 from torch.utils.checkpoint import checkpoint
 
 import vortex_kernels as vk
@@ -34,7 +36,13 @@ def test_blocks_nest_and_count(device, ours):
 def test_torch_is_left_as_it_was_found_even_after_an_error():
     def state():
         modules = torch.nn.modules.activation.F
-        return F.scaled_dot_product_attention, modules, torch.backends.mha.get_fastpath_enabled()
+        hooks = FunctionCtx.save_for_backward, saved_tensors_hooks.__init__
+        return (
+            F.scaled_dot_product_attention,
+            modules,
+            hooks,
+            torch.backends.mha.get_fastpath_enabled,
+        )
 
     before, qkv = state(), random_qkv("cpu")
     with pytest.raises(KeyError), vk.override_sdpa("int8"):
@@ -79,6 +87,24 @@ def test_the_encoder_layers_fast_path_does_not_slip_past(device, ours):
         out = layer(x)
     assert report.kernels == {ours: 1}
     assert error(out, layer(x).double()) < 1e-3
+
+
+@pytest.mark.filterwarnings("ignore:The PyTorch API of nested tensors")
+@pytest.mark.parametrize("kind", ["attention", "encoder"])
+def test_a_nested_tensor_keeps_the_fast_path_in_every_thread(device, kind):
+    layer = nn.TransformerEncoderLayer(64, 4, 64, batch_first=True)
+    encoder = nn.TransformerEncoder(layer, 2).to(device).eval()
+    x = torch.nested.nested_tensor([torch.randn(n, 64, device=device) for n in (5, 9)])
+
+    @torch.no_grad()
+    def run():
+        out = encoder(x) if kind == "encoder" else encoder.layers[0].self_attn(x, x, x)[0]
+        return out.to_padded_tensor(0.0)
+
+    with vk.override_sdpa(), concurrent.futures.ThreadPoolExecutor(1) as pool:
+        found = run(), pool.submit(run).result()
+        assert pool.submit(torch.backends.mha.get_fastpath_enabled).result()
+    assert all(same_bits(each, run()) for each in found)
 
 
 @pytest.mark.parametrize("reentrant", [False, True])
@@ -166,8 +192,6 @@ import torch.nn.functional as F
 from tests.ops.attention.oracle import error, exact, random_qkv
 from vortex_kernels.integrations.transformers import register
 from vortex_kernels.jit.cache import lookup
-from vortex_kernels.ops.attention.selection import versus_torch
-versus_torch.recall = lambda *problem: False
 register(wait=False)
 attend, qkv = transformers.AttentionInterface()["vortex"], random_qkv("cuda")
 compiled = torch.compile(lambda *x: F.scaled_dot_product_attention(*x), backend="aot_eager")

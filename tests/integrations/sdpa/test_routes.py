@@ -1,164 +1,103 @@
-"""When torch is taken for being faster. No test here depends on a real time."""
+"""Routes on a real GPU. tests/fake_gpus has the rule and the verdicts, which need no results."""
+
+import concurrent.futures
 
 import pytest
 import torch
-from torch.nn import attention
-from torch.utils.checkpoint import checkpoint
+import torch.nn.functional as F
+from torch.utils._python_dispatch import TorchDispatchMode
 
 import vortex_kernels as vk
 from tests.integrations.sdpa.support import in_float64, routed
-from tests.ops.attention.oracle import error, random_qkv
-from tests.ops.attention.problems import problem_of
-from vortex_kernels import timing
+from tests.ops.attention.oracle import error, exact, random_qkv
+from vortex_kernels.integrations.sdpa import Call, fallback
 from vortex_kernels.jit.tuning import records
 from vortex_kernels.ops import shipped
-from vortex_kernels.ops.attention import gpus, planner
-from vortex_kernels.ops.attention.selection import versus_torch
-from vortex_kernels.ops.attention.tensors import Tensors
 
-KEY = "sdpa exact bfloat16 rows<=8 queries<=256 keys<=256 group=1 dims=64,64"
+pytestmark = pytest.mark.gpu
 
 
-@pytest.fixture
-def untimed(monkeypatch):
-    monkeypatch.setattr(versus_torch, "is_timed", lambda device: False)
+def peak_of(work):
+    torch.cuda.synchronize()
+    torch.cuda.reset_peak_memory_stats()
+    work()
+    return torch.cuda.memory_stats()["requested_bytes.all.peak"]
 
 
-@pytest.mark.parametrize("inference", [False, True])
-def test_a_timed_backward_pass_has_strides_of_its_own(inference):
-    """Or torch would use its cuDNN plan for the caller's, whose gradient may lie otherwise."""
-    seen = []
-
-    def attend(tensors):
-        seen.append(tensors.q)
-        return versus_torch.torch_sdpa(*tensors[:4])
-
-    with torch.inference_mode(inference):
-        q, k, v = random_qkv("cpu")
-        versus_torch._both_passes(attend, Tensors(q, k, v))
-    assert torch.equal(seen[0], q) and seen[0].stride(2) != q.stride(2)
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_a_first_call_takes_no_more_memory_than_the_second(dtype):
+    qkv = random_qkv("cuda", 1, 16, 4, 4096, dim=128, dtype=dtype)
+    first, second = (peak_of(lambda: routed(*qkv, enable_gqa=True)) for _ in range(2))
+    assert first <= second
 
 
-def test_the_stored_key():
-    assert versus_torch._key(problem_of(*random_qkv("cpu"), gpu=gpus.H100, exact=False)) == KEY
-
-
-@pytest.mark.parametrize(
-    ("name", "multiprocessors", "version", "timed"),
-    [
-        ("NVIDIA H100 80GB HBM3", 132, "2.11.0+cu130", True),
-        ("NVIDIA H100 80GB HBM3", 132, "2.14.1+cu130", False),
-        ("NVIDIA H100 80GB HBM3", 16, "2.11.0", False),
-        ("NVIDIA H100 80GB HBM3 MIG 7g.80gb", 132, "2.11.0", False),
-        ("NVIDIA H100 PCIe", 114, "2.11.0", False),
-        ("NVIDIA H100 NVL", 132, "2.11.0", False),
-        ("NVIDIA H200", 132, "2.11.0", False),
-    ],
-)
-def test_the_table_is_for_one_card_and_one_torch(
-    monkeypatch, name, multiprocessors, version, timed
-):
-    monkeypatch.setattr(records, "gpu_model", lambda device: name)
-    monkeypatch.setattr(gpus, "describe", lambda device: gpus.Gpu("sm_90a", multiprocessors))
-    monkeypatch.setattr(torch, "__version__", version)
-    assert versus_torch.is_timed(torch.device("cuda")) == timed
-
-
-@pytest.mark.gpu
-def test_the_table(monkeypatch):
-    monkeypatch.setattr(versus_torch, "is_timed", lambda device: True)
-    monkeypatch.setattr(timing, "race", None)
-    assert routed(*random_qkv("cuda"))[1] == ("exact", "the table prefers it")
-    assert routed(*random_qkv("cuda"), precision="int8")[1][0] == "int8"
-    assert routed(*random_qkv("cuda"), precision="auto")[1][0] == "exact"
-    few = random_qkv("cuda", 40, queries=1, keys=200, dim=128, dtype=torch.float32)
-    assert routed(*few)[1] == ("torch", "torch is faster on a few fp32 queries")
-    assert routed(*random_qkv("cuda", 40, keys=50, dim=512))[1][0] == "torch"
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize(("times", "kernel"), [([[1], [2]], "exact"), ([[2], [1]], "torch")])
-def test_an_untimed_gpu_measures_once_for_similar_sizes(untimed, monkeypatch, times, kernel):
-    races = []
-    monkeypatch.setattr(timing, "race", lambda *_, **__: (races.append(1), times)[1])
-    for length in (200, 201, 256):
-        qkv = random_qkv("cuda", queries=length)
-        out, route = routed(*qkv)
-        assert route == (kernel, "measured as faster")
-        assert error(out, in_float64(*qkv)) < 0.005
-        planner.forget_plans()
-    assert len(races) == 1
-    routed(*random_qkv("cuda", queries=257))
-    assert len(races) == 2
-
-
-@pytest.mark.gpu
-@pytest.mark.parametrize("how", ["first call", "tune", "training", "training dropout"])
-def test_a_real_measurement_is_stored(untimed, how):
-    q, k, v = random_qkv("cuda")
-    q.requires_grad_(how == "training")
-    options = {"dropout_p": 0.1 * ("dropout" in how)}
-    torch.manual_seed(0)
-    first = vk.tune_attention(q, k, v) if how == "tune" else vk.sdpa(q, k, v, **options)
-    found = records.recall(torch.cuda.get_device_name(), f"{KEY} {how}" if "train" in how else KEY)
-    assert sorted(trial.constants["TORCH"] for trial in found.trials if trial.time) == [False, True]
-    torch.manual_seed(0)
-    out, (kernel, _) = routed(q, k, v, **options)
-    assert kernel == ("torch" if found.constants["TORCH"] else "exact")
-    assert how == "tune" or torch.equal(first, out)
-
-
-@pytest.fixture
-def plugged_in():
-    assert not versus_torch.flash_is_ours()
-    attention.activate_flash_attention_impl("vortex")
-    yield
-    attention.restore_flash_attention_impl()
-
-
-def test_our_flash_back_end_is_noticed(plugged_in):
-    assert versus_torch.flash_is_ours()
-
-
-@pytest.mark.gpu
-def test_our_flash_back_end_is_not_timed_as_torchs(untimed, plugged_in):
-    qkv = random_qkv("cuda")
-    assert routed(*qkv)[1] == ("exact", "torch's flash back end is ours too")
-    vk.tune_attention(*qkv)
-    assert records.recall(torch.cuda.get_device_name(), KEY) is None
-    routed(*qkv)
-    attention.restore_flash_attention_impl()
-    assert routed(*qkv)[1][1] == "measured as faster"
-
-
-@pytest.mark.gpu
-def test_a_measurement_inside_a_checkpoint_is_not_part_of_it(untimed):
-    q, k, v = random_qkv("cuda")
-    checkpoint(vk.sdpa, q.requires_grad_(), k, v, use_reentrant=False).sum().backward()
-    found, q.grad = q.grad, None
-    vk.sdpa(q, k, v).sum().backward()
-    assert error(found, q.grad.double()) < 0.005
-
-
-@pytest.mark.gpu
-def test_nothing_is_measured_during_graph_capture(untimed):
-    qkv, graph = random_qkv("cuda"), torch.cuda.CUDAGraph()
-    torch.nn.functional.scaled_dot_product_attention(*qkv)
-    with torch.cuda.graph(graph):
-        out, route = routed(*qkv)
+def test_a_first_call_does_not_spoil_another_threads_capture():
+    qkv, x, graph = random_qkv("cuda", dim=88), torch.ones(8, device="cuda"), torch.cuda.CUDAGraph()
+    with concurrent.futures.ThreadPoolExecutor(1) as pool:
+        side = torch.cuda.Stream()
+        side.wait_stream(torch.cuda.current_stream())
+        # Any call would spoil it by asking the driver for memory, so the allocator gets some now.
+        pool.submit(lambda: (torch.cuda.set_stream(side), qkv[0].clone())[0]).result()
+        with torch.cuda.stream(torch.cuda.Stream()):
+            graph.capture_begin()
+            doubled = 2 * x
+            out, (kernel, _) = pool.submit(routed, *qkv).result()
+            graph.capture_end()
     graph.replay()
-    assert route == ("torch", "not yet measured, and a graph is being captured")
+    torch.cuda.synchronize()
+    assert kernel == "exact" and doubled.tolist() == [2] * 8
     assert error(out, in_float64(*qkv)) < 0.005
-    assert routed(*qkv)[1][1] == "measured as faster"
 
 
-@pytest.mark.gpu
-@pytest.mark.parametrize("timed", [False, True])
-def test_a_compile_error_is_not_swallowed(monkeypatch, timed):
+@pytest.mark.parametrize(("dim", "dtype"), [(128, torch.float32), (512, torch.bfloat16)], ids=str)
+def test_gqa_in_torch_takes_no_more_memory_than_repeating_k_and_v(dim, dtype):
+    q, k, v = (x.requires_grad_() for x in random_qkv("cuda", 1, 8, 2, 2048, dim=dim, dtype=dtype))
+
+    def step(attend):
+        return torch.autograd.grad(attend().square().sum(), [q, k, v])
+
+    def repeated():
+        copies = (x.repeat_interleave(4, 1) for x in (k, v))
+        return F.scaled_dot_product_attention(q, *copies, is_causal=True)
+
+    def ours():
+        return vk.sdpa(q, k, v, is_causal=True, enable_gqa=True)
+
+    assert peak_of(lambda: step(ours)) <= peak_of(lambda: step(repeated))
+    for found, expected in zip(step(ours), step(repeated), strict=True):
+        assert error(found, expected.double()) < 0.01
+
+
+@pytest.mark.parametrize("mask", [None, (2, 1, 1, 301), (1, 8, 3, 301), "causal"], ids=str)
+def test_decoding_in_torch_avoids_cudnn(mask):
+    class Names(TorchDispatchMode):
+        def __torch_dispatch__(self, function, types, args, kwargs=None):
+            names.append(str(function))
+            return function(*args, **kwargs or {})
+
+    names, causal = [], mask == "causal"
+    qkv = random_qkv("cuda", 2, 8, 2, queries=3, keys=301)
+    mask = torch.rand(mask, device="cuda") < 0.7 if isinstance(mask, tuple) else None
+    with Names():
+        out = fallback.decode(Call(*qkv, mask, 0.0, causal, 0.2, True))
+    assert error(out, exact(*qkv, mask=mask, causal=causal and "top_left", scale=0.2)[0]) < 0.005
+    assert "efficient" in str(names) and "cudnn" not in str(names)
+
+
+def test_tune_stores_a_real_measurement():
+    qkv, model = random_qkv("cuda"), torch.cuda.get_device_name()
+    vk.tune_attention(*qkv)
+    (found,) = (records.recall(model, key) for key in records.keys(model) if "torch=" in key)
+    assert sorted(trial.constants["TORCH"] for trial in found.trials if trial.time) == [False, True]
+    out, route = routed(*qkv)
+    assert route == ("torch" if found.constants["TORCH"] else "exact", "tune measured it as faster")
+    assert error(out, in_float64(*qkv)) < 0.005
+
+
+def test_a_compile_error_is_not_swallowed(monkeypatch):
     def fail(*_, **__):
         raise vk.CompileError("no compiler")
 
-    monkeypatch.setattr(versus_torch, "is_timed", lambda device: timed)
     monkeypatch.setattr(shipped, "bind", fail)
     for attend in (vk.sdpa, vk.ModelNew()):
         with pytest.raises(vk.CompileError, match="no compiler"):

@@ -118,7 +118,38 @@ def _cases(model, inputs):
             cases[f"{label}logits_to_keep"] = functools.partial(_forward, inputs=kept)
         for cache in ("dynamic", "static") if model.can_generate() else ():
             cases[f"{label}{cache} cache"] = functools.partial(_generate, inputs=batch, cache=cache)
+    return cases | (_packed_cases(inputs, names) if "input_ids" in inputs else {})
+
+
+def _packed_cases(inputs, names):
+    """The text comes with the offsets of its documents, which models pass to all their parts."""
+    rows, length = inputs["input_ids"].shape
+
+    def offsets(*ends):
+        starts = torch.tensor([0, *ends], device=inputs["input_ids"].device).int()
+        return {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts}
+
+    first = {name: x[: len(x) // rows] for name, x in inputs.items()}
+    batches = {
+        "one document": first | offsets(length),
+        "a document in each row": inputs | offsets(length, 2 * length),
+    }
+    cases = {case: functools.partial(_forward, inputs=batch) for case, batch in batches.items()}
+    if "position_ids" in names and "use_cache" in names and len(inputs) == 1:
+        cases["packed"] = functools.partial(_packed, inputs=inputs, **offsets(length, 2 * length))
     return cases
+
+
+def _packed(model, inputs, **offsets):
+    """Both rows as one. "eager" finds the documents by their positions, and ours by offsets."""
+    tokens = inputs["input_ids"]
+    positions = torch.arange(tokens.shape[1], device=tokens.device).repeat(1, len(tokens))
+    row = {"input_ids": tokens.view(1, -1), "position_ids": positions, **offsets}
+    if model.config._attn_implementation != "eager":
+        return _forward(model, row | {"attention_mask": torch.ones_like(positions)})[:1]
+    found, apart = (_forward(model, x | {"use_cache": False})[:1] for x in (row, inputs))
+    torch.testing.assert_close(_flat(found), _flat(apart))  # Or the model cannot be packed.
+    return found
 
 
 @torch.no_grad()

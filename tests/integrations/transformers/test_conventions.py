@@ -1,12 +1,14 @@
 """Any model, known or not, gives what "eager" does, or is refused."""
 
 import collections
+import sys
 
 import pytest
 import torch
 
 import vortex_kernels as vk
 from tests.ops.attention.oracle import error, exact
+from tests.support import HAS_TORCHSCRIPT
 from vortex_kernels.integrations.transformers import masks, register
 
 transformers = pytest.importorskip("transformers")
@@ -29,6 +31,9 @@ SAMPLE = {
     "deepseek_v32": ("equal", {}),  # chooses its keys by indices
     "whisper": ("equal", {}),
     "vit": ("equal", {}),
+    "clip": ("equal", {}),  # passes its text's offsets to its vision tower
+    "bart": ("equal", {}),  # and to its decoder
+    "t5gemma": ("equal", {}),
     "git": ("refused", {}),  # has a table of attention classes
     "bloom": ("refused", {}),  # has attention of its own
 }
@@ -162,7 +167,8 @@ def test_nor_under_checkpointing_and_hooks(device, monkeypatch, reentrant):
 
 @pytest.mark.filterwarnings("ignore")
 @pytest.mark.parametrize(
-    "how", ["jit.trace", "vmap", "compiled with checkpoints", "compiled layers"]
+    "how",
+    [*["jit.trace"] * HAS_TORCHSCRIPT, "vmap", "compiled with checkpoints", "compiled layers"],
 )
 def test_such_a_mask_does_not_hinder_torchs_transforms(how):
     torch.compiler.reset()
@@ -264,3 +270,67 @@ def test_documents_with_more_keys_than_queries(device, gradient):
     assert error(out.transpose(1, 2), expected) < 1e-4
     with pytest.raises(vk.UnsupportedInput, match="cu_seq_lens_q and cu_seq_lens_k do not match"):
         attend(None, q, k, v, None, cu_seq_lens_q=queries)
+
+
+def llava():
+    model, eager = tiny_pair("llava", "cpu", vision_feature_layer=-1)
+    tower = model.config.vision_config
+    patches = (tower.image_size // tower.patch_size) ** 2
+    return model, eager, patches, lambda: {"pixel_values": torch.randn(1, 3, 64, 64)}, (1,)
+
+
+def qwen2_vl():
+    """Each image has 16 patches, and so has each half of the text."""
+    rope = {"rope_type": "default", "rope_theta": 1e4, "mrope_section": [2, 3, 3]}
+    text = {"hidden_size": 64, "intermediate_size": 64, "num_hidden_layers": 2, "vocab_size": 200}
+    text |= {"num_attention_heads": 4, "num_key_value_heads": 2, "rope_parameters": rope}
+    vision = {"depth": 2, "embed_dim": 32, "hidden_size": 64, "num_heads": 2}
+    config = transformers.Qwen2VLConfig(text_config=text, vision_config=vision, image_token_id=1)
+    eager, model = tiny.randomised(config), tiny.build(config, "vortex")
+    model.load_state_dict(eager.state_dict())
+
+    def image():
+        grid = torch.tensor([[1, 4, 4]])
+        return {"pixel_values": torch.randn(16, 1176), "image_grid_thw": grid}
+
+    return model, eager, 4, image, (3, 1)
+
+
+@pytest.mark.parametrize("spare", [4, 21])
+@pytest.mark.parametrize("make", [llava, qwen2_vl])
+def test_the_texts_offsets_do_not_reach_the_vision_tower(device, make, spare):
+    """With 4 spare tokens, Qwen's packed text is just as long as an image."""
+    ours, eager, patches, image, axes = make()
+    length, samples = patches + spare, []
+    for _ in range(2):
+        tokens = torch.randint(5, 90, (1, length))
+        tokens[0, 2 : 2 + patches] = ours.config.image_token_id
+        positions = torch.arange(length).expand(*axes, -1)
+        samples.append({"input_ids": tokens, "position_ids": positions, **image()})
+    expected = torch.cat([eager(**sample).last_hidden_state for sample in samples], 1)
+    packed = {
+        name: torch.cat([sample[name] for sample in samples], -name.endswith("_ids")).to(device)
+        for name in samples[0]
+    }
+    starts = torch.tensor([0, length, 2 * length], device=device).int()
+    found = ours.to(device)(**packed, use_cache=True, cu_seq_lens_q=starts, cu_seq_lens_k=starts)
+    assert error(found.last_hidden_state.cpu(), expected.double()) < 1e-3
+
+
+@pytest.mark.parametrize("how", ["padded at its end", "static cache", "compiled"])
+def test_offsets_hold_in_a_row_with_room_to_spare(how):
+    ours, eager = tiny_pair("llama", "cpu")
+    tokens, starts = torch.randint(5, 90, (1, 24)), torch.tensor([0, 10, 20])
+    given = {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts, "use_cache": True}
+    given["position_ids"] = torch.arange(24)[None] % 10
+    if how == "static cache":
+        given["past_key_values"] = transformers.StaticCache(ours.config, max_cache_len=40)
+    run = torch.compile(ours, fullgraph=True, backend="aot_eager") if how == "compiled" else ours
+    expected = eager(tokens[0, :20].view(2, 10)).logits.view(1, 20, -1)
+    assert error(run(tokens, **given).logits[:, :20], expected.double()) < 1e-4
+
+
+def test_an_old_transformers_is_refused(monkeypatch):
+    monkeypatch.setattr(sys.modules["transformers"], "__version__", "5.3.0")
+    with pytest.raises(ImportError, match=r"is 5\.3\.0, and this needs transformers 5\.4"):
+        register()

@@ -1,6 +1,8 @@
 """The arguments, the cache and the errors of `load_inline`."""
 
+import ctypes
 import inspect
+import json
 import subprocess
 from pathlib import Path
 
@@ -11,6 +13,8 @@ import vortex_kernels as vk
 from tests.jit.extension.support import headers_of
 from tests.jit.support import compiles, kernels_in, start_build
 from tests.support import run_python
+from vortex_kernels.jit import target
+from vortex_kernels.jit.binding import launcher
 from vortex_kernels.jit.build import torch_settings
 
 SEVEN = "int seven() { return 7; }"
@@ -30,7 +34,70 @@ def test_the_signature_is_torchs():
         return [(x.name, x.default) for x in inspect.signature(function).parameters.values()]
 
     theirs = listed(torch_settings.import_cpp_extension().load_inline)
-    assert listed(vk.load_inline) == [*theirs, ("lean", True)]
+    newer = [("gil_not_used", False)]
+    assert listed(vk.load_inline) in ([*theirs, ("lean", True)], [*theirs, *newer, ("lean", True)])
+
+
+@pytest.mark.thorough
+def test_gil_not_used_reaches_the_module():
+    module = load(gil_not_used=True)
+    assert (module.seven(), headers_of(module)) == (7, "torch")
+    assert "mod_gil_not_used" in Path(module.__file__).with_name("source.cu").read_text()
+
+
+THREADS = """
+#include <mutex>
+torch::Tensor once(int64_t n) {
+  static auto kept = torch::ones({n, n}).matmul(torch::ones({n, n}));
+  return kept;
+}
+torch::Tensor locked(torch::Tensor x) {
+  static std::mutex mutex;
+  std::lock_guard<std::mutex> guard(mutex);
+  return x.matmul(x);
+}
+double shared(torch::Tensor scratch, double value) {
+  scratch.fill_(value);
+  return scratch.mean().item<double>();
+}
+"""
+
+
+def test_threads_take_turns_as_with_torchs_headers():
+    """In a child, because what goes wrong is a deadlock."""
+    script = f"""
+import faulthandler, torch, vortex_kernels as vk
+from concurrent.futures import ThreadPoolExecutor
+from tests.jit.extension.support import headers_of
+m = vk.load_inline("threads", {THREADS!r}, functions=["once", "locked", "shared"])
+assert headers_of(m) == "lean"
+faulthandler.dump_traceback_later(60, exit=True)
+scratch = torch.empty(64, 64)
+with ThreadPoolExecutor(4) as pool:
+    assert all(x[0, 0] == 500 for x in pool.map(m.once, [500] * 4))
+    assert all(x[0, 0] == 64 for x in pool.map(m.locked, [torch.ones(64, 64)] * 200))
+    assert list(pool.map(lambda n: m.shared(scratch, n), range(2000))) == list(range(2000))
+"""
+    run_python("-c", script)
+
+
+def test_a_manifest_that_lacks_a_field_is_rebuilt(cache):
+    manifest = Path(load().__file__).with_name("manifest.json")
+    fields = json.loads(manifest.read_text())
+    manifest.write_text(json.dumps({name: fields[name] for name in fields.keys() - {"libraries"}}))
+    assert load().seven() == 7
+    assert "libraries" in json.loads(manifest.read_text())
+
+
+def test_another_major_version_of_dlpack_is_refused(cache, monkeypatch):
+    table, name = (ctypes.c_uint32 * 16)(2), b"dlpack_exchange_api"
+    kinds = ctypes.py_object, ctypes.c_void_p, ctypes.c_char_p, ctypes.c_void_p
+    capsule = ctypes.PYFUNCTYPE(*kinds)(("PyCapsule_New", ctypes.pythonapi))(table, name, None)
+    monkeypatch.setattr(torch.Tensor, "__dlpack_c_exchange_api__", capsule)
+    monkeypatch.setattr(launcher, "_given", [])
+    for loading in (load, lambda: launcher.load(target.current_arch())):
+        with pytest.raises(vk.CompileError, match="DLPack version 2"):
+            loading()
 
 
 def test_sources_functions_and_flags(tmp_path):

@@ -176,3 +176,12 @@ def test_the_same_for_stated_lengths(device):
     vk.attention_varlen(q, q, q, starts, starts, 200, 200)
     with pytest.raises(vk.UnsupportedInput, match=r"max_seqlen_q is 200\.0"):
         vk.attention_varlen(q, q, q, starts, starts, 200.0, 200)
+
+
+@pytest.mark.usefixtures("loaded_launcher")
+def test_vmap_is_refused_by_name(device):
+    qkv = random_qkv(device)
+    vk.attention(*qkv)
+    for function in (vk.attention, vk.flex_attention):
+        with pytest.raises(vk.UnsupportedInput, match="q comes from vmap"):
+            torch.vmap(function)(*(x[None] for x in qkv))

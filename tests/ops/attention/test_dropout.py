@@ -1,5 +1,6 @@
 """Dropout: its rate and independence, its gradients, and how it follows torch's generator."""
 
+import contextlib
 import math
 
 import pytest
@@ -153,3 +154,28 @@ def test_each_replay_of_a_graph_draws_as_an_eager_call_does():
         graph.replay()
         assert same_bits(out, each)
     assert not same_bits(*expected)
+
+
+@pytest.mark.parametrize("budget", [0.0, 0.6, "in a region"])
+def test_a_memory_budget_does_not_draw_the_seed_again(budget):
+    region = getattr(torch.autograd.graph, "region_activation_memory_budget", None)
+    if budget == "in a region" and region is None:
+        pytest.skip("this torch has only the global budget")
+
+    def block(x, weight):
+        with region(0.2) if budget == "in a region" else contextlib.nullcontext():
+            q = x.sin()
+            return vk.attention(q, q.cos(), x @ weight, dropout_p=0.3).tanh().square().sum()
+
+    torch.compiler.reset()
+    compiled = torch.compile(block, fullgraph=True, backend="aot_eager_decomp_partition")
+    x, weight = torch.randn(2, 2, 128, 16).double(), torch.randn(16, 16).double().requires_grad_()
+
+    def loss(weight):
+        torch.manual_seed(1)
+        return compiled(x, weight)
+
+    with torch._functorch.config.patch(
+        activation_memory_budget=1 if budget == "in a region" else budget
+    ):
+        assert torch.autograd.gradcheck(loss, [weight], fast_mode=True, check_undefined_grad=False)

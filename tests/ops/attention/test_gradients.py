@@ -199,6 +199,23 @@ def test_a_row_whose_scores_are_lost_beside_its_bias(device, bias):
     assert_close(found, in_float64(truth, [q, k, v], seeds), [q, k, v])
 
 
+@pytest.mark.parametrize("fill", [-1e6, -3e7, -1e9])
+@pytest.mark.parametrize(
+    ("dim", "options"),
+    [(128, {"causal": True}), (40, {"window": (70, 9), "softcap": 30.0}), (64, {"static": True})],
+    ids=["causal", "window", "short"],
+)
+def test_the_weights_of_a_padded_row_add_up_to_1(device, fill, dim, options):
+    """Its LSE has lost some bits of the sum to the fill, or all. dV adds up the rows' weights."""
+    q, k, v = random_qkv(device, 2, 4, 2, 150, 203, dim)
+    mask = torch.zeros(2, 1, 150, 203, device=device, dtype=q.dtype)
+    mask[0, :, 75:], mask[1, :, 3::5] = fill, fill
+    seed = torch.eye(150, dim, device=device).roll(90, 0).expand(2, 4, -1, -1)
+    dv = gradients(lambda *x: vk.attention(*x, mask=mask, **options), [3 * q, k, v], [seed])[2]
+    totals = dv.double().sum(2)  # Each column has one query, from each of two heads.
+    torch.testing.assert_close(totals, torch.full_like(totals, 2), atol=0.012, rtol=0)
+
+
 @pytest.mark.large
 def test_long_tiles_in_several_legs(device, pretend):
     if device == "cuda":

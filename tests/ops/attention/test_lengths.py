@@ -13,7 +13,6 @@ from tests.support import same_bits
 from vortex_kernels.jit import target
 from vortex_kernels.jit.binding import launcher
 from vortex_kernels.ops.attention import planner
-from vortex_kernels.ops.attention.selection import versus_torch
 from vortex_kernels.ops.attention.tensors import Tensors
 
 pytestmark = pytest.mark.usefixtures("tuning_folder")
@@ -119,8 +118,7 @@ def test_a_gradient_follows_the_true_lengths(device, planned):
 
 
 @pytest.mark.gpu
-def test_growing_keys_through_sdpa(monkeypatch, planned):
-    monkeypatch.setattr(versus_torch, "recall", lambda *problem: False)
+def test_growing_keys_through_sdpa(planned):
     for keys in range(300, 340, 2):
         q, k, v, mask = step("cuda", 1, keys, masked=True)[:4]
         assert_matches(vk.sdpa(q, k, v, mask, enable_gqa=True), None, q, k, v, mask=mask)

@@ -11,7 +11,7 @@ from tests.ops.attention.oracle import assert_matches, check, error, exact, rand
 from tests.support import same_bits
 from vortex_kernels.ops import shipped
 from vortex_kernels.ops.attention.kernels import Short, ShortBackward
-from vortex_kernels.ops.attention.selection import baking, versus_torch
+from vortex_kernels.ops.attention.selection import baking
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper, pytest.mark.usefixtures("poisoned_outputs")]
 BOTH = {Short.source, ShortBackward.source}
@@ -130,10 +130,9 @@ def test_nan_stays_in_its_sequence_and_the_rest_repeats_bit_for_bit(sizes):
 
 @pytest.fixture
 def drop_in(monkeypatch):
-    """No lengths are baked in yet, and `sdpa` measures nothing."""
+    """No lengths are baked in yet."""
     monkeypatch.setattr(baking, "lengths", set())
     monkeypatch.setattr(baking, "MOST_LENGTHS", 1)
-    monkeypatch.setattr(versus_torch, "recall", lambda *problem: False)
 
 
 @pytest.mark.usefixtures("drop_in")
@@ -146,13 +145,16 @@ def test_drop_ins_bake_in_the_first_lengths_of_a_large_batch(launched, attend):
 
 
 @pytest.mark.usefixtures("drop_in")
-def test_sdpa_learns_a_small_bias_only_where_it_bakes(sources):
+@pytest.mark.parametrize("compiled", [False, True])
+def test_sdpa_learns_a_small_bias_only_where_it_bakes(sources, compiled):
+    torch.compiler.reset()
+    attend = torch.compile(vk.sdpa, fullgraph=True, backend="aot_eager") if compiled else vk.sdpa
     for length, kernel in [(49, "exact"), (50, "torch")]:
         bias = torch.randn(1, 6, length, length, device="cuda").bfloat16()
         tensors = [*qkv_of(length, dim=32, batch=256), bias]
         seeds = [torch.randn_like(tensors[0])]
         with vk.override_sdpa() as report:
-            found = derivatives.gradients(vk.sdpa, tensors, seeds)
+            found = derivatives.gradients(attend, tensors, seeds)
         assert report.kernels == {kernel: 1}
         if kernel == "exact":
             expected = derivatives.in_float64(lambda *x: exact(*x[:3], mask=x[3]), tensors, seeds)

@@ -2,9 +2,11 @@ import math
 
 import pytest
 import torch
+import torch.nn.functional as F
 
 import vortex_kernels as vk
-from tests.ops.attention.oracle import check_packed, offsets
+from tests.ops.attention import derivatives
+from tests.ops.attention.oracle import check_packed, error, offsets
 from tests.ops.attention.packing import LENGTHS, packed_qkv
 from tests.support import run_python, same_bits
 
@@ -73,6 +75,33 @@ def test_rows_after_the_last_sequence_are_zero(device, lengths):
     assert (lse[-70:] == -math.inf).all()
 
 
+@pytest.mark.parametrize(
+    ("lengths", "precision"), [("mixed", "exact"), ("decode", "exact"), ("mixed", "int8")]
+)
+def test_offsets_may_start_past_0(device, lengths, precision):
+    """The tokens before them hold NaN, and get zeros, in their gradients too."""
+    sides, firsts = LENGTHS[lengths], (200, 333, 333)
+    qkv = packed_qkv(device, *map(sum, sides))
+    later = [F.pad(x, (0, 0, 0, 0, n, 0), value=math.nan) for x, n in zip(qkv, firsts, strict=True)]
+    starts = [offsets(each, device) + n for each, n in zip(sides, firsts, strict=False)]
+
+    def attend(*qkv):
+        return vk.attention_varlen(*qkv, *starts, *map(max, sides), precision=precision)
+
+    def truth(*qkv):
+        return derivatives.exact_packed(*qkv, *sides)
+
+    out = attend(*later)
+    assert (out[:200] == 0).all()
+    assert error(out[200:], truth(*qkv)[0]) < (0.004 if precision == "exact" else 0.05)
+    if precision == "exact":
+        seed = torch.randn_like(out)
+        found = list(zip(derivatives.gradients(attend, later, [seed]), firsts, strict=True))
+        assert all((x[:n] == 0).all() for x, n in found)
+        expected = derivatives.in_float64(truth, qkv, [seed[200:]])
+        derivatives.assert_close([x[n:] for x, n in found], expected, qkv)
+
+
 def test_no_sequences(device):
     none = offsets([], device)
     assert vk.attention_varlen(*packed_qkv(device, 0, 0), none, none, 0, 0).shape == (0, 4, 64)
@@ -103,7 +132,7 @@ def test_graph_replay_sees_new_lengths():
     assert same_bits(out, check_packed(q, k, v, lengths, lengths, causal=True)[0])
 
 
-@pytest.mark.parametrize("bad", [[0, 90, 40, 100], [0, 50, 60, 101], [5, 50, 60, 100]], ids=str)
+@pytest.mark.parametrize("bad", [[0, 90, 40, 100], [0, 50, 60, 101], [-5, 50, 60, 100]], ids=str)
 def test_the_reference_refuses_bad_offsets(bad):
     good = offsets([50, 10, 40], "cpu")
     with pytest.raises(vk.UnsupportedInput, match="cu_seqlens_k must rise"):

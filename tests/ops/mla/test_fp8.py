@@ -6,7 +6,7 @@ import torch
 import vortex_kernels as vk
 from tests.ops.attention.problems import assert_compiles_cleanly
 from tests.ops.mla.support import LAYOUTS, random_bits
-from tests.support import Guarded, needs_gpu_memory, same_bits
+from tests.support import Guarded, needs_gpu_memory, run_python, same_bits
 from vortex_kernels.ops.mla.concat import CONCAT_SOURCE, concat_constants
 
 E4M3, E5M2 = torch.float8_e4m3fn, torch.float8_e5m2
@@ -117,3 +117,14 @@ def test_bad_arguments_change_nothing(device, message):
     with pytest.raises(vk.UnsupportedInput, match=message):
         vk.concat_mla_k(*BAD[message](k, k_nope, k_rope))
     assert same_bits(k, before)
+
+
+def test_a_scale_tensor_of_0_is_named(device):
+    script = f"""
+import torch, vortex_kernels as vk
+from tests.ops.mla.test_fp8 import deepseek
+vk.concat_mla_k(*deepseek({device!r}), torch.zeros(1, device={device!r}))
+torch.ones(1, device={device!r}).item()
+"""
+    done = run_python("-c", script, check=False)
+    assert done.returncode and "scale must be from 1e-37" in done.stdout + done.stderr

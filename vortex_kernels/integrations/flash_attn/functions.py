@@ -8,7 +8,7 @@ from typing import Any
 from torch import Tensor
 
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.integrations.adapting import renamed
+from vortex_kernels.integrations.adapting import longest, renamed
 from vortex_kernels.integrations.flash_attn.options import (
     NAMES,
     UNSCALED,
@@ -73,6 +73,7 @@ def flash_attn_varlen_func(
     """
     given = score_options(softmax_scale, causal, window_size, softcap)
     training = training_options(dropout_p, deterministic, return_attn_probs)
+    max_seqlen_q, max_seqlen_k = longest(max_seqlen_q, q), longest(max_seqlen_k, k)
     result: Any
     try:
         if block_table is None:

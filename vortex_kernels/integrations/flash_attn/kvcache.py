@@ -87,7 +87,7 @@ def flash_attn_with_kvcache(
             seen = seen._replace(alibi_slopes=alibi_slopes)
         attend = plan_for(seen, given | UNSCALED)  # What is refused must not have been appended.
         if new:
-            append(new, None, None)
+            append(new, None, None, zero_pads=False)
         out, lse = attend(seen, None)
     except UnsupportedInput as error:
         by_row = {} if cache_batch_idx is None else {"page_table": "cache_batch_idx"}

@@ -5,7 +5,7 @@ from __future__ import annotations
 from typing import Any
 
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.integrations.adapting import switch, window_of
+from vortex_kernels.integrations.adapting import number, switch, window_of
 
 # Its names for the arguments that our errors mention.
 NAMES = {
@@ -23,8 +23,9 @@ def score_options(
     softmax_scale: Any, causal: Any, window_size: Any, softcap: Any
 ) -> dict[str, Any]:
     """Those that all its functions have, as keywords of `attention`."""
+    softcap = number(softcap)
     return {
-        "scale": softmax_scale,
+        "scale": number(softmax_scale),
         "causal": switch("causal", causal),
         "window": window_of(window_size),
         "softcap": None if isinstance(softcap, (int, float)) and softcap <= 0 else softcap,
@@ -39,7 +40,7 @@ def training_options(dropout_p: Any, deterministic: Any, return_attn_probs: Any)
             "accepted: one of the two"
         )
     return {
-        "dropout_p": dropout_p,
+        "dropout_p": number(dropout_p),
         "deterministic": switch("deterministic", deterministic) or None,
         "return_lse": return_lse,
     }

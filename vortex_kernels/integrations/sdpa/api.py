@@ -6,7 +6,7 @@ import torch
 import torch.nn.functional as F
 
 from vortex_kernels import tracing
-from vortex_kernels.integrations.sdpa import observers, routes, scopes, traced
+from vortex_kernels.integrations.sdpa import fallback, observers, routes, scopes, traced
 from vortex_kernels.integrations.sdpa.call import Call
 from vortex_kernels.ops import checks
 from vortex_kernels.ops.attention.layout import WIDEST_ON_CHIP
@@ -25,25 +25,36 @@ def sdpa(
 ) -> torch.Tensor:
     """`torch.nn.functional.scaled_dot_product_attention`, with the same arguments and meaning.
 
-    The call goes to torch where we have no kernel for it, or where torch is known to be faster.
+    The call goes to torch where we have no kernel for it, or where by rule torch is faster.
     Inside `override_sdpa` it takes that block's settings, and is counted in its report.
     """
     call = Call(query, key, value, attn_mask, dropout_p, is_causal, scale, enable_gqa)
     if observers.backends_are_narrowed() and not observers.under_context_parallel():
-        return scopes.call_torch(call, "sdpa_kernel has narrowed the choice of back ends")
+        scopes.count("torch", "sdpa_kernel has narrowed the choice of back ends")
+        return scopes.call_torch(call)
     scope = scopes.innermost()
     return attend(call, scope.precision, scope.wait) if scope else attend(call, "exact")
 
 
 def attend(
-    call: Call, precision: str, wait: bool = True, host_bound: bool = False, may_bake: bool = True
+    call: Call,
+    precision: str,
+    wait: bool = True,
+    host_bound: bool = False,
+    may_bake: bool = True,
+    by_name: bool = False,
 ) -> torch.Tensor:
-    """The last three are as in `Options`. `host_bound` is for an eager decoding loop."""
+    """Returns a call's result, from our kernel or from torch.
+
+    `wait`, `host_bound` and `may_bake` are as in `Options`, and `by_name` as in `rule.stays_ours`.
+    """
     traced_now = tracing.is_traced()
     if (traced_now or observers.are_watching(call)) and (
         reason := observers.reason_for_torch(call)
     ):
-        return scopes.call_torch(call, reason)
+        scopes.count("torch", reason)
+        # transformers leaves GQA to us, where its own "sdpa" would have repeated K and V.
+        return fallback.attend(call) if host_bound else scopes.call_torch(call)
     # A call that has already been through that wrapper holds DTensors.
     if observers.under_context_parallel() and checks.is_plain(call.query):
         return scopes.call_wrapper(F.scaled_dot_product_attention, *call[:6], **call.keywords)
@@ -52,9 +63,9 @@ def attend(
     if precision == "int8" and _is_wide(call):
         precision = "exact"
     if traced_now:
-        return traced.run(call, precision, wait)
+        return traced.run(call, precision, wait, may_bake, by_name)
     request = {"precision": precision, "wait": wait, "host_bound": host_bound, "may_bake": may_bake}
-    return routes.run(call, request)
+    return routes.run(call, request, by_name)
 
 
 def _is_wide(call: Call) -> bool:

@@ -9,12 +9,8 @@ import torch
 
 from vortex_kernels import tracing
 from vortex_kernels.ops import checks
-from vortex_kernels.ops.attention.layout import WIDEST_ON_CHIP
-from vortex_kernels.ops.attention.selection.versus_torch import torch_sdpa
-from vortex_kernels.ops.attention.tensors import Tensors
-
-_DTYPES = (torch.bfloat16, torch.float16, torch.float32)
-_FEW_KEYS = 256
+from vortex_kernels.ops.attention.selection.verdicts import torch_sdpa
+from vortex_kernels.ops.attention.tensors import Sizes, Tensors
 
 
 class Call(NamedTuple):
@@ -57,51 +53,37 @@ class Call(NamedTuple):
         return self.dropout_p != 0 or tracing.needs_gradient(self.tensors)
 
     @property
-    def learns_a_small_mask(self) -> bool:
-        """Of our kernels, only those for short sequences then beat torch's."""
-        learns = tracing.needs_gradient(self.tensors[3:])
-        return learns and not self.dropout_p and self.key.shape[-2] <= _FEW_KEYS
+    def sizes(self) -> Sizes:
+        """The sizes of a well-formed call, with its batch axes as one."""
+        q, k, v = self.query, self.key, self.value
+        *batch, heads = self._outer_shape()
+        kv_heads = max(_heads(k), _heads(v))
+        if min(_heads(k), _heads(v)) != 1 and _heads(k) != _heads(v):
+            kv_heads = heads
+        lengths = q.shape[-2], k.shape[-2]
+        return Sizes(math.prod(batch), heads, kv_heads, *lengths, q.shape[-1], v.shape[-1])
 
     @property
     def options(self) -> dict[str, Any]:
         """As keywords of `attention`."""
         return {"causal": self.causal, "scale": self.scale, "dropout_p": self.dropout_p}
 
-    def after_autocast(self) -> Call:
-        def cast(x: Any) -> Any:
-            if x is None or not checks.is_plain(x) or x.dtype not in _DTYPES:
-                return x
-            kind = x.device.type
-            enabled = kind in ("cpu", "cuda") and torch.is_autocast_enabled(kind)
-            return x.to(torch.get_autocast_dtype(kind)) if enabled else x
+    def without_causal_bias(self) -> Call:
+        """Returns the same call with a flag or a plain mask in place of a `CausalBias`.
 
-        query, key, value, mask, *rest = self
-        return Call(cast(query), cast(key), cast(value), cast(mask), *rest)
-
-    def obstacle(self, precision: str, wait: bool = True) -> str | None:
-        """Why we have no kernel for it, as far as torch.compile can follow.
-
-        A malformed call goes to torch too, which raises its own error.
+        That class only knows SDPA while `F` holds torch's function.
         """
-        q, k, v, _ = tensors = self.tensors
-        if any(isinstance(x, torch.Tensor) and x.is_nested for x in tensors):
-            return "nested tensors"
-        if q is None or k is None or v is None or not all(checks.is_plain(x) for x in tensors):
-            return "not a plain tensor"
-        if not runs_on(q.device, precision):
-            return "not on a CUDA GPU"
-        if q.dtype not in _DTYPES:
-            return f"no kernel for {q.dtype}"
-        if not self._is_well_formed():
-            return "the arguments do not fit together"
-        if self.is_training:
-            if precision == "int8":
-                return "int8 has no gradient and no dropout"
-            if q.dtype == torch.float32 or max(q.shape[-1], v.shape[-1]) > WIDEST_ON_CHIP:
-                return "torch's backward is faster in fp32, and on wide heads"
-        if self.dropout_p and not wait:
-            return "dropout would change when the kernel is ready"
-        return None
+        if not self.has_causal_bias or self.is_causal:
+            return self
+        queries, keys = self.attn_mask.seq_len_q, self.attn_mask.seq_len_kv
+        if self.causal == "top_left" or queries == keys:
+            return Call(*self[:3], None, self.dropout_p, True, self.scale, self.enable_gqa)
+        mask = self.query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
+        return Call(*self[:3], mask, *self[4:])
+
+    def after_autocast(self) -> Call:
+        q, k, v, mask = (checks.autocast(x) for x in self[:4])
+        return Call(q, k, v, mask, *self[4:])
 
     def on_four_axes(self) -> Tensors:
         """With one batch axis, and as many heads in K as in V."""
@@ -109,10 +91,7 @@ class Call(NamedTuple):
         if q.dim() == k.dim() == v.dim() == 4 and k.shape[:2] == v.shape[:2]:  # noqa: SIM102
             if q.shape[0] == k.shape[0] and q.shape[1] >= k.shape[1]:
                 return Tensors(q, k, v, mask)
-        *batch, heads = self._outer_shape()
-        kv_heads = max(_heads(k), _heads(v))
-        if min(_heads(k), _heads(v)) != 1 and _heads(k) != _heads(v):
-            kv_heads = heads
+        batch, (_, heads, kv_heads, *_) = self._outer_shape()[:-1], self.sizes
 
         def flat(x: torch.Tensor, heads: int) -> torch.Tensor:
             if _heads(x) != 1 and _heads(x) != heads:
@@ -140,7 +119,8 @@ class Call(NamedTuple):
         heads = _heads(q) if _heads(q) != 1 else _heads(k) if _heads(k) != 1 else _heads(v)
         return (*torch.broadcast_shapes(q.shape[:-3], k.shape[:-3], v.shape[:-3]), heads)
 
-    def _is_well_formed(self) -> bool:
+    def is_well_formed(self) -> bool:
+        """Returns whether the arguments fit together, for a call on plain tensors."""
         q, k, v, mask = self.tensors
         if not (isinstance(self.is_causal, bool) and isinstance(self.enable_gqa, bool)):
             return False
@@ -163,14 +143,11 @@ class Call(NamedTuple):
             return False
         if mask is None:
             return True
+        if mask.dtype not in (torch.bool, torch.float32, q.dtype) or mask.device != q.device:
+            return False
         scores = (*self._outer_shape(), q.shape[-2], k.shape[-2])
         pairs = zip(reversed(mask.shape), reversed(scores), strict=False)
         return mask.dim() <= self._axes() and all(a == 1 or a == b for a, b in pairs)
-
-
-def runs_on(device: torch.device, precision: str) -> bool:
-    """On the CPU, only the 8-bit rounding is something that torch does not have."""
-    return device.type == "cuda" or (device.type == "cpu" and precision == "int8")
 
 
 def _heads(tensor: torch.Tensor) -> int:

@@ -9,9 +9,10 @@ import torch.nn.functional as F
 from torch.utils import _python_dispatch
 
 from vortex_kernels import tracing
+from vortex_kernels.integrations.sdpa import rule
 from vortex_kernels.integrations.sdpa.call import Call
 from vortex_kernels.ops import checks
-from vortex_kernels.ops.attention.selection.versus_torch import torch_sdpa
+from vortex_kernels.ops.attention.selection.verdicts import torch_sdpa
 
 
 def are_watching(call: Call) -> bool:
@@ -29,7 +30,7 @@ def reason_for_torch(call: Call) -> str | None:
     if torch.compiler.is_compiling():
         return "in an ONNX export" if _is_exporting_to_onnx() else None
     if torch.overrides.has_torch_function(call[:4]) and not all(map(checks.is_plain, call.tensors)):
-        return call.obstacle("exact")
+        return rule.obstacle(call, "exact")
     if torch._C._len_torch_dispatch_stack():
         for mode in _python_dispatch._get_current_dispatch_mode_stack():
             if not mode.is_infra_mode():

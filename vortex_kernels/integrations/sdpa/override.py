@@ -7,19 +7,23 @@ in the block, misses `nn.MultiheadAttention`, and is off while a checkpointed la
 from __future__ import annotations
 
 import contextlib
+import sys
 import types
 from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 import torch.nn.functional as F
+from torch.backends import mha
 from torch.jit._builtins import _register_builtin
 from torch.nn.modules import activation
 
 from vortex_kernels import tracing
-from vortex_kernels.integrations.sdpa import api, scopes
+from vortex_kernels.integrations.sdpa import api, recomputation, scopes
 from vortex_kernels.ops.attention.options import Precision, check_precision, check_switches
-from vortex_kernels.ops.attention.selection.versus_torch import torch_sdpa
+from vortex_kernels.ops.attention.selection.verdicts import torch_sdpa
+
+_fast_path_is_enabled = mha.get_fastpath_enabled
 
 
 @contextlib.contextmanager
@@ -75,6 +79,21 @@ def _functions_for_modules() -> types.ModuleType:
     return functions
 
 
+def _may_take_the_fast_path() -> bool:
+    """Stands in for torch's switch. That path of its attention modules calls no Python function."""
+    if not torch.jit.is_scripting():
+        return _fast_path_is_enabled() and (scopes.innermost() is None or _has_nested_input())
+    return True
+
+
+def _has_nested_input() -> bool:
+    """Returns whether the module that asks holds a nested tensor, which no other path takes."""
+    if torch.compiler.is_dynamo_compiling():
+        return False
+    variables = sys._getframe(2).f_locals.values()
+    return any(isinstance(x, torch.Tensor) and x.is_nested for x in variables)
+
+
 class _Patch:
     """torch is changed for all threads while any has a block open. The last one out restores it."""
 
@@ -82,6 +101,7 @@ class _Patch:
         self._blocks = 0
         self._undo = contextlib.ExitStack()
         self._functions = _functions_for_modules()
+        self._for_checkpoints = recomputation.replacements(self.applied)
 
     @contextlib.contextmanager
     def applied(self) -> Iterator[None]:
@@ -107,12 +127,11 @@ class _Patch:
         ours = scaled_dot_product_attention if held is torch_sdpa else _in_place_of(held)
         self._replace(F, "scaled_dot_product_attention", ours)
         self._replace(activation, "F", self._functions)
-        # The fast path of torch's attention modules is C++, and calls no Python function.
-        mha = torch.backends.mha
-        self._undo.callback(mha.set_fastpath_enabled, mha.get_fastpath_enabled())
-        mha.set_fastpath_enabled(False)
+        self._replace(mha, "get_fastpath_enabled", _may_take_the_fast_path)
+        for replacement in self._for_checkpoints:
+            self._replace(*replacement)
 
-    def _replace(self, module: types.ModuleType, name: str, value: object) -> None:
+    def _replace(self, module: object, name: str, value: object) -> None:
         original = getattr(module, name)
         setattr(module, name, value)
 

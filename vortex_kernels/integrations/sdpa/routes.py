@@ -2,24 +2,24 @@
 
 from __future__ import annotations
 
-import functools
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
 import torch
 
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.integrations.sdpa import scopes
+from vortex_kernels.integrations.sdpa import fallback, rule, scopes
 from vortex_kernels.integrations.sdpa.call import Call
-from vortex_kernels.jit import target
 from vortex_kernels.ops import plans
-from vortex_kernels.ops.attention import gpus, limits, planner
+from vortex_kernels.ops.attention import gpus, limits, operators, planner
 from vortex_kernels.ops.attention.options import parse
-from vortex_kernels.ops.attention.problem import describe
-from vortex_kernels.ops.attention.selection import baking, versus_torch
+from vortex_kernels.ops.attention.problem import FEW_QUERIES, describe
+from vortex_kernels.ops.attention.selection import baking, verdicts
 from vortex_kernels.ops.attention.tensors import Tensors, check
 
-BEING_BUILT = "its kernel is being built"
+_BY_RULE, _BY_TUNING = "the rule prefers it", "tune measured it as faster"
+# The planner's names for what serves in place of a kernel, and why each does.
+_STAND_INS = {"reference": "not on a CUDA GPU", "torch": "its kernel is being built"}
 
 
 class _Route(NamedTuple):
@@ -29,15 +29,19 @@ class _Route(NamedTuple):
     lasting: bool = True
 
 
-def run(call: Call, request: dict[str, Any]) -> torch.Tensor:
-    """`request` holds what the caller adds to SDPA's arguments, as keywords of `options.parse`."""
+def run(call: Call, request: dict[str, Any], by_name: bool, ours: bool = False) -> torch.Tensor:
+    """Runs a call on its route, and counts it.
+
+    `request` holds what the caller adds to SDPA's arguments, as keywords of `options.parse`.
+    `by_name` is as in `rule.stays_ours`, and with `ours` that has already said yes.
+    """
     query, key, value, mask, dropout_p, is_causal, scale, enable_gqa = call
     tensors = Tensors(query, key, value, mask)
-    given = {"sdpa": (dropout_p, is_causal, scale, enable_gqa), **request}
+    given = {"sdpa": (dropout_p, is_causal, scale, enable_gqa, by_name, ours), **request}
     keyed = mask is None or not call.has_causal_bias  # Its signature would not tell its kind.
     route = planner.look_up(tensors, None, given)[1] if keyed else None
     if route is None:
-        route = _choose(call, call.options | request)
+        route = _choose(call, call.options | request, by_name, ours)
         if keyed and route.lasting:
             plans.remember(planner.memo, planner.look_up(tensors, None, given)[0], route)
     out = route.run(call, tensors)
@@ -45,62 +49,63 @@ def run(call: Call, request: dict[str, Any]) -> torch.Tensor:
     return out
 
 
-def _choose(call: Call, given: dict[str, Any]) -> _Route:
-    if reason := call.obstacle(given["precision"], given["wait"]):
+def count(kernel: str) -> None:
+    """Counts a call that the planner has given to `kernel`."""
+    scopes.count(kernel, _STAND_INS.get(kernel, _BY_RULE))
+
+
+def _choose(call: Call, given: dict[str, Any], by_name: bool, ours: bool) -> _Route:
+    precision = given["precision"]
+    if reason := rule.obstacle(call, precision, given["wait"]):
         return _in_torch(reason)
-    tensors = call.on_four_axes()
-    device = tensors.q.device
+    tensors, q = call.on_four_axes(), call.query
     try:
         sizes = check(tensors, None)
         options = parse(sizes.head_dim, **given)
-        if not tensors.q.is_cuda:
-            return _ours(call, tensors, given, "not on a CUDA GPU")
-        limits.check_supported(tensors, sizes, options.precision, gpus.describe(device))
+        if q.is_cuda:
+            limits.check_supported(tensors, sizes, precision, gpus.describe(q.device))
     except UnsupportedInput as error:
         return _in_torch(str(error))
-    if 0 in sizes:
-        return _in_torch("an input is empty")
-    if call.learns_a_small_mask and not baking.admit(tensors, sizes, options):
-        return _in_torch("torch is faster on a mask's gradient with few keys")
-
-    problem = describe(tensors, sizes, options, gpus.describe(device))
-    measured = "measured as faster"
-    if (torch_wins := versus_torch.recall(problem, device, call.is_training)) is not None:
-        return _in_torch(measured) if torch_wins else _ours(call, tensors, given, measured)
-    if versus_torch.is_timed(device):
-        reason = versus_torch.table_prefers_torch(problem)
-        return _in_torch(reason) if reason else _ours(call, tensors, given, "the table prefers it")
-    if versus_torch.flash_is_ours():
-        return _ours(call, tensors, given, "torch's flash back end is ours too")
-    if target.is_capturing(device):
-        return _in_torch("not yet measured, and a graph is being captured")._replace(lasting=False)
-    try:
-        ours = _ours(call, tensors, given, measured)
-        attend = functools.partial(_attend, given)
-        if ours.lasting and versus_torch.measure(problem, tensors, attend, call.is_training):
-            return _in_torch(measured)
-    except torch.OutOfMemoryError:
-        return _in_torch("too little memory to measure")
-    return ours
+    if ours or rule.stays_ours(call, by_name):
+        return _ours(call, tensors, given, _BY_RULE)
+    if rule.learns_a_small_mask(call) and not (
+        options.may_bake and baking.admit(q, sizes, precision)
+    ):
+        return _in_torch(rule.SMALL_MASK)
+    if not call.is_training:  # A verdict is on the forward pass alone.
+        problem = describe(tensors, sizes, options, gpus.describe(q.device))
+        if (torch_won := verdicts.recall(problem, q.device)) is not None:
+            return _in_torch(_BY_TUNING) if torch_won else _ours(call, tensors, given, _BY_TUNING)
+    reason = rule.where_torch_is_faster(call, precision)
+    return _in_torch(reason) if reason else _ours(call, tensors, given, _BY_RULE)
 
 
 def _in_torch(reason: str) -> _Route:
-    return _Route(lambda call, _: scopes.call_torch(call), "torch", reason)
+    return _Route(lambda call, _: fallback.attend(call), "torch", reason)
 
 
 def _ours(call: Call, tensors: Tensors, given: dict[str, Any], reason: str) -> _Route:
     run, kernel, _ = planner.plan_for(tensors, None, given)
-    if kernel == "torch":
-        return _in_torch(BEING_BUILT)._replace(lasting=False)
+    reason, lasting = _STAND_INS.get(kernel, reason), kernel != "torch"
+    # A checkpoint needs both runs of a layer to save the same tensors, and the build may end
+    # between them. So there the planner's stand-in serves, which saves what our kernel will.
+    if not lasting and not (call.is_training and _has_saved_tensors_hooks()):
+        decoding = call.query.shape[-2] <= FEW_QUERIES and not call.is_training
+        in_torch = fallback.decode if decoding else fallback.attend
+        return _Route(lambda call, _: in_torch(call), kernel, reason, lasting)
     if all(ours is theirs for ours, theirs in zip(tensors, call[:4], strict=False)):
-        return _Route(lambda _, as_given: run(as_given)[0], kernel, reason)
+        return _Route(lambda _, as_given: run(as_given)[0], kernel, reason, lasting)
 
     def reshaped(call: Call, _: Tensors) -> torch.Tensor:
         """Whether reshaping copies depends on exact strides, so the result is looked up anew."""
-        return call.shaped(_attend(given, call.on_four_axes()))
+        tensors = call.on_four_axes()
+        return call.shaped(planner.plan_for(tensors, None, given).run(tensors)[0])
 
-    return _Route(reshaped, kernel, reason)
+    return _Route(reshaped, kernel, reason, lasting)
 
 
-def _attend(given: dict[str, Any], tensors: Tensors) -> torch.Tensor:
-    return planner.plan_for(tensors, None, given).run(tensors)[0]
+def _has_saved_tensors_hooks() -> bool:
+    return torch._C._autograd._top_saved_tensors_default_hooks(True) is not None
+
+
+operators.listeners.append(count)

@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from torch.compiler import is_dynamo_compiling
 
 from vortex_kernels.integrations.sdpa.call import Call
-from vortex_kernels.ops.attention.selection.versus_torch import torch_sdpa
+from vortex_kernels.ops.attention.selection.verdicts import torch_sdpa
 from vortex_kernels.tables import Displayed, Table
 
 
@@ -41,68 +41,82 @@ class Settings(NamedTuple):
     wait: bool
 
 
-class _Block(NamedTuple):
+class Block(NamedTuple):
+    """An `override_sdpa` block, from where it was entered in one thread."""
+
     settings: Settings
     reports: tuple[Report, ...]  # its own last, after those of the blocks around it
+    backward_pass: int  # The one that was running then, or -1.
+    first_node: int  # Autograd numbers a thread's nodes, and those before this one are older.
 
 
 class _Thread(threading.local):
     def __init__(self) -> None:
         # Not class attributes: dynamo in torch 2.11 would read those in place of the thread's own.
-        self.settings: Settings | None = None
-        self.reports: tuple[Report, ...] = ()
+        self.block: Block | None = None
+        self.settings: Settings | None = None  # The block's, where dynamo guards nothing else.
 
 
+_backward_pass = torch._C._current_graph_task_id
 lock = threading.RLock()  # For all that threads share, here and in torch.
 _counting = threading.Lock()
 _own = _Thread()
-_open: list[_Block] = []  # of all threads
-_shared: list[_Block] = []  # those with all_threads
+_open: list[Block] = []  # of all threads
+_shared: list[Block] = []  # those with all_threads
 
 
 @contextlib.contextmanager
 def entered(settings: Settings, all_threads: bool) -> Iterator[Report]:
-    outer = _own.settings, _own.reports
-    _own.settings, _own.reports = block = _Block(settings, (*_own.reports, Report()))
-    registers = [_open, _shared] if all_threads else [_open]
-    for register in registers:
-        register.append(block)
-    try:
-        yield block.reports[-1]
-    finally:
+    """Opens a block in this thread, and yields its report."""
+    report, registers = Report(), [_open, _shared] if all_threads else [_open]
+    with resumed(settings, (*(_own.block.reports if _own.block else ()), report)) as block:
         for register in registers:
-            register.remove(block)
-        _own.settings, _own.reports = outer
+            register.append(block)
+        try:
+            yield report
+        finally:
+            for register in registers:
+                register.remove(block)
+
+
+@contextlib.contextmanager
+def resumed(settings: Settings, reports: tuple[Report, ...]) -> Iterator[Block]:
+    """Puts this thread inside a block, which may be another thread's, or have closed."""
+    outer, place = _own.block, (_backward_pass(), torch.autograd._get_sequence_nr())
+    _own.block, _own.settings = Block(settings, reports, *place), settings
+    try:
+        yield _own.block
+    finally:
+        _own.block, _own.settings = outer, outer and outer.settings
 
 
 def innermost() -> Settings | None:
-    """Of this thread's innermost block, or else of the latest that covers it."""
-    if _own.settings is not None:
-        return _own.settings
-    covering = _shared if is_dynamo_compiling() or not _open else _covering()
-    return covering[-1].settings if covering else None
+    """Returns the settings of this thread's innermost block, or of the latest that covers it."""
+    if is_dynamo_compiling():
+        return _own.settings or (_shared[-1].settings if _shared else None)
+    blocks = _covering()
+    return blocks[-1].settings if blocks else None
 
 
 def count(kernel: str, reason: str) -> None:
-    if not is_dynamo_compiling() and _open:
+    """Adds a call to the reports of the blocks that it is in."""
+    if not is_dynamo_compiling() and (_open or _own.block):
         for report in reports():
             with _counting:
                 report.calls[kernel, reason] += 1
 
 
 def reports() -> set[Report]:
-    """Those that count this thread's calls."""
-    return {*_own.reports, *(report for block in _covering() for report in block.reports)}
+    """Returns the reports that count this thread's calls."""
+    return {report for block in _covering() for report in block.reports}
 
 
-def call_torch(call: Call, reason: str | None = None) -> torch.Tensor:
-    """With a reason, the call is counted."""
-    if reason:
-        count("torch", reason)
-    if (
-        is_dynamo_compiling()
-        or not torch.overrides.has_torch_function(call[:4])
-        or not hasattr(F.scaled_dot_product_attention, "replaced")
+def call_torch(call: Call) -> torch.Tensor:
+    """Returns the result of torch's own function, on the arguments as they are."""
+    if is_dynamo_compiling():
+        return call.without_causal_bias().in_torch()
+    if not torch.overrides.has_torch_function(call[:4]) or not hasattr(
+        F.scaled_dot_product_attention, "replaced"
     ):
         return call.in_torch()
     # A tensor subclass or a mode knows SDPA by comparing it with what `F` holds.
@@ -125,9 +139,15 @@ def call_wrapper(wrapper: Callable[..., Any], *arguments: Any, **keywords: Any) 
     return out
 
 
-def _covering() -> list[_Block]:
-    """Blocks that may be other threads', and that hold in this one too."""
-    # A checkpointed layer runs again on autograd's own thread, and must take the same kernels.
-    if _open and _own.settings is None and torch._C._current_graph_task_id() != -1:
-        return _shared + _open[-1:]
-    return _shared[:]
+def _covering() -> list[Block]:
+    """Returns the blocks that hold for this thread's next call, the innermost last."""
+    own = _own.block
+    if own is None and not _open:
+        return []
+    if (running := _backward_pass()) == -1 or (own and own.backward_pass == running):
+        return [*_shared, own] if own else _shared[:]
+    # This may be a layer that runs again, on autograd's own thread. If its first run came before
+    # a block was opened, that block must not move it to other kernels.
+    node = torch._C._current_autograd_node()
+    blocks = [*_shared, own or _open[-1]]
+    return [block for block in blocks if node is None or node._sequence_nr() >= block.first_node]

@@ -1,4 +1,8 @@
-"""SDPA under torch.compile. An operator puts the choice of kernel off until the graph runs."""
+"""SDPA under torch.compile.
+
+A call in training takes its route while it is traced, as its backward pass is fixed then. For any
+other, an operator puts that off until the graph runs, so that dynamic lengths need no guard.
+"""
 
 from __future__ import annotations
 
@@ -7,24 +11,47 @@ from typing import Any
 import torch
 
 from vortex_kernels import tracing
-from vortex_kernels.integrations.sdpa import routes, scopes
+from vortex_kernels.integrations.sdpa import fallback, routes, rule, scopes
 from vortex_kernels.integrations.sdpa.call import Call
 from vortex_kernels.ops.attention import layout, operators
-from vortex_kernels.ops.attention.selection import versus_torch
+from vortex_kernels.ops.attention.selection import baking
 
 
-def run(call: Call, precision: str, wait: bool) -> torch.Tensor:
-    if call.has_causal_bias or call.obstacle(precision, wait) or call.learns_a_small_mask:
-        return scopes.call_torch(call)
+def run(call: Call, precision: str, wait: bool, may_bake: bool, by_name: bool) -> torch.Tensor:
+    """Records the call in the graph. The arguments are those of `api.attend`."""
+    if reason := rule.obstacle(call, precision, wait):
+        return _in_torch(call, reason)
+    ours = rule.stays_ours(call, by_name)
+    given = call.options | {"precision": precision, "wait": wait, "counted": True}
+    if call.is_training:
+        given["static"] = may_bake and _bakes(call, precision)
+        if not ours and rule.learns_a_small_mask(call) and not given["static"]:
+            return _in_torch(call, rule.SMALL_MASK)
+        if not ours and (reason := rule.where_torch_is_faster(call, precision)):
+            return _in_torch(call, reason)
     tensors = call.on_four_axes()
-    q, k, v, mask, *_ = tensors
-    if not call.is_training:
-        return call.shaped(_sdpa(q, k, v, mask, call.is_causal, call.scale, precision, False, wait))
-    # The backward pass is fixed now, when nothing can be measured.
-    if not versus_torch.is_timed(q.device):
-        return scopes.call_torch(call)
-    given = call.options | {"precision": precision, "wait": wait}
-    return call.shaped(operators.attend(tensors, None, given)[0])
+    if call.is_training or call.has_causal_bias:
+        return call.shaped(operators.attend(tensors, None, given)[0])
+    options = call.is_causal, call.scale, precision, False, wait, ours
+    return call.shaped(_sdpa(*tensors[:4], *options))
+
+
+def _bakes(call: Call, precision: str) -> bool:
+    """Returns whether to bake the lengths in. Dynamic ones never are."""
+    from torch.fx.experimental.symbolic_shapes import has_static_value
+
+    sizes = call.sizes
+    return all([has_static_value(x) for x in sizes[1:]]) and (  # noqa: C419
+        baking.admit(call.query, sizes, precision)
+    )
+
+
+def _in_torch(call: Call, reason: str) -> torch.Tensor:
+    if not torch.compiler.is_compiling():
+        scopes.count("torch", reason)
+    elif scopes.innermost() and type(call.query) is torch.Tensor and not tracing.is_exporting():
+        _count(call.query.detach(), reason)
+    return fallback.attend(call)
 
 
 def _forward(
@@ -37,10 +64,11 @@ def _forward(
     precision: str,
     static: bool,
     wait: bool = True,
+    ours: bool = False,
 ) -> torch.Tensor:
     call = Call(q, k, v, mask, 0.0, is_causal, scale, q.shape[1] != k.shape[1])
     request = {"precision": precision, "static": static, "wait": wait, "in_operator": True}
-    out = routes.run(call, request | {"may_bake": True})
+    out = routes.run(call, request | {"may_bake": True}, False, ours)
     promised = _fake(q, k, v)
     return out if out.stride() == promised.stride() else promised.copy_(out)
 
@@ -52,7 +80,15 @@ def _fake(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any) -> torch.T
 _sdpa = tracing.operator(
     "sdpa",
     "(Tensor q, Tensor k, Tensor v, Tensor? mask, bool is_causal, float? scale, str precision, "
-    "bool static, bool wait=True) -> Tensor",
+    "bool static, bool wait=True, bool ours=False) -> Tensor",
     _forward,
     _fake,
 )
+# It stands before torch's SDPA in a graph, and counts that call when the graph runs.
+_count = tracing.operator(
+    "count_torch_call",
+    "(Tensor q, str reason) -> ()",
+    lambda q, reason: scopes.count("torch", reason),
+    lambda q, reason: None,
+)
+torch.fx.node.has_side_effect(torch.ops.vortex_kernels.count_torch_call.default)

@@ -20,7 +20,6 @@ from vortex_kernels.ops.attention.tensors import Longest, Result, Tensors
 
 # Models pass these where they expect the implementation to weigh heads, pick blocks or page keys.
 _REFUSED = ("head_mask", "block_indices", "cache")
-_REASONS = {"reference": "not on a CUDA GPU", "torch": routes.BEING_BUILT}
 
 
 def attend(
@@ -44,16 +43,22 @@ def attend(
     """A mask, where there is one, holds all of causality, the window and the padding."""
     _check_others(module, others)
     (_, heads, queries, _), (_, kv_heads, keys, _) = query.shape, key.shape
-    documents, sinks = Documents.of(others), s_aux if sinks is None else sinks
+    config, sinks = getattr(module, "config", None), s_aux if sinks is None else sinks
     mask, causal, window = attention_mask, False, None
     if isinstance(mask, EagerMask):
         mask = mask.visible if mask.built is None else mask.built
         causal = mask is None
-    elif mask is None and _goes_by_flags(module, documents):
+    elif mask is None and conventions.follows_sdpa(type(config)):  # Eager ignores the flags.
         causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
         if sliding_window is not None and keys > sliding_window:
             window = sliding_window - 1, sliding_window - 1
 
+    # The rest of a static cache is empty. In one packed row, the offsets say where that begins.
+    packed_row = query.shape[0] == 1 and others.get("cu_seq_lens_k") is not None
+    if causal and keys > queries > 1 and not packed_row:
+        key, value, keys = key[:, :, :queries], value[:, :, :queries], queries
+    in_decoder = causal or getattr(module, "is_causal", False)
+    documents = Documents.of(others, config, query, key, in_decoder)
     if indices is not None:  # In some versions the mask holds the same choice, and in some not.
         mask = _joined(_chosen_keys(indices, query, keys), mask, query.dtype)
     if documents:
@@ -65,8 +70,6 @@ def attend(
         causal, window = False, None
     if queries == 1:
         causal = False
-    elif causal and keys > queries:  # The rest of a static cache is empty.
-        key, value, keys = key[:, :, :queries], value[:, :, :queries], queries
     if position_bias is not None:
         mask = _joined(mask, position_bias.to(query.dtype), query.dtype)
     if mask is not None and mask.shape[-1] > keys:
@@ -86,12 +89,6 @@ def attend(
     decoder = getattr(module, "is_causal", True)  # Its prompts seldom have the same length.
     out = sdpa.attend(call, *settings, host_bound=True, may_bake=not decoder)
     return out.transpose(1, 2).contiguous(), None
-
-
-def _goes_by_flags(module: torch.nn.Module, documents: Documents | None) -> bool:
-    """Whether, with no mask, `is_causal` and `sliding_window` count. Eager ignores both."""
-    config = getattr(module, "config", None)
-    return documents is not None or conventions.follows_sdpa(type(config))
 
 
 def _batched(
@@ -130,9 +127,9 @@ def _counted(
         "wait": settings.wait,
     }
     if tracing.is_traced():
-        return operators.attend(tensors, longest, given)
+        return operators.attend(tensors, longest, given | {"counted": True})
     run, kernel, _ = planner.plan_for(tensors, longest, given | {"host_bound": True})
-    scopes.count(kernel, _REASONS.get(kernel, "SDPA has no such option"))
+    routes.count(kernel)
     return run(tensors)
 
 

@@ -18,10 +18,22 @@ class Documents(NamedTuple):
     most_keys: int | None
 
     @classmethod
-    def of(cls, keywords: dict[str, Any]) -> Documents | None:
+    def of(
+        cls,
+        keywords: dict[str, Any],
+        config: Any,
+        query: torch.Tensor,
+        key: torch.Tensor,
+        causal: bool,
+    ) -> Documents | None:
+        """Returns the documents among one attention call's tokens, if its keywords give any.
+
+        A model hands its text's offsets to all its attention layers, whatever they attend to. In a
+        layer whose tokens they do not describe, all is one document.
+        """
         queries: Any = keywords.get("cu_seq_lens_q")
         keys: Any = keywords.get("cu_seq_lens_k")
-        if queries is None and keys is None:
+        if (queries is None and keys is None) or _is_tower(config):
             return None
         tensors = isinstance(queries, torch.Tensor) and isinstance(keys, torch.Tensor)
         if not tensors or queries.dim() != 1 or queries.shape != keys.shape:
@@ -29,7 +41,19 @@ class Documents(NamedTuple):
                 "cu_seq_lens_q and cu_seq_lens_k do not match; accepted: two tensors of "
                 "[documents + 1] offsets"
             )
-        return cls(queries, keys, keywords.get("max_length_q"), keywords.get("max_length_k"))
+        (batch, _, query_len, _), key_len = query.shape, key.shape[2]
+        # A single row of text may end in padding, or in the empty part of a cache.
+        padded = batch == 1 and (query_len == key_len or causal)
+        fits = torch.le if padded and not getattr(config, "is_encoder_decoder", False) else torch.eq
+        # The offsets stay on their device, so nothing waits for it and a graph can hold this.
+        described = fits(queries[-1], batch * query_len) & fits(keys[-1], batch * key_len)
+        one = torch.arange(len(queries), dtype=queries.dtype, device=queries.device).sign()
+        return cls(
+            queries.where(described, one * (batch * query_len)),
+            keys.where(described, one * (batch * key_len)),
+            keywords.get("max_length_q"),
+            keywords.get("max_length_k"),
+        )
 
     def mask(
         self, query: torch.Tensor, key: torch.Tensor, causal: bool, window: tuple[int, int] | None
@@ -45,6 +69,15 @@ class Documents(NamedTuple):
             visible = visible & (keys_left <= queries_left + window[0])
             visible = visible & (keys_left >= queries_left - window[1])
         return visible[:, None]
+
+
+def _is_tower(config: Any) -> bool:
+    """Returns whether it configures a part of one of transformers' models that reads no text.
+
+    An image may have as many patches as the text has tokens, so counting would not tell.
+    """
+    is_theirs = type(config).__module__.startswith("transformers.models.")
+    return is_theirs and not hasattr(config, "vocab_size")
 
 
 def _locate(rows: torch.Tensor, starts: torch.Tensor) -> tuple[torch.Tensor, torch.Tensor]:

@@ -24,14 +24,11 @@ def register(name: str = "vortex", precision: Precision = "exact", *, wait: bool
     Register each precision that you want under a name of its own. With `wait=False`, PyTorch serves
     a call whose kernel is not built yet, as in `override_sdpa`.
     """
-    try:
-        from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
-        from transformers.generation import GenerationMixin
-        from transformers.masking_utils import sdpa_mask
-    except ImportError as error:
-        raise ImportError(
-            "this needs transformers 5 or later: pip install 'vortex-kernels[transformers]'"
-        ) from error
+    _check_version()
+    from transformers import AttentionInterface, AttentionMaskInterface, PreTrainedModel
+    from transformers.generation import GenerationMixin
+    from transformers.masking_utils import sdpa_mask
+
     check_precision(precision)
     check_switches(wait=wait)
     if not isinstance(name, str) or not re.fullmatch(
@@ -50,6 +47,17 @@ def register(name: str = "vortex", precision: Precision = "exact", *, wait: bool
         start = GenerationMixin.init_continuous_batching
         GenerationMixin.init_continuous_batching = _without_our_names(start)
     _names.add(name)
+
+
+def _check_version() -> None:
+    remedy = "this needs transformers 5.4 or later: pip install 'transformers>=5.4'"
+    try:
+        import transformers
+        from packaging.version import Version  # transformers brings it.
+    except ImportError as error:
+        raise ImportError(remedy) from error
+    if Version(transformers.__version__).release < (5, 4):  # Its masks take other arguments.
+        raise ImportError(f"transformers is {transformers.__version__}, and {remedy}")
 
 
 def _with_refusals(check: Callable[..., str]) -> Callable[..., str]:

@@ -251,7 +251,9 @@ class Function:
 
     def _fit(self, device: int, threads: int, shared_bytes: int) -> _Fit:
         fit, ask = _Fit(), self._library[f"vortex_fit_{self._index}"]
-        if status := ask(device, int(threads), int(shared_bytes), ctypes.byref(fit)):
+        with torch.cuda.device(device):
+            status = ask(device, int(threads), int(shared_bytes), ctypes.byref(fit))
+        if status:
             raise self._status_error(status)
         return fit
 

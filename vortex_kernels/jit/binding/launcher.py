@@ -14,7 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vortex_kernels.jit import target
+from vortex_kernels.jit import dlpack, target
 from vortex_kernels.jit.build import watchdog
 from vortex_kernels.jit.build.job import Job
 from vortex_kernels.jit.build.source import KERNELS_DIR, Snapshot
@@ -88,18 +88,13 @@ def load(arch: str) -> None:
             *(numbers.Integral, numbers.Real, (tuple, list)),
             *(torch._C._increment_version, _current_device, torch.is_grad_enabled),
             *(torch.Tensor.is_neg, torch.Tensor.is_conj),
+            *(torch.cuda._exchange_device, torch.cuda._maybe_exchange_device),
             *("dtype", "requires_grad", "__torch_dispatch__"),
         ]
         start.restype = ctypes.py_object
-        addresses = [_exchange_table(), *map(id, objects)]
+        addresses = [dlpack.exchange_table(), *map(id, objects)]
         call, signature, run = start((ctypes.c_void_p * len(addresses))(*addresses))
         _given.extend(objects)
-
-
-def _exchange_table() -> int:
-    read = ctypes.PYFUNCTYPE(ctypes.c_void_p, ctypes.py_object, ctypes.c_char_p)
-    pointer_in = read(("PyCapsule_GetPointer", ctypes.pythonapi))
-    return pointer_in(torch.Tensor.__dlpack_c_exchange_api__, b"dlpack_exchange_api")
 
 
 def _current_device() -> int:

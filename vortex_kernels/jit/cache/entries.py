@@ -39,6 +39,9 @@ STAGING_PREFIX = ".staging-"
 LOCK = "build.lock"
 FAILURE_LOG = "failure.log"
 
+# What loading reads from the manifest of a template, and from that of an extension.
+_LOADED_FIELDS = {"libraries", "entry_points", "left_out"}, {"libraries", "headers"}
+
 # The umask decides whether the group may write. Other users never may.
 FOLDER_MODE = 0o775
 
@@ -150,6 +153,8 @@ def _is_intact(entry: Path, expected: Mapping[str, object]) -> bool:
     try:
         manifest = read_manifest(entry / LIBRARY)
         if not isinstance(manifest, dict) or any(manifest.get(k) != v for k, v in expected.items()):
+            return False
+        if not any(manifest.keys() >= fields for fields in _LOADED_FIELDS):
             return False
         binary = _retrying((entry / LIBRARY).read_bytes)
         _retrying((entry / REPORT).stat)

@@ -45,6 +45,7 @@ def load_inline(
     keep_intermediates: bool = True,
     use_pch: bool = False,
     no_implicit_headers: bool = False,
+    gil_not_used: bool = False,
     *,
     lean: bool = True,
 ) -> Any:
@@ -83,6 +84,7 @@ def load_inline(
         folder=folder,
         implicit_headers=not no_implicit_headers,
         translates_errors=bool(with_pytorch_error_handling),
+        gil_not_used=bool(gil_not_used),
     )
     defines_a_module = any(x.startswith(("PYBIND11_", "PyInit_")) for x in asked.snapshot.mentioned)
     if is_python_module and functions is None and not defines_a_module:
@@ -95,6 +97,8 @@ def load_inline(
     if lean and not (is_python_module and with_pytorch_error_handling):
         option = "with_pytorch_error_handling" if is_python_module else "is_python_module"
         job = job.because_of(f"{option}=False")
+    elif lean and gil_not_used:  # A lean tensor needs the GIL.
+        job = job.because_of("gil_not_used=True")
     library = lookup.find(job) or _build(job, use_pch)
     if verbose:
         print(f"Loading extension module {name} from {library}, which was built by:")

@@ -174,7 +174,8 @@ def _pybind11_bindings(request: Request) -> str:
         f'm.def("{name}", {wrapper}({name}), {_literal(doc)});\n'
         for name, doc in request.functions.items()
     )
-    return f"PYBIND11_MODULE(TORCH_EXTENSION_NAME, m) {{{''.join(rows)}}}\n"
+    tag = ", pybind11::mod_gil_not_used()" * request.gil_not_used
+    return f"PYBIND11_MODULE(TORCH_EXTENSION_NAME, m{tag}) {{{''.join(rows)}}}\n"
 
 
 def _includes(headers: list[str]) -> str:

@@ -12,6 +12,7 @@ from types import ModuleType
 import torch
 
 from vortex_kernels.errors import CompileError
+from vortex_kernels.jit import dlpack
 from vortex_kernels.jit.build import libraries
 from vortex_kernels.jit.cache import entries
 
@@ -45,6 +46,7 @@ def _load(name: str, library: Path, is_python_module: bool) -> ModuleType | str:
         )
         loader.exec_module(module)
     else:
+        dlpack.exchange_table()  # It may refuse, and native code could not pass that on.
         functions = ctypes.PyDLL(str(library)).vortex_functions
         functions.restype = ctypes.py_object
         module = ModuleType(name)

@@ -30,6 +30,7 @@ class Request:
     folder: Path  # where quoted includes start
     implicit_headers: bool
     translates_errors: bool
+    gil_not_used: bool
 
     @cached_property
     def snapshot(self) -> Snapshot:

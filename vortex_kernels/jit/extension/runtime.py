@@ -6,15 +6,19 @@ import builtins
 import ctypes
 import functools
 import operator
+import os
 import reprlib
 import sys
+import threading
 import types
 from collections.abc import Callable, ItemsView, KeysView, Mapping, ValuesView
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.jit import dlpack
 
 # These lead to torch's C++, past anything that a program has patched into `torch` or `Tensor`.
 _ROOTS = {
@@ -33,6 +37,11 @@ _FORMATS = (
 )
 _READ_ONCE = (types.GeneratorType, set, frozenset, KeysView, ValuesView, ItemsView, map, zip)
 
+_turn = threading.RLock()  # See `Turn` in module.cuh.
+os.register_at_fork(
+    before=_turn.acquire, after_in_parent=_turn.release, after_in_child=_turn.release
+)
+
 
 def for_native_code() -> tuple[object, ...]:
     """The members of `Given`, in python.cuh."""
@@ -43,9 +52,10 @@ def for_native_code() -> tuple[object, ...]:
         if isinstance(function, types.FunctionType):
             frames.set_code_exec_strategy(function.__code__, never)
     return (
-        *(torch.Tensor.__dlpack_c_exchange_api__, resolve, None, True, False),
+        *(dlpack.exchange_table(), resolve, None, True, False),
         *(torch.Tensor, torch.nn.Parameter, int, float),
         *(torch._C._is_torch_function_mode_enabled, without_overrides),
+        *(_turn.acquire, _turn.release),
     )
 
 
@@ -90,8 +100,17 @@ def address_of_empty(tensor: torch.Tensor) -> int:
 
 
 def exception(kind: str, message: bytes) -> Exception:
+    if kind == "out_of_range":
+        kind = "IndexError" if _torch_translates_out_of_range() else "RuntimeError"
     home = torch if kind == "AcceleratorError" else builtins
     return getattr(home, kind)(message.decode(errors="replace"))
+
+
+@functools.cache
+def _torch_translates_out_of_range() -> bool:
+    """Returns whether this torch's own headers turn `std::out_of_range` into an `IndexError`."""
+    header = Path(torch.__file__).with_name("include") / "torch/csrc/Exceptions.h"
+    return header.is_file() and b"catch (const std::out_of_range" in header.read_bytes()
 
 
 def message(error: BaseException) -> bytes:

@@ -42,10 +42,6 @@ def known_gpus() -> list[str]:
     return sorted(path.stem for path in _folder().glob("*.json"))
 
 
-def has_any(gpu: str) -> bool:
-    return bool(_records(_file(gpu)))
-
-
 def keys(gpu: str) -> list[str]:
     return list(_records(_file(gpu)))
 

@@ -8,6 +8,7 @@ import torch
 
 from vortex_kernels.jit import target
 
+LOWEST_CAPABILITY = 80
 OLDEST = "sm_80 (A100, RTX 30 series) or newer"
 # As in vortex::kMostSharedBytes. Any other GPU gets the tiles of the RTX cards, the smallest.
 _SHARED_KIB = {80: 163, 90: 227, 100: 227}
@@ -25,7 +26,7 @@ class Gpu(NamedTuple):
 
     @property
     def is_supported(self) -> bool:
-        return self.capability >= 80
+        return self.capability >= LOWEST_CAPABILITY
 
     @property
     def is_hopper(self) -> bool:

@@ -10,7 +10,7 @@ import torch
 from vortex_kernels import tracing
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.ops import checks
-from vortex_kernels.ops.attention import layout
+from vortex_kernels.ops.attention import gpus, layout, limits
 from vortex_kernels.ops.attention.reference.forward import weights_and_lse
 from vortex_kernels.ops.attention.steps import split_keys
 from vortex_kernels.ops.shipped import shipped_module
@@ -46,6 +46,7 @@ def _merge(outputs: Parts, lses: Parts) -> tuple[torch.Tensor, torch.Tensor]:
         parts = parts.masked_fill((torch.stack(list(lses)) == -math.inf)[..., None], 0)
         return out.copy_((weights[..., None] * parts).sum(0)), lse.contiguous()
 
+    limits.check_gpu(gpus.describe(first.device))
     lse = torch.empty(first.shape[:-1], dtype=torch.float32, device=first.device)
     own, rest = [out, lse, first, lses[0]], [_all_but_first(outputs), _all_but_first(lses)]
     if first.dim() == 3:

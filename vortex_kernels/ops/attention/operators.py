@@ -2,10 +2,11 @@
 
 from __future__ import annotations
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
+from torch.utils.checkpoint import checkpoint
 
 from vortex_kernels import tracing
 from vortex_kernels.errors import UnsupportedInput
@@ -38,9 +39,13 @@ _OPTIONS: dict[str, tuple[str, Any]] = {
     "dropout_p": ("float dropout_p=0.0", 0.0),
     "seed": ("Tensor? seed=None", None),
     "alibi_slopes": ("Tensor? alibi_slopes=None", None),
+    "counted": ("bool counted=False", False),
 }
 _ARGUMENTS = ", ".join([_TENSORS, *(declared for declared, _ in _OPTIONS.values())])
 _COUNT = Tensors._fields.index("seed")  # The tensors that come before the options.
+
+# Each is told which kernel a `counted` call takes, when its graph runs.
+listeners: list[Callable[[str], None]] = []
 
 
 def band_for_schema(given: dict[str, Any]) -> dict[str, Any]:
@@ -68,17 +73,29 @@ def attend(tensors: Tensors, longest: Longest | None, given: dict[str, Any]) -> 
     named = band_for_schema(named)
     named["max_seqlen_q"], named["max_seqlen_k"] = longest or (None, None)
     if named.get("dropout_p"):
-        named["seed"] = dropout.new_seed(tensors.q.device) if tensors.seed is None else tensors.seed
+        named["seed"] = _traced_seed(tensors.q.device) if tensors.seed is None else tensors.seed
     options = [named.pop(name, default) for name, (_, default) in _OPTIONS.items()]
     if named:
         raise UnsupportedInput(f"{', '.join(named)} cannot be traced")
     return _attention(*tensors[:_COUNT], *options)
 
 
+def _traced_seed(device: torch.device) -> torch.Tensor:
+    """Returns dropout's seed, drawn so that a compiled backward pass gets the same one.
+
+    To meet a memory budget, torch.compile may draw it again there. It only puts the generator back
+    for draws that stand inside a checkpoint.
+    """
+    if torch.compiler.is_dynamo_compiling() and tracing.has_memory_budget():
+        return checkpoint(dropout.new_seed, device, use_reentrant=False)
+    return dropout.new_seed(device)
+
+
 def _unpack(arguments: Sequence[Any]) -> tuple[Tensors, Longest | None, dict[str, Any]]:
     """The reverse of `attend`. The dispatcher leaves out last arguments that have their default."""
     given = dict(zip(_OPTIONS, arguments[_COUNT:], strict=False))
     seed, slopes = given.pop("seed", None), given.pop("alibi_slopes", None)
+    given.pop("counted", None)
     tensors = Tensors(*arguments[:_COUNT])._replace(seed=seed, alibi_slopes=slopes)
     if bool(given.get("dropout_p")) != (tensors.seed is not None):
         raise UnsupportedInput("accepted: a seed where dropout_p is above 0, and only there")
@@ -91,7 +108,11 @@ def _unpack(arguments: Sequence[Any]) -> tuple[Tensors, Longest | None, dict[str
 
 def _forward(*arguments: Any) -> Result:
     tensors, longest, given = _unpack(arguments)
-    return planner.plan_for(tensors, longest, given).run(tensors)
+    run, kernel, _ = planner.plan_for(tensors, longest, given)
+    if dict(zip(_OPTIONS, arguments[_COUNT:], strict=False)).get("counted"):
+        for listener in listeners:
+            listener(kernel)
+    return run(tensors)
 
 
 def fake_forward(q: torch.Tensor, k: torch.Tensor, v: torch.Tensor, *_: Any) -> Result:

@@ -109,7 +109,7 @@ def forget_plans() -> None:
 def make_plan(tensors: Tensors, longest: Longest | None, sizes: Sizes, options: Options) -> Plan:
     """For checked tensors. It serves all that have the same key."""
     q = tensors.q
-    if baking.admit(tensors, sizes, options):
+    if options.may_bake and baking.admit(q, sizes, options.precision):
         options = replace(options, static=True, may_bake=False)
         _classes.cache_clear()
     if options.dropout_p and tensors.seed is None:

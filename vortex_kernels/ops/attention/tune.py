@@ -18,7 +18,7 @@ from vortex_kernels.ops import shipped
 from vortex_kernels.ops.attention import gpus, layout, limits, planner
 from vortex_kernels.ops.attention.options import Causal, Precision, Window, parse
 from vortex_kernels.ops.attention.problem import describe
-from vortex_kernels.ops.attention.selection import cost_model, saved, versus_torch
+from vortex_kernels.ops.attention.selection import cost_model, saved, verdicts
 from vortex_kernels.ops.attention.selection.choice import Choice, choose
 from vortex_kernels.ops.attention.tensors import Tensors, check
 
@@ -84,8 +84,7 @@ def tune_attention(
     tuning = Tuning("attention", key, records.gpu_model(q.device), best.constants, trials, True)
     records.remember(key, tuning)
     problem = describe(tensors, sizes, options, gpu, exact=True)
-    if versus_torch.sdpa_can_express(problem) and not versus_torch.flash_is_ours():
-        run = planner.make_plan(tensors, None, sizes, options).run
-        versus_torch.measure(problem, tensors, lambda given: run(given)[0])
+    if verdicts.can_measure(problem):
+        verdicts.measure(problem, tensors, planner.make_plan(tensors, None, sizes, options).run)
     planner.forget_plans()
     return tuning

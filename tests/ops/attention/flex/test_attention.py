@@ -1,5 +1,6 @@
 """flex_attention against float64, forward and backward."""
 
+import functools
 import math
 
 import pytest
@@ -7,6 +8,7 @@ import torch
 from torch.nn.attention import flex_attention as torchs
 
 import vortex_kernels as vk
+from tests.ops.attention.derivatives import assert_close, gradients, in_float64, seed_for
 from tests.ops.attention.flex import variants
 from tests.ops.attention.flex.variants import alibi, capped, causal, check, check_gradients
 from tests.ops.attention.oracle import FP32_ERROR, error, exact, random_qkv
@@ -149,13 +151,52 @@ def test_a_row_that_a_large_bias_covers(device):
     assert abs(v.grad.float().mean() - 1) < 0.01  # Each row's weights add up to 1.
 
 
-def test_an_index_out_of_range_reads_the_last_element(device):
-    q, k, v = random_qkv(device, queries=100)
-    table = torch.full((300,), math.nan, device=device)[100:110].normal_()
-    out = vk.flex_attention(q, k, v, lambda s, b, h, i, j: s + table[j - 30])
-    wanted = torch.arange(-30, 70, device=device)
-    bias = table[torch.where(wanted.abs() < 10, wanted, torch.where(wanted == -10, 0, 9))]
-    assert error(out, exact(q, k, v, mask=bias)[0]) < 0.004
+def spoiled_rows(out):
+    assert (out.isnan().any(3) == out.isnan().all(3)).all()
+    return out[0, 0, :, 0].isnan().nonzero().flatten().tolist()
+
+
+@pytest.mark.parametrize("precision", ["exact", "int8"])
+def test_a_table_that_is_too_short_spoils_the_rows_that_see_past_it(device, precision):
+    qkv, table = random_qkv(device, queries=300), torch.randn(150, device=device)
+    attend = functools.partial(vk.flex_attention, *qkv, precision=precision)
+    mask_of = functools.partial(vk.create_block_mask, B=None, H=None, Q_LEN=300, KV_LEN=300)
+    out = attend(lambda s, b, h, i, j: s + table[j], mask_of(causal, device=device))
+    assert spoiled_rows(out) == list(range(150, 300))
+    shown = mask_of(lambda b, h, i, j: (i >= j) & (table[j] < 9), device=device)
+    assert spoiled_rows(attend(None, shown)) == list(range(150, 300))
+
+
+def test_a_bad_index_that_is_discarded_is_harmless(device):
+    """So are those of a tile's padding, past the end of the sequence."""
+    qkv, table = random_qkv(device, queries=150), torch.randn(100, device=device)
+    ids = variants.document_ids(2, 150, 60, device)
+    block_mask = vk.create_block_mask(
+        lambda b, h, i, j: (ids[b, i] == ids[b, j]) & (j < 100), 2, None, 150, 150, device
+    )
+
+    def made(table):  # The oracle, which gives whole tensors, needs its indices in range.
+        return lambda s, b, h, i, j: s * table[j.clamp(max=99) if s.dim() else j]
+
+    check(*qkv, made(table), block_mask)
+    seeds = [seed_for(qkv[0], qkv[2])]
+    found = gradients(
+        lambda *x: vk.flex_attention(*x[:3], made(x[3]), block_mask), [*qkv, table], seeds
+    )
+    expected = in_float64(
+        lambda *x: exact(*x[:3], mask=variants.as_bias(*x[:2], made(x[3]), block_mask)),
+        [*qkv, table],
+        seeds,
+    )
+    assert_close(found, expected, [*qkv, table])
+
+
+@pytest.mark.parametrize("v_dtype", [torch.float32, torch.bfloat16], ids=str)
+def test_autocast_casts_the_inputs_as_torchs_does(device, v_dtype):
+    q, k, v = random_qkv(device, dtype=torch.float32)
+    with torch.autocast(device, torch.bfloat16):
+        out = vk.flex_attention(q, k, v.to(v_dtype), capped)
+    assert same_bits(out, vk.flex_attention(q.bfloat16(), k.bfloat16(), v.bfloat16(), capped))
 
 
 def test_hidden_blocks_are_never_read(each_kernel):

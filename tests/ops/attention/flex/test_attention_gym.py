@@ -106,7 +106,7 @@ def test_they_all_compile_with_no_gpu():
     shipped.bind(steps, views.results, torch.device("cpu"))
 
 
-def test_a_reduction_is_refused():
-    rope = torch.randn(2, 4, TOKENS, 8)
-    with pytest.raises(vk.UnsupportedInput, match=r"(?s)one element.*torch\.dot"):
+def test_a_long_reduction_is_refused():
+    rope = torch.randn(2, 4, TOKENS, 64)
+    with pytest.raises(vk.UnsupportedInput, match=r"(?s)vector of up to 16.*torch\.dot"):
         vk.flex_source(gym("mods.latent_attention.generate_mla_rope_score_mod", rope, rope, 1))

@@ -1,5 +1,7 @@
 """create_block_mask against torch's."""
 
+import inspect
+
 import pytest
 import torch
 from torch.nn.attention import flex_attention as torchs
@@ -31,6 +33,27 @@ def test_it_builds_what_torch_does(device, block_size):
         assert (ours.shape, ours.BLOCK_SIZE) == (theirs.shape, theirs.BLOCK_SIZE)
         for name in LISTS:
             torch.testing.assert_close(getattr(ours, name), getattr(theirs, name), msg=name)
+
+
+@pytest.mark.parametrize("device", DEVICES)
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"separate_full_blocks": False},
+        {"compute_dq_write_order": True},
+        {"compute_dq_write_order": True, "dq_kv_order": False},
+    ],
+    ids=str,
+)
+def test_the_newest_torchs_arguments(device, options):
+    accepted = inspect.signature(torchs.create_block_mask).parameters
+    assert list(inspect.signature(vk.create_block_mask).parameters)[: len(accepted)] == [*accepted]
+    if not options.keys() <= accepted.keys():
+        pytest.skip("this torch has nothing to compare with")
+    arguments = variants.causal, None, 2, 700, 500, device
+    ours, theirs = (x.create_block_mask(*arguments, **options) for x in (vk, torchs))
+    for name in [*LISTS, "dq_write_order", "dq_write_order_full", "dq_kv_order_spt"]:
+        torch.testing.assert_close(getattr(ours, name), getattr(theirs, name), msg=name)
 
 
 @pytest.mark.gpu

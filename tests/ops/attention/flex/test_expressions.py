@@ -9,10 +9,11 @@ import torch
 import torch.nn.functional as F
 
 from tests.ops.attention.flex import generated
-from vortex_kernels.ops.attention.flex import functions, program
+from vortex_kernels.ops.attention.flex import bounds, functions, program
 from vortex_kernels.ops.attention.reference.variant import Part
 
 SIDE = 8
+OF_TWO = {"atan2", "div", "hypot", "copysign"}
 WHOLE = [
     *(operator.add, operator.sub, operator.mul, torch.minimum, torch.maximum),
     *(operator.and_, operator.or_, operator.xor, operator.lshift, operator.rshift),
@@ -31,6 +32,7 @@ WHOLE = [
 ]
 SMOOTH = [
     *(operator.add, operator.sub, operator.mul, torch.logaddexp, torch.atan2),
+    lambda a, b: torch.hypot(a, b + 0.1) + a.new_tensor(0.5),
     lambda a, b: a / (b * b + 1),
     lambda a, b: F.gelu(a) - F.silu(b) + F.softplus(a, beta=2),
     lambda a, b: torch.tanh(a) * b.sigmoid() + a.sin().exp() - b.cos().exp2(),
@@ -39,18 +41,20 @@ SMOOTH = [
 ]
 OTHERS = [
     *(torch.minimum, torch.maximum, operator.truediv, operator.mod, torch.fmod),
+    *(torch.hypot, lambda a, b: torch.copysign(a.detach(), b)),
     lambda a, b: a.detach() // b,
     *(operator.pow, operator.lt, operator.ne),
     lambda a, b: torch.div(a, b, rounding_mode="floor"),
     lambda a, b: torch.div(a, b, rounding_mode="trunc"),
     lambda a, b: a.clamp(-1, 2) + F.leaky_relu(b, 0.2) + a.relu(),
+    lambda a, b: a.clamp(0.5, 3.5) + a.clamp(max=1),
     lambda a, b: a.masked_fill(b.isnan() | b.isinf(), 7),
     lambda a, b: a.nan_to_num(1, 2, 3).clamp(-99, 99).long() + b.bool(),
     lambda a, b: (a.bfloat16() * 0.3 + b.bfloat16()).float(),
     lambda a, b: a.detach() * b,
     *(
         lambda a, b, name=name: getattr(torch, name)(a)
-        for name in sorted(program.ON_FLOATS - {"atan2", "div"} | {"abs", "sign", "reciprocal"})
+        for name in sorted(program.ON_FLOATS - OF_TWO | {"abs", "sign", "reciprocal"})
     ),
 ]
 
@@ -74,9 +78,10 @@ def check(request, tmp_path, capfd):
 
         text, tensors = functions.program_of(score_mod, None, torch.empty(0))
         traced, scores = program.parse(text), scores.expand(len(expressions), SIDE, SIDE).clone()
-        part = Part(traced, tensors, (1, *scores.shape), (0, 0), scores.device)
+        guarded = bounds.guarded(traced).program
+        part = Part(guarded, tensors, (1, *scores.shape), (0, 0), scores.device)
         part.inputs["score"] = scores
-        in_pytorch = [part.value(x).expand(part.shape)[0] for x in (traced.score, traced.slope)]
+        in_pytorch = [part.value(x).expand(part.shape)[0] for x in (guarded.score, guarded.slope)]
         in_cpp = generated.run(traced, tensors, scores.to(request.param), tmp_path)
         assert "runtime error" not in capfd.readouterr().err
         places = torch.meshgrid(*[torch.arange(SIDE)] * 2, indexing="ij")
@@ -116,6 +121,44 @@ def test_floats_at_their_limits(check):
     table = torch.tensor([-math.inf, -2.5, -0.0, 0.5, 1.0, 3.5, math.inf, math.nan])
     each = [lambda s, q, k, f=f: f(s, table[k]) for f in OTHERS]
     check(each, table[:, None], tolerance=1e-5)
+
+
+def test_short_vectors(check):
+    points, weights = torch.randn(SIDE, 3), torch.randn(3)
+    boxes, cells = torch.randn(SIDE, SIDE, 4), torch.randint(3, (SIDE, 2))
+    each = [
+        lambda s, q, k: s - ((points[q] - points[k]) ** 2).sum(-1),
+        lambda s, q, k: s * (points[q] * weights).mean(-1) + points[k].abs().amax(-1),
+        lambda s, q, k: s * torch.linalg.vector_norm(points[q] - points[k], dim=-1),
+        lambda s, q, k: s + (points[q] - points[k]).norm(p=1, dim=-1, keepdim=True)[..., 0],
+        lambda s, q, k: s + points[q] @ weights + points[k].prod(-1),
+        lambda s, q, k: s + boxes[q, k][..., 0] * boxes[k, q][..., 1:3].sum(-1),
+        lambda s, q, k: s * sum(i * x for i, x in enumerate(boxes[q, k].unbind(-1))),
+        lambda s, q, k: s * (cells[q] == cells[k]).all(-1) + (cells[q] > cells[k]).sum(-1),
+        lambda s, q, k: torch.stack([s, 2 * s.sin(), (q - k) / 2], -1).square().sum(-1),
+    ]
+    check(each, torch.randn(SIDE, SIDE), 1e-5)
+
+
+def test_a_bad_index_gives_nan_unless_it_is_discarded(check):
+    table, flags, rows = torch.randn(5), torch.rand(5) < 0.5, torch.tensor([0, 1, 2, 9, 4, 0, 1, 2])
+
+    def read(x, i, s):
+        """What a function's `x[i]` stands for. The oracle is the one with whole tensors."""
+        return x[i] if s.dim() == 0 else x[i.clamp(-5, 4)]
+
+    def failing(value, where, s):
+        return value if s.dim() == 0 else value + torch.where(where, math.nan, 0)
+
+    each = [
+        lambda s, q, k: failing(s + read(table, k, s), k >= 5, s),
+        lambda s, q, k: failing(s + read(table, -k, s).exp(), k > 5, s),
+        lambda s, q, k: failing(s + (read(table, rows[k], s) > 0), k == 3, s),
+        lambda s, q, k: torch.where(k < 5, s * read(table, k, s), s),
+        lambda s, q, k: s * ((k < 5) & read(flags, k, s)),
+        lambda s, q, k: failing(s * ((q < 2) | read(flags, k, s)), (q >= 2) & (k >= 5), s),
+    ]
+    check(each, torch.randn(SIDE, SIDE), 1e-6)
 
 
 def random_tree(rng, operations, leaves, depth):

@@ -12,7 +12,7 @@ from torch.utils.checkpoint import checkpoint
 import vortex_kernels as vk
 from tests.ops.attention.flex import variants
 from tests.ops.attention.flex.variants import alibi, causal, check
-from tests.ops.attention.oracle import error, random_qkv
+from tests.ops.attention.oracle import error, exact, random_qkv
 from tests.support import DEVICES
 from vortex_kernels.ops.attention.flex import functions, program
 
@@ -77,6 +77,45 @@ def test_whatever_a_function_reads_may_change(qkv, monkeypatch):
         check(*qkv, function)
 
 
+@pytest.mark.parametrize("size_of", [lambda x: x.shape[0], len, torch.numel, lambda x: x.size(-1)])
+def test_the_size_of_a_row_may_change(qkv, monkeypatch, size_of):
+    def made(table):
+        return lambda s, b, h, q, k: s + table[h, k % size_of(table[h])]
+
+    for width in (8, 32, 8):
+        table = torch.randn(4, width)
+        bias = table[:, None, torch.arange(50) % width]
+        assert error(vk.flex_attention(*qkv, made(table)), exact(*qkv, mask=bias)[0]) < 1e-5
+
+
+def test_a_warm_call_on_vectors_does_not_run_the_function(qkv, monkeypatch):
+    def made(points):
+        return lambda s, b, h, q, k: s - (points[q] - points[k]).norm(dim=-1)
+
+    variants.check_gradients(qkv, made, [torch.randn(50, 2)])
+    check(*qkv, made(torch.randn(50, 3)))
+    monkeypatch.setattr(functions, "Notes", None)
+    check(*qkv, made(torch.randn(50, 3)))
+
+
+@pytest.mark.parametrize("device", DEVICES)
+def test_a_number_means_the_same_baked_in_and_as_an_argument(device, monkeypatch):
+    qkv, table = random_qkv(device, queries=50), torch.randn(50, device=device).bfloat16()
+
+    def results(*numbers):
+        monkeypatch.setattr(functions, "_baked", {})
+        monkeypatch.setattr(functions, "_by_closure", {})
+        for x in numbers:
+            out = vk.flex_attention(
+                *qkv, lambda s, b, h, q, k, x=x: s + table[k] / x - (x - table[q]) * (table[k] + x)
+            )
+        return out
+
+    assert torch.equal(results(0.07), results(0.5, 0.3, 0.07))
+    bias = table / 0.07 - (0.07 - table[:, None]) * (table + 0.07)
+    assert error(results(0.5, 0.3, 0.07), exact(*qkv, mask=bias)[0]) < 0.02
+
+
 def test_a_function_may_read_torchs_settings(qkv):
     def score_mod(s, b, h, q, k):
         return s * 2 if torch.is_grad_enabled() else s
@@ -114,7 +153,8 @@ REFUSED = {
     "make a number": lambda s, b, h, q, k: math.exp(s),
     "lgamma.*no translation": lambda s, b, h, q, k: s.lgamma(),
     "rand_like.*no translation": lambda s, b, h, q, k: s + torch.rand_like(s),
-    "1 axes": lambda s, b, h, q, k: s + TABLE[h].sum(),
+    r"shape \[50\]": lambda s, b, h, q, k: s + TABLE[h].sum(),
+    "cumsum has no translation": lambda s, b, h, q, k: s + TABLE[:, k].cumsum(0)[1],
     "too many indices": lambda s, b, h, q, k: TABLE[h, q, k],
     "one signed integer": lambda s, b, h, q, k: TABLE[h, s],
     "autograd.Function": lambda s, b, h, q, k: Rounded.apply(s),
@@ -224,6 +264,18 @@ def test_it_compiles_whole_and_for_changing_lengths(device):
         assert_same_step(layer, compiled, device, 140, 300)
 
 
+def test_vectors_inside_torch_compile(qkv):
+    points = torch.randn(1, 50, 3)
+
+    def score_mod(s, b, h, q, k):
+        x, _, _ = points[0, k].unbind(-1)
+        return s - ((points[0, q] - points[0, k]) ** 2).sum(-1) + x * points[0, q][..., 1]
+
+    torch.compiler.reset()
+    compiled = torch.compile(vk.flex_attention, fullgraph=True, backend="aot_eager")
+    assert torch.equal(compiled(*qkv, score_mod), check(*qkv, score_mod))
+
+
 def test_what_torch_compile_cannot_follow_runs_outside_its_graph(qkv):
     def in_place(s, b, h, q, k):
         return torch.relu_(s * 2)
@@ -241,7 +293,7 @@ def test_what_torch_compile_cannot_follow_runs_outside_its_graph(qkv):
 def test_checkpointing_autocast_and_inference_mode(device):
     layer = Layer(device)
     assert_same_step(layer, lambda *x: checkpoint(layer, *x, use_reentrant=False), device, 99, 99)
-    with torch.inference_mode(), torch.autocast(device):
+    with torch.inference_mode(), torch.autocast(device, torch.bfloat16):
         check(*random_qkv(device), lambda s, b, h, q, k: s.exp().log1p())
 
 

@@ -28,6 +28,8 @@ BOTH = [
     ("key_lengths", lambda x: ints(20, 65), "key_lengths must be from 0 to the 64"),
     ("key_lengths", lambda x: ints(20, -1), "key_lengths must be from 0"),
     ("k_scale", lambda x: 0.0, "k_scale is 0.0"),
+    ("k_scale", lambda x: torch.zeros(1), "k_scale must be from 1e-30"),
+    ("v_scale", lambda x: torch.tensor([1, torch.nan]), "v_scale must be from 1e-30"),
     ("k_scale", lambda x: [1.0], r"k_scale is \[1.0\]"),
     ("v_scale", lambda x: torch.ones(3), r"v_scale is torch.float32 of shape \[3\]"),
 ]

@@ -164,6 +164,8 @@ def test_one_graph_serves_changing_lengths_and_tables(each_kernel):
         ("attend", "table[1, 2] = len(batch.k_cache)", "page_table must"),
         ("attend", "key_lengths[0] = 16 * batch.table.shape[1] + 1", "key_lengths must"),
         ("append", "table[1, 6] = -1", "page_table must"),
+        ("attend", "scales['v_scale'][1] = 0", "v_scale must"),
+        ("append", "scales['k_scale'][0] = 0", "k_scale and v_scale must"),
     ],
 )
 def test_bad_indices_stop_the_device_and_name_the_argument(call, fault, message):
@@ -172,8 +174,9 @@ import torch, vortex_kernels as vk
 from tests.ops.attention.paged.caches import Batch
 batch = Batch("cuda", [50, 100])
 q = batch.queries([2], 8)
-attend = lambda: vk.paged_attention(q, *batch.arguments)
-append = lambda: vk.append_to_cache(*batch.arguments, q[:, :2], q[:, :2])
+batch.scales = {{name: torch.ones(2, device="cuda") for name in ("k_scale", "v_scale")}}
+attend = lambda: vk.paged_attention(q, *batch.arguments, **batch.scales)
+append = lambda: vk.append_to_cache(*batch.arguments, q[:, :2], q[:, :2], **batch.scales)
 batch.{fault}
 {call}()
 torch.cuda.synchronize()

@@ -12,7 +12,7 @@ from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.jit import target
 from vortex_kernels.ops import checks
 from vortex_kernels.ops.attention.flex import attend, cuda, program
-from vortex_kernels.ops.attention.flex.block_lists import block_lists
+from vortex_kernels.ops.attention.flex.block_lists import block_lists, joined
 from vortex_kernels.ops.attention.flex.functions import MaskMod, ScoreMod, program_of
 from vortex_kernels.ops.attention.limits import MAX_TOKENS
 from vortex_kernels.ops.attention.options import KernelName, check_switches
@@ -65,6 +65,8 @@ def flex_attention(
         if not isinstance(tensor, Tensor):
             raise UnsupportedInput(f"{name} is a {type(tensor).__name__}; accepted: a tensor")
         checks.check_axes(name, tensor, "batch", "heads", "tokens", "dim")
+    if torch._C._is_any_autocast_enabled():
+        query, key, value = checks.autocast(query), checks.autocast(key), checks.autocast(value)
     if not enable_gqa and query.shape[1] != key.shape[1]:
         raise UnsupportedInput(
             f"query has {query.shape[1]} heads and key {key.shape[1]}; that needs enable_gqa=True"
@@ -94,6 +96,9 @@ def create_block_mask(
     device: torch.device | str | int | None = None,
     BLOCK_SIZE: int | tuple[int, int] = 128,
     _compile: bool = False,
+    separate_full_blocks: bool = True,
+    compute_dq_write_order: bool = False,
+    dq_kv_order: bool = True,
 ) -> BlockMask:
     """torch's `create_block_mask`, with the same result. A kernel builds it, with no S x S memory.
 
@@ -106,9 +111,16 @@ def create_block_mask(
         device: Defaults to the current GPU, or the CPU where there is none.
         BLOCK_SIZE: The queries and the keys of a block. Multiples of 128 are the fastest.
         _compile: Has no effect, as this is always compiled.
+        separate_full_blocks: False lists the full blocks among the partial ones, which is slower.
+        compute_dq_write_order: Adds the order of dQ's sums that torch's deterministic FLASH back
+            end needs, by torch's own code. Our kernels do not read it.
+        dq_kv_order: Whether that order starts from the last keys.
     """
-    from torch.nn.attention.flex_attention import BlockMask
+    from torch.nn.attention import flex_attention as torchs
 
+    check_switches(separate_full_blocks=separate_full_blocks, dq_kv_order=dq_kv_order)
+    if compute_dq_write_order and not hasattr(torchs, "_compute_dq_write_order_from_block_mask"):
+        raise UnsupportedInput("compute_dq_write_order is True, but this torch has no such order")
     block_size = list(BLOCK_SIZE) if isinstance(BLOCK_SIZE, (tuple, list)) else [BLOCK_SIZE] * 2
     sizes = {
         "B": 1 if B is None else B,
@@ -128,8 +140,14 @@ def create_block_mask(
     scores = torch.empty((), dtype=torch.bool, device=device).expand(*sizes.values())
     text, tensors = program_of(None, mask_mod, scores)
     block_size = [int(size) for size in block_size]
-    lists = block_lists(scores, tensors, text, block_size)
-    return BlockMask((Q_LEN, KV_LEN), *lists, tuple(block_size), mask_mod)  # type: ignore[arg-type, call-arg]
+    lists: list[Any] = block_lists(scores, tensors, text, block_size)
+    if not separate_full_blocks:
+        lists = [*joined(*lists[:4]), None, None, *joined(*lists[4:]), None, None]
+    mask: Any = torchs.BlockMask((Q_LEN, KV_LEN), *lists, tuple(block_size), mask_mod)  # type: ignore[arg-type, call-arg]
+    if compute_dq_write_order:
+        orders = torchs._compute_dq_write_order_from_block_mask(mask, dq_kv_order=dq_kv_order)
+        (mask.dq_write_order, mask.dq_write_order_full), mask.dq_kv_order_spt = orders, dq_kv_order
+    return mask
 
 
 def flex_source(score_mod: ScoreMod | None = None, mask_mod: MaskMod | None = None) -> str:

@@ -16,6 +16,7 @@ from vortex_kernels.ops import shipped
 from vortex_kernels.ops.attention import gpus, limits
 from vortex_kernels.ops.attention.flex import cuda
 from vortex_kernels.ops.attention.flex.attend import check_captured
+from vortex_kernels.ops.attention.flex.bounds import guarded
 from vortex_kernels.ops.attention.flex.program import parse
 from vortex_kernels.ops.attention.reference.variant import Part
 from vortex_kernels.ops.attention.steps import variant
@@ -30,6 +31,15 @@ def block_lists(
     """The eight tensors of a BlockMask, in its order. `scores` gives the shape and the device."""
     build = _operator if tracing.is_traced() else _build
     return build(scores, [x.detach() for x in tensors], text, block_size)
+
+
+def joined(*counts_and_lists: torch.Tensor) -> list[torch.Tensor]:
+    """Returns one count and one list of blocks, from those of the partial and the full ones."""
+    marked = torch.zeros_like(counts_and_lists[1])
+    places = torch.arange(marked.shape[3], device=marked.device)
+    for counts, lists in (counts_and_lists[:2], counts_and_lists[2:]):
+        marked = marked.scatter_add(3, lists.long(), (places < counts[..., None]).int())
+    return _listed(marked)
 
 
 def steps_of(text: str, queries: int, keys: int) -> tuple[list[Step], list[View]]:
@@ -69,22 +79,27 @@ def _launches(text: str, queries: int, keys: int, device: torch.device) -> Launc
 def _in_pytorch(
     scores: torch.Tensor, tensors: Sequence[torch.Tensor], text: str, queries: int, keys: int
 ) -> list[torch.Tensor]:
-    program, (batch, heads, query_len, key_len) = parse(text), scores.shape
-    assert program.mask is not None
+    (program, mask_fails), (batch, heads, query_len, key_len) = guarded(parse(text)), scores.shape
     shape = batch, heads, ceil_div(query_len, queries), ceil_div(key_len, keys)
-    shown = torch.zeros(shape, dtype=torch.int64)  # how many of each block's scores
+    # How many of each block's scores are shown, and at how many the function fails.
+    shown, failed = torch.zeros(2, *shape, dtype=torch.int64)
     step = max(1, _SCORES_AT_ONCE // (batch * heads * key_len))
     for start in range(0, query_len, step):
         own = batch, heads, min(step, query_len - start), key_len
         part = Part(program, tensors, own, (start, 0), scores.device)
-        mask = F.pad(part.value(program.mask).expand(own), (0, -key_len % keys))
-        shown.index_add_(
-            2, part.inputs["query"][:, 0] // queries, mask.unflatten(3, (-1, keys)).sum(4)
-        )
-    full = shown == queries * keys
-    partial, results = (shown > 0) & ~full, []
-    for marked in (partial, full, partial.mT, full.mT):
-        results += [marked.sum(3), marked.argsort(dim=3, descending=True, stable=True)]
+        for counts, result in ((shown, program.mask), (failed, mask_fails)):
+            if result is not None:
+                marks = F.pad(part.value(result).expand(own), (0, -key_len % keys))
+                rows = part.inputs["query"][:, 0] // queries
+                counts.index_add_(2, rows, marks.unflatten(3, (-1, keys)).sum(4))
+    full = (shown == queries * keys) & (failed == 0)
+    partial = (shown + failed > 0) & ~full
+    return [x for marked in (partial, full, partial.mT, full.mT) for x in _listed(marked)]
+
+
+def _listed(marked: torch.Tensor) -> list[torch.Tensor]:
+    """Returns how many blocks each row has marked, and its columns with those first."""
+    results = marked.sum(3), marked.argsort(dim=3, descending=True, stable=True)
     return [x.to(torch.int32, memory_format=torch.contiguous_format) for x in results]
 
 

@@ -38,6 +38,10 @@ class Closure:
         self._under_way: list[Any] = []
         self.key = self._key_of(functions)
 
+    @property
+    def shapes(self) -> list[torch.Size]:
+        return [tensor.shape for tensor in self.tensors]
+
     def _key_of(self, value: Any) -> Any:
         kind = type(value)
         if kind in _CONSTANTS:

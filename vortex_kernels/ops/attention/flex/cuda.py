@@ -15,6 +15,7 @@ from collections.abc import Sequence
 import torch
 
 from vortex_kernels.jit.dtypes import C_TYPES
+from vortex_kernels.ops.attention.flex.bounds import guarded
 from vortex_kernels.ops.attention.flex.program import (
     COMPARISONS,
     HALVES,
@@ -44,6 +45,7 @@ _MONOTONE = {
 @functools.lru_cache(maxsize=256)
 def header(program: Program, block_size: tuple[int, int] | None, learned: Sequence[int]) -> str:
     """`learned` has the slots of the tensors whose gradient is summed."""
+    program, mask_fails = guarded(program)
     writer = _Writer(program)
     views = {
         f"tensor{slot}": f"vortex::View<const {C_TYPES[dtype].name}, {max(1, rank)}>"
@@ -66,6 +68,9 @@ def header(program: Program, block_size: tuple[int, int] | None, learned: Sequen
         members += writer.method("float slope(float score, const Place& at)", program.slope)
     if program.mask is not None:
         members += writer.method("bool shows(const Place& at)", program.mask)
+    if mask_fails is not None:
+        members += ["static constexpr bool kMaskMayFail = true;"]
+        members += writer.method("bool mask_fails(const Place& at)", mask_fails)
     if slopes := [pair for pair in program.load_slopes if program.nodes[pair[0]].value in learned]:
         members += [f"static constexpr int kContributions = {len(slopes)};"]
         members += writer.contributions(slopes)
@@ -140,8 +145,8 @@ class _Writer:
 
     def _expression(self, place: int) -> str:
         node = self._nodes[place]
-        if node.operation == "load":
-            return f"flex::load(tensor{node.value:d}, {self._indices(node)})"
+        if node.operation in ("load", "outside"):
+            return f"flex::{node.operation}(tensor{node.value:d}, {self._indices(node)})"
         if node.operation == "where":
             return "{} ? {} : {}".format(*map(self._name, node.operands))
         if node.operation == "cast":
@@ -178,15 +183,21 @@ class _Writer:
         if name in _INFIX:
             return f" {_INFIX[name]} ".join(given)
         if name == "div":
-            divisor = self._nodes[node.operands[1]]
-            if divisor.operation == "constant" and abs(divisor.value) > 1e-30:  # As torch on CUDA.
-                return f"{given[0]} * {_literal(1 / divisor.value, kind)}"
+            if self._is_one_number(node.operands[1]):  # As torch on CUDA.
+                return f"{given[0]} * (1 / {given[1]})"
             return " / ".join(given)
         if name in ("neg", "bitwise_not"):
             return ("-" if name == "neg" else "!" if kind == "bool" else "~") + given[0]
         in_cuda = name == "abs" or (name in ON_FLOATS and name != "sigmoid")
         function = "::rint" if name == "round" else f"::{name}" if in_cuda else f"flex::{name}"
         return f"{function}({', '.join(given)})"
+
+    def _is_one_number(self, place: int) -> bool:
+        """Returns whether it comes of a Python number, baked in or as an argument."""
+        name, dtype, operands, _ = self._nodes[place]
+        if name == "cast":
+            return self._is_one_number(operands[0])
+        return name == "constant" or (name == "load" and not operands and dtype.itemsize == 8)
 
     def _unsigned(self, kind: str, between: str, operands: Sequence[int]) -> str:
         unsigned = "uint32_t" if kind == "int" else "uint64_t"

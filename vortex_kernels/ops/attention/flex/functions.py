@@ -33,6 +33,7 @@ class _Known(NamedTuple):
     text: str
     slots: tuple[int, ...]  # of the captured tensors, among those of the closure
     arguments: tuple[Any, ...]  # the numbers that are not baked in
+    shapes: list[torch.Size] | None  # of the closure's tensors, if the functions read any
 
 
 _by_closure: dict[Hashable, _Known] = {}
@@ -45,7 +46,8 @@ def program_of(
     """Its text, and the tensors that it reads. `like` is the query, or any tensor on its device."""
     device, wide = like.device, like.dtype == torch.float64
     closure = None if tracing.is_traced() else _closure_of(score_mod, mask_mod)
-    if closure and (known := _by_closure.get((closure.key, wide, device))):
+    known = closure and _by_closure.get((closure.key, wide, device))
+    if closure and known and (not known.shapes or known.shapes == closure.shapes):
         text, arguments = known.text, known.arguments
         tensors = [closure.tensors[slot] for slot in known.slots]
     else:
@@ -56,7 +58,8 @@ def program_of(
         text, tensors = _text_of(tuple(functions), numbers), notes.tensors
         if closure and not notes.did_more and all(id(x) in closure.slots for x in tensors):
             slots = tuple(closure.slots[id(tensor)] for tensor in tensors)
-            plans.remember(_by_closure, (closure.key, wide, device), _Known(text, slots, arguments))
+            known = _Known(text, slots, arguments, closure.shapes if notes.read_sizes else None)
+            plans.remember(_by_closure, (closure.key, wide, device), known)
     tensors = [_moved(x, device) if x.dim() == 0 and x.device != device else x for x in tensors]
     return text, tensors + [torch.full((), x, dtype=dtype_of(x), device=device) for x in arguments]
 

@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -58,9 +58,14 @@ def _name_of(operator: Any) -> str:
 class Lowering:
     """Call it on a graph's node to get the place of its result among `nodes`."""
 
-    def __init__(self, leaves: Mapping[fx.Node, tuple[Node, Sequence[Any]]]) -> None:
-        """Each input of the graph stands for a node, whose operands are also given."""
-        self._leaves = leaves
+    def __init__(
+        self, leaves: Mapping[fx.Node, tuple[Node, Sequence[Any]]], numbers: Iterable[Any] = ()
+    ) -> None:
+        """Each input of the graph stands for a node, whose operands are also given.
+
+        `numbers` are the inputs that stand for Python numbers.
+        """
+        self._leaves, self._numbers = leaves, set(numbers)
         self._lowered: dict[fx.Node, int] = {}
         self._places: dict[tuple[Node, str], int] = {}
         self.nodes: list[Node] = []
@@ -122,13 +127,19 @@ class Lowering:
         # As torch does, work on halves in fp32, where a Python number is not rounded first.
         wide = torch.float32 if dtype in HALVES else dtype
         operands = [
-            self.cast(x, wide)
-            if not isinstance(x, fx.Node) and name not in COMPARISONS
+            self.cast(number, wide)
+            if name not in COMPARISONS and (number := self._number_in(x)) is not None
             else self._converted(self.cast(x, dtype), wide)
             for x in arguments[len(conditions) :]
         ]
         place = self._operate(name, wide, [*conditions, *operands], traced.kwargs)
         return self._converted(place, result.dtype)
+
+    def _number_in(self, operand: Any) -> Any:
+        """Returns the Python number, or the input for one, that an operand is. Or else None."""
+        if isinstance(operand, fx.Node) and str(operand.target) == "aten._to_copy.default":
+            operand = operand.args[0]
+        return operand if operand in self._numbers or not isinstance(operand, fx.Node) else None
 
     def _operate(
         self, name: str, dtype: torch.dtype, operands: list[int], keywords: Mapping[str, Any]

@@ -22,7 +22,7 @@ DTYPES = (torch.bool, *INTEGERS, *HALVES, torch.float32, torch.float64)
 COMPARISONS = {"eq": "==", "ne": "!=", "lt": "<", "le": "<=", "gt": ">", "ge": ">="}
 ON_FLOATS = frozenset(
     "exp exp2 expm1 log log2 log10 log1p sqrt rsqrt sin cos tan asin acos atan atan2 sinh cosh "
-    "tanh asinh acosh atanh erf erfc sigmoid floor ceil trunc round div".split()
+    "tanh asinh acosh atanh erf erfc hypot copysign sigmoid floor ceil trunc round div".split()
 )
 # Each is the function of that name in torch, on operands of one dtype.
 OPERATIONS = frozenset(

@@ -14,6 +14,7 @@ from typing import Any, NamedTuple, TypeVar
 
 import torch
 from torch import fx
+from torch.autograd.graph import get_gradient_edge
 
 from vortex_kernels.ops.attention.flex import lowering
 from vortex_kernels.ops.attention.flex.lowering import Lowering, Untranslatable
@@ -55,7 +56,6 @@ def translate(functions: Functions, numbers: Sequence[Any]) -> Program:
     """Where `numbers` has a dtype, that number is an argument: one more captured tensor."""
     tensors, given = list(functions.tensors), iter(numbers)
     leaves: dict[int, tuple[Node, tuple[int, ...]]] = {}  # each with the places of its indices
-    values: dict[int, Any] = {}
     for place, (function, arguments, _) in enumerate(functions.calls):
         if function == "input":
             leaves[place] = Node(*arguments), ()
@@ -66,25 +66,26 @@ def translate(functions: Functions, numbers: Sequence[Any]) -> Program:
             leaves[place] = Node("load", number, value=len(tensors)), ()
             tensors.append((number, 0))
         elif function == "number":
-            values[place] = number
+            leaves[place] = Node("constant", dtype_of(number), value=number), ()
     plain = [place for place, call in enumerate(functions.calls) if call[0] == "number"]
     floats = [place for place, (node, _) in leaves.items() if node.dtype.is_floating_point]
     score_dtype = leaves[0][0].dtype
+    tie: Any = torch.zeros((), requires_grad=True).clamp(min=0)  # torch's versions differ here.
+    passes_ties = bool(tie.grad_fn(torch.ones(())))
 
     def run(*inputs: torch.Tensor) -> Any:
-        known = values | dict(zip(leaves, inputs, strict=True))
+        known = dict(zip(leaves, inputs, strict=True))
         by = {place: known[place].requires_grad_() for place in floats if place not in plain}
         for place, call in enumerate(functions.calls):
             if place not in known:
-                known[place] = _replayed(call, known, plain)
+                known[place] = _replayed(call, known, plain, passes_ties)
         indices = [[known[i] for i in own] for _, own in leaves.values()]
         score = mask = None
         slopes: dict[int, Any] = {}
         if functions.score is not None:
             score = known[functions.score].to(score_dtype)
         if score is not None and score.requires_grad:
-            found = torch.autograd.grad(score, list(by.values()), allow_unused=True)
-            slopes = {place: x for place, x in zip(by, found, strict=True) if x is not None}
+            slopes = _derivatives(score, by)
         if functions.mask is not None:
             mask = known[functions.mask]
         return indices, score, slopes, mask
@@ -92,8 +93,8 @@ def translate(functions: Functions, numbers: Sequence[Any]) -> Program:
     graph = _trace(run, [node.dtype for node, _ in leaves.values()])
     indices, score, slopes, mask = graph.unflattened
     inputs = zip(graph.inputs, leaves.values(), indices, strict=True)
-    lower = Lowering({name: (node, own) for name, (node, _), own in inputs})
     places = dict(zip(leaves, graph.inputs, strict=True))
+    lower = Lowering({name: (node, own) for name, (node, _), own in inputs}, map(places.get, plain))
     slope = None if score is None else lower.cast(slopes.pop(0, 0), score_dtype)
     load_slopes = tuple((lower(places[x]), lower.cast(by, score_dtype)) for x, by in slopes.items())
     score, mask = (None if x is None else lower(x) for x in (score, mask))
@@ -129,31 +130,59 @@ def outcome(call: Call) -> torch.dtype | str | None:
     return lower.nodes[place].dtype
 
 
-def _replayed(call: Call, known: dict[Any, Any], numbers: Sequence[int]) -> Any:
-    """`numbers` has the places of the Python numbers. Those that vary are tensors by now."""
+def _derivatives(result: torch.Tensor, leaves: dict[int, torch.Tensor]) -> dict[int, torch.Tensor]:
+    """Returns the derivative of `result` by each leaf that it depends on.
+
+    This calls autograd's nodes itself. Its engine cannot run in a forked child, and once it has run
+    here, it could not run in the user's either.
+    """
+    ends = {get_gradient_edge(leaf).node: place for place, leaf in leaves.items()}
+    sums: dict[Any, torch.Tensor] = {get_gradient_edge(result).node: torch.ones_like(result)}
+    with torch.no_grad():
+        while inner := sums.keys() - ends.keys():
+            node = max(inner, key=lambda each: each._sequence_nr())  # All its users are later.
+            terms = node(sums.pop(node))
+            terms = terms if isinstance(terms, tuple) else (terms,)
+            for (earlier, _), term in zip(node.next_functions, terms, strict=True):
+                if earlier is not None and term is not None:
+                    like = earlier._input_metadata[0]
+                    term = term.to(like.dtype).reshape(like.shape)
+                    sums[earlier] = sums[earlier] + term if earlier in sums else term
+    return {place: sums[node] for node, place in ends.items() if node in sums}
+
+
+def _replayed(
+    call: Call, known: dict[Any, Any], numbers: Sequence[int], passes_ties: bool = True
+) -> Any:
+    """Returns a call's result. `numbers` has the places of the Python numbers.
+
+    Those are tensors here, baked in or not, so that a result is the same either way. `passes_ties`
+    is whether `clamp` has a derivative of 1 on a bound that is a number.
+    """
     function, arguments, keywords = call
     places = [x for x in (*arguments, *(x for _, x in keywords)) if not isinstance(x, tuple)]
     beside = [known[x] for x in places if x not in numbers]
-    varies = any(isinstance(known[x], torch.Tensor) for x in places if x in numbers)
 
     def value_of(argument: Any) -> Any:
         if isinstance(argument, tuple):
             return argument[0]
         value = known[argument]
-        if not (varies and argument in numbers):
+        if argument not in numbers:
             return value
-        # All become tensors, as clamp takes no mixture. Each has the dtype that a number would get.
-        value = (
-            value
-            if isinstance(value, torch.Tensor)
-            else torch.full((), value, dtype=dtype_of(value))
-        )
+        # The cast makes it promote as a number does. `Lowering` does not round by it.
         return value.to(torch.result_type(beside[-1], 1.0 if value.is_floating_point() else 1))
 
     given = [value_of(x) for x in arguments]
     if changes_in_place(function.__name__) or ("inplace", (True,)) in keywords:
         given[0] = given[0].clone()
     result = function(*given, **{name: value_of(x) for name, x in keywords})
+    if function.__name__ == "clamp" and numbers and len(beside) == 1 and result.requires_grad:
+        # Its derivative on a bound is not the same with tensors as with numbers.
+        bounds = [known[x].to(result.dtype) for x in places if x in numbers]
+        passes = result == beside[0]
+        for bound in () if passes_ties else bounds:
+            passes = passes & (result != bound)
+        return torch.where(passes, beside[0], result.detach())
     # torch has no derivative for this one, which would stop even a call that needs none.
     return result.detach() if "floordiv" in function.__name__.replace("_", "") else result
 

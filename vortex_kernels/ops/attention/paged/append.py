@@ -23,15 +23,19 @@ _STARTS = "cu_seqlens"
 _plans: dict[Hashable, Callable[[PagedTensors], None]] = {}
 
 
-def append(tensors: PagedTensors, k_scale: Any, v_scale: Any) -> None:
-    """The scales are those that are numbers."""
+def append(tensors: PagedTensors, k_scale: Any, v_scale: Any, zero_pads: bool = True) -> None:
+    """Writes the new tokens. The scales are those that are numbers.
+
+    With `zero_pads`, a length of 0 marks a sequence that only pads the batch. Otherwise it is bad.
+    """
     if not tracing.is_traced():
-        return _eager(tensors, k_scale, v_scale)
+        return _eager(tensors, k_scale, v_scale, zero_pads)
     checks.refuse_gradients(tensors._asdict())
-    return _operator(*(getattr(tensors, name) for name in _IN_OPERATOR), k_scale, v_scale)
+    given = (getattr(tensors, name) for name in _IN_OPERATOR)
+    return _operator(*given, k_scale, v_scale, zero_pads)
 
 
-def step(tensors: PagedTensors, scalings: tuple[Scaling, Scaling]) -> Step:
+def step(tensors: PagedTensors, scalings: tuple[Scaling, Scaling], zero_pads: bool = True) -> Step:
     dtype, stored = tensors.k.dtype, tensors.k_cache.dtype
     arguments: dict[str, Argument] = {
         "k_cache": input_view("k_cache", 3, stored).axes(0, 1, None, 2),
@@ -43,6 +47,7 @@ def step(tensors: PagedTensors, scalings: tuple[Scaling, Scaling]) -> Step:
         "key_scale": scalings[0].number,
         "value_scale": scalings[1].number,
         "lengths": input_view("key_lengths", 1, torch.int32),
+        "zero_pads": zero_pads,
     }
     if tensors.v_cache is not None:
         arguments |= {name: input_view(name, 4, stored) for name in ("k_cache", "v_cache")}
@@ -56,12 +61,15 @@ def step(tensors: PagedTensors, scalings: tuple[Scaling, Scaling]) -> Step:
     return Step(SOURCE, "append", constants, arguments, title)
 
 
-def _eager(tensors: PagedTensors, k_scale: Any, v_scale: Any) -> None:
-    key = paged.key_of(tensors, {"k_scale": k_scale, "v_scale": v_scale})
-    (_plans.get(key) or plans.remember(_plans, key, _plan(tensors, k_scale, v_scale)))(tensors)
+def _eager(tensors: PagedTensors, k_scale: Any, v_scale: Any, zero_pads: bool = True) -> None:
+    given = {"k_scale": k_scale, "v_scale": v_scale, "zero_pads": zero_pads}
+    key = paged.key_of(tensors, given)
+    (_plans.get(key) or plans.remember(_plans, key, _plan(tensors, **given)))(tensors)
 
 
-def _plan(tensors: PagedTensors, k_scale: Any, v_scale: Any) -> Callable[[PagedTensors], None]:
+def _plan(
+    tensors: PagedTensors, k_scale: Any, v_scale: Any, zero_pads: bool
+) -> Callable[[PagedTensors], None]:
     sides = "k" if tensors.v_cache is None else "kv"
     if sides == "k" and not (tensors.v is None and tensors.v_scale is None and v_scale is None):
         raise UnsupportedInput("v_cache is None; accepted with that: None for v and v_scale")
@@ -72,9 +80,9 @@ def _plan(tensors: PagedTensors, k_scale: Any, v_scale: Any) -> Callable[[PagedT
         paged.scaling("k_scale", tensors, k_scale),
         paged.scaling("v_scale", tensors, v_scale),
     )
-    write: Callable[[Any], Any] = functools.partial(reference.append, scalings=scalings)
+    write: Callable[[Any], Any] = functools.partial(reference.append, scalings, zero_pads)
     if tensors.k.is_cuda:
-        write = shipped.bind([step(tensors, scalings)], [], tensors.k.device)
+        write = shipped.bind([step(tensors, scalings, zero_pads)], [], tensors.k.device)
     copied = paged.readable(tensors) is not None
     apart: set[int] = set()  # Distances between the two caches at which they share no element.
 
@@ -121,7 +129,7 @@ _operator = tracing.operator(
     "append_to_cache",
     "(Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor? k_scales, Tensor? v_scales, "
     "Tensor? page_table, Tensor key_lengths, Tensor? cu_seqlens, Tensor k, Tensor? v, "
-    "float? k_scale, float? v_scale) -> ()",
+    "float? k_scale, float? v_scale, bool zero_pads=True) -> ()",
     _run_operator,
     lambda *_: None,
     mutates=["k_cache", "v_cache"],

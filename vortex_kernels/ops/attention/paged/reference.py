@@ -22,6 +22,7 @@ def attend(tensors: PagedTensors, value_dim: int, options: Options, pages: Pages
     lse = q.new_full(q.shape[:2], -math.inf, dtype=torch.float32)
     if not len(q) or not len(tensors.key_lengths):
         return out, lse
+    _check_scales(tensors)
     if v_cache is None:
         k_cache, v_cache = k_cache[:, :, None], k_cache[:, :, None, :value_dim]
     for sequence, rows, length in _sequences(tensors, len(q), "cu_seqlens_q"):
@@ -37,12 +38,15 @@ def attend(tensors: PagedTensors, value_dim: int, options: Options, pages: Pages
     return out, lse
 
 
-def append(tensors: PagedTensors, scalings: tuple[Scaling, Scaling]) -> None:
+def append(scalings: tuple[Scaling, Scaling], zero_pads: bool, tensors: PagedTensors) -> None:
+    _check_scales(tensors)
     writes = []  # All are checked before any is made.
     for sequence, rows, length in _sequences(tensors, len(tensors.k), "cu_seqlens"):
-        if 0 < length < (count := rows.stop - rows.start):
+        if length < (count := rows.stop - rows.start) and not zero_pads:
+            raise UnsupportedInput("cache_seqlens must not be negative")
+        if 0 < length < count:
             raise UnsupportedInput("key_lengths must count the new tokens, or be 0")
-        elif length:
+        if length:
             writes.append((rows, _places(tensors, sequence, length - count, length)))
     for side, scaling in zip("kv", scalings, strict=True):
         new, cache, scales = (getattr(tensors, side + end) for end in ("", "_cache", "_scale"))
@@ -80,6 +84,12 @@ def _places(tensors: PagedTensors, sequence: int, begin: int, end: int) -> tuple
             f"page_table must hold page numbers from 0 to {count - 1}, as far as key_lengths reach"
         )
     return pages, keys % slots
+
+
+def _check_scales(tensors: PagedTensors) -> None:
+    for name, scales in (("k_scale", tensors.k_scale), ("v_scale", tensors.v_scale)):
+        if scales is not None and not ((scales >= 1e-30) & (scales <= 1e30)).all():
+            raise UnsupportedInput(f"{name} must be from 1e-30 to 1e30")
 
 
 def _factor(scaling: Scaling, scales: torch.Tensor | None) -> torch.Tensor:

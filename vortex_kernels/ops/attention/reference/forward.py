@@ -102,7 +102,8 @@ def _attend_into(
     batch, heads, query_len = lse.shape
     key_len = k.shape[2]
     wide = wide_dtype(q)
-    q, k, v = (x.to(wide) for x in (q, k, v))
+    # The order of a product's sums follows the strides, and the result must not.
+    q, k, v = (x.to(wide).contiguous() for x in (q, k, v))
     rounded = None
     variant = options.variant and Applied(options.variant, tensors.variant, key_len)
     if options.precision == "int8" and key_len > 0 and v.shape[3] > 0:
@@ -158,8 +159,8 @@ def _live_keys(k: torch.Tensor, mask: torch.Tensor | None, band: range) -> torch
 
 def spans_between(offsets: list[int], tokens: int, name: str) -> list[slice]:
     """The tokens of each packed sequence. `name` is the argument that gave the offsets."""
-    if offsets[0] != 0 or offsets != sorted(offsets) or offsets[-1] > tokens:
-        raise UnsupportedInput(f"{name} must rise from 0 to at most {tokens} tokens")
+    if offsets[0] < 0 or offsets != sorted(offsets) or offsets[-1] > tokens:
+        raise UnsupportedInput(f"{name} must rise, between 0 and the {tokens} tokens")
     return [slice(begin, end) for begin, end in itertools.pairwise(offsets)]
 
 

@@ -2,12 +2,14 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from collections.abc import Sequence
 
 import torch
 
 from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.ops.attention.flex.bounds import guarded
 from vortex_kernels.ops.attention.flex.program import Blocks, Program, Variant
 
 # As in kernels_cu/attention/common/block_kind.cuh.
@@ -42,7 +44,7 @@ class Part:
         return self._values[result]
 
     def indices(self, load: int) -> tuple[torch.Tensor, ...]:
-        """As in the kernels, one that is out of range is that of the last element."""
+        """Returns a load's indices. As in the kernels, a bad one becomes the last element's."""
         node = self._program.nodes[load]
         indices = (self.value(x).long() for x in node.operands)
         pairs = zip(indices, self._tensors[int(node.value)].shape, strict=True)
@@ -57,6 +59,10 @@ class Part:
             return torch.full([1], value, dtype=dtype, device=self._device)
         if name == "load":
             return self._tensors[int(value)].detach()[self.indices(place)]
+        if name == "outside":
+            pairs = zip(given, self._tensors[int(value)].shape, strict=True)
+            each = ((x.long() < -size) | (x.long() >= size) for x, size in pairs)
+            return functools.reduce(torch.logical_or, each)
         return given[0].to(dtype) if name == "cast" else getattr(torch, name)(*given)
 
 
@@ -64,7 +70,8 @@ class Applied:
     """A variant on one call's scores. In the backward pass, its tensors end with their sums."""
 
     def __init__(self, variant: Variant, tensors: Sequence[torch.Tensor] | None, keys: int) -> None:
-        self._variant, self._program, self._tensors = variant, variant.program, tensors or ()
+        self._variant, self._tensors = variant, tensors or ()
+        self._program, self._mask_fails = guarded(variant.program)
         if blocks := variant.blocks:
             lists = self._tensors[len(self._program.tensors) :]
             self._kinds = _kinds(blocks, lists, -(-keys // blocks.keys))
@@ -73,10 +80,8 @@ class Applied:
         return Part(self._program, self._tensors, shape, first, device)
 
     def shown(self, part: Part) -> torch.Tensor | None:
-        if not (blocks := self._variant.blocks):
+        if (kinds := self._kinds_in(part)) is None:
             return None
-        rows, columns = part.inputs["query"] // blocks.queries, part.inputs["key"] // blocks.keys
-        kinds = self._kinds[:, :, rows, columns]
         inside = True if self._program.mask is None else part.value(self._program.mask)
         return (kinds == FULL) | ((kinds == PARTIAL) & inside)
 
@@ -85,7 +90,13 @@ class Applied:
         part.inputs["score"] = scores
         logits = scores if self._program.score is None else part.value(self._program.score)
         logits, shown = logits.expand_as(scores), self.shown(part)
-        return logits.clone() if shown is None else logits.masked_fill(~shown, -math.inf)
+        if shown is None:
+            return logits.clone()
+        logits = logits.masked_fill(~shown, -math.inf)
+        if self._mask_fails is not None:
+            fails = part.value(self._mask_fails) & (self._kinds_in(part) == PARTIAL)
+            logits.masked_fill_(fails, math.nan)
+        return logits
 
     def backward(self, part: Part, grad_logits: torch.Tensor) -> torch.Tensor:
         """After `logits`. Returns the gradient of the scores, and adds to the sums."""
@@ -106,6 +117,12 @@ class Applied:
                 else:
                     total += terms[0]
         return grad_logits if program.slope is None else times(program.slope)
+
+    def _kinds_in(self, part: Part) -> torch.Tensor | None:
+        if not (blocks := self._variant.blocks):
+            return None
+        rows, columns = part.inputs["query"] // blocks.queries, part.inputs["key"] // blocks.keys
+        return self._kinds[:, :, rows, columns]
 
 
 def _kinds(blocks: Blocks, lists: Sequence[torch.Tensor], columns: int) -> torch.Tensor:
