@@ -45,7 +45,8 @@ __device__ inline void write_row(const Side& side, int token, int page, int slot
     const auto given = *reinterpret_cast<const Run<T>*>(&side.tokens(token, head, 0) + column);
     auto* to = reinterpret_cast<Run<STORED_T>*>(&side.cache(page, slot, head, 0) + column);
     const float scale = side.scale * (side.scales.data ? side.scales(head) : 1);
-    assert(scale >= 1e-30f && scale <= 1e30f && "k_scale and v_scale must be from 1e-30 to 1e30");
+    assert(fabsf(scale) >= 1e-30f && fabsf(scale) <= 1e30f &&
+           "k_scale and v_scale must be from 1e-30 to 1e30 in size");
     Run<STORED_T> stored;
 #pragma unroll
     for (int j = 0; j < kRun; ++j) {

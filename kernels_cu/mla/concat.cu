@@ -81,8 +81,8 @@ static __global__ void __launch_bounds__(kThreads)
   const Unit<From> unit = *reinterpret_cast<const Unit<From>*>(from);
   if (kConverts && device_scale) {
     scale = *device_scale;
-    assert((blockIdx.x || (scale >= 1e-37f && scale <= 1e38f)) &&
-           "scale must be from 1e-37 to 1e38");
+    assert((blockIdx.x || (fabsf(scale) >= 1e-37f && fabsf(scale) <= 1e38f)) &&
+           "scale must be from 1e-37 to 1e38 in size");
   }
   *reinterpret_cast<Unit<To>*>(unit_at(out, token, head, column)) = convert<To>(unit, scale);
 }

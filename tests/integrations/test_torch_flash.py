@@ -1,5 +1,6 @@
 """Our kernels behind torch's flash operators. For the CPU, the reference is put behind them."""
 
+import contextlib
 import inspect
 
 import pytest
@@ -96,6 +97,29 @@ def test_the_backward_pass_drops_what_the_forward_pass_did(device, active):
         torch.manual_seed(0)
         results.append(gradients(lambda *x, f=function: f(*x, dropout_p=0.3), qkv, seeds))
     assert_close(results[0], [x.double() for x in results[1]], qkv)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("active_in", ["forward", "backward", "both, through the host"])
+def test_dropout_survives_a_switch_between_the_passes(active_in):
+    """The output is linear in v, so <dv, v> = <seed, output> holds for the true mask alone."""
+
+    @contextlib.contextmanager
+    def switched(during):
+        if during == active_in or "both" in active_in:
+            attention.activate_flash_attention_impl("vortex")
+        yield
+        if attention.current_flash_attention_impl():
+            attention.restore_flash_attention_impl()
+
+    q, k, v = random_qkv("cuda")
+    saving = torch.autograd.graph.save_on_cpu if "host" in active_in else contextlib.nullcontext
+    with switched("forward"), saving():
+        out, _ = flash(q, k, v.requires_grad_(), dropout_p=0.3)
+    with switched("backward"):
+        out.backward(out.detach())
+    sums = (x.double().sum((2, 3)) for x in (v.grad * v, out * out))
+    torch.testing.assert_close(*sums, atol=0, rtol=0.02)
 
 
 @pytest.mark.gpu

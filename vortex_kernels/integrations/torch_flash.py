@@ -7,7 +7,9 @@ aligned bottom-right, and a packed LSE is `[H, tokens]`.
 
 from __future__ import annotations
 
+import functools
 import warnings
+import weakref
 from typing import Any
 
 import torch
@@ -26,6 +28,11 @@ from vortex_kernels.ops.attention.reference.backward import Results
 from vortex_kernels.ops.attention.tensors import Longest, Result, Tensors, check
 
 _QKV = [name in ("q", "k", "v") for name in Tensors._fields[:-1]]  # It has no variant.
+_BACKWARD = "_flash_attention_backward"
+
+# The random states of our calls with dropout, for as long as a backward pass may come for them.
+_our_states: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
+_backward_libraries: list[torch.library.Library] = []
 
 
 def register() -> None:
@@ -39,11 +46,16 @@ class Activation:
         from torch.nn.attention import varlen  # It takes seconds.
 
         self._library: torch.library.Library | None = torch.library.Library("aten", "IMPL")
+        _backward_libraries[:] = [torch.library.Library("aten", "IMPL")]
+        on_gpu = dispatch_key == "CUDA"  # torch has a kernel for no other device.
+        torchs = torch.library.get_kernel(f"aten::{_BACKWARD}", "CUDA") if on_gpu else None
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
-            for name, kernel in _KERNELS.items():
+            for name, kernel in _FORWARD_KERNELS.items():
                 if hasattr(torch.ops.aten, name):  # torch 2.11 lacks the one that takes `out`.
                     self._library.impl(name, kernel, dispatch_key)
+            either = functools.partial(self._either_backward, torchs)
+            _backward_libraries[0].impl(_BACKWARD, either, dispatch_key, with_keyset=True)
         # In torch 2.14, varlen_attn prefers cuDNN, and no public switch reaches that choice.
         self._varlen = vars(varlen)
         self._before = {"_should_use_cudnn": self._varlen["_should_use_cudnn"]}
@@ -52,7 +64,20 @@ class Activation:
     def remove(self) -> None:
         self._library = None  # Its kernels go with it.
         self._varlen.update(self._before)
-        planner.forget_plans()  # `sdpa` may now time the calls that it could not.
+        if not _our_states:
+            _backward_libraries.clear()
+
+    def _either_backward(self, torchs: Any, keys: Any, *arguments: Any, **options: Any) -> Any:
+        """Runs the backward kernel of whoever drew the dropout mask, active by now or not."""
+        dropout_p, state = arguments[10], arguments[12]
+        ours = self._library is not None
+        if dropout_p and state.untyped_storage() in _our_states:
+            ours = True
+        elif dropout_p and ours:  # It is torch's, or a copy of ours, whose two words are equal.
+            ours = len(set(state.view(torch.int64).tolist())) == 1
+        if ours:
+            return _backward(*arguments, **options)
+        return torchs.call_boxed(keys, *arguments, **options)
 
 
 def _forward(
@@ -150,7 +175,9 @@ def _random_state(device: torch.device, dropout_p: float) -> Tensor:
     """The two words that torch keeps for the backward pass. Each holds our seed."""
     if not dropout_p:
         return torch.empty(2, dtype=torch.uint64, device=device)
-    return dropout.new_seed(device).repeat(2).view(torch.uint64)
+    state = dropout.new_seed(device).repeat(2).view(torch.uint64)
+    _our_states.add(state.untyped_storage())
+    return state
 
 
 def _tensors(
@@ -213,8 +240,7 @@ def _from_cache(
     return paged_attention(q, k, v, table, lengths, **given)
 
 
-_KERNELS: dict[str, Any] = {
+_FORWARD_KERNELS: dict[str, Any] = {
     "_flash_attention_forward": _forward,
     "_flash_attention_forward_no_dropout_inplace": _forward_into,
-    "_flash_attention_backward": _backward,
 }

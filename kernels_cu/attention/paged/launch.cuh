@@ -48,11 +48,12 @@ __device__ inline void check_pages(const Problem& problem, int sequence) {
 // Stops the device on a scale that would turn a head's keys or values into zeros or NaN.
 __device__ inline void check_scales(const Problem& problem) {
   const auto is_valid = [](const vortex::OptionalView<const float, 1>& scales, int head) {
-    return !scales.data || (scales(head) >= 1e-30f && scales(head) <= 1e30f);
+    return !scales.data || (fabsf(scales(head)) >= 1e-30f && fabsf(scales(head)) <= 1e30f);
   };
   for (int i = threadIdx.x; i < problem.heads / problem.heads_per_kv_head; i += blockDim.x) {
-    assert(is_valid(problem.pages->key_scales, i) && "k_scale must be from 1e-30 to 1e30");
-    assert(is_valid(problem.pages->value_scales, i) && "v_scale must be from 1e-30 to 1e30");
+    assert(is_valid(problem.pages->key_scales, i) && "k_scale must be from 1e-30 to 1e30 in size");
+    assert(is_valid(problem.pages->value_scales, i) &&
+           "v_scale must be from 1e-30 to 1e30 in size");
   }
 }
 

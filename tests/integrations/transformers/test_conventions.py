@@ -273,7 +273,7 @@ def test_documents_with_more_keys_than_queries(device, gradient):
 
 
 def llava():
-    model, eager = tiny_pair("llava", "cpu", vision_feature_layer=-1)
+    model, eager = tiny_pair("llava", "cpu", vision_feature_layer=-1, image_token_index=1)
     tower = model.config.vision_config
     patches = (tower.image_size // tower.patch_size) ** 2
     return model, eager, patches, lambda: {"pixel_values": torch.randn(1, 3, 64, 64)}, (1,)

@@ -187,8 +187,8 @@ def attention_varlen(
         q: `[query tokens, H, D]`.
         k: `[key tokens, Hkv, D]`.
         v: `[key tokens, Hkv, Dv]`.
-        cu_seqlens_q: `[sequences + 1]` offsets that rise from 0, on q's device. Sequences may be
-            empty. Rows past the last offset get zeros. Bad offsets raise a device-side assert.
+        cu_seqlens_q: `[sequences + 1]` offsets that never fall, on q's device. Sequences may be
+            empty. Rows outside the offsets get zeros. Bad offsets raise a device-side assert.
         cu_seqlens_k: The same for the keys.
         max_seqlen_q: The longest sequence. Without a mask, it only guides the choice of tiles.
         max_seqlen_k: The same for the keys.

@@ -19,7 +19,7 @@ from vortex_kernels.ops.plans import remember
 
 CONCAT_SOURCE = "mla/concat.cu"
 
-_BAD_SCALE = "scale must be from 1e-37 to 1e38"
+_BAD_SCALE = "scale must be from 1e-37 to 1e38 in size"
 
 Scale = float | torch.Tensor | None
 # Takes the two parts; then for keys the output, and the scale if that is a tensor.
@@ -166,7 +166,7 @@ def _reference(
 ) -> torch.Tensor:
     if scale is not None:
         divisor = torch.as_tensor(scale, dtype=torch.float32, device=out.device).view(1)
-        torch._assert_async((divisor >= 1e-37) & (divisor <= 1e38), _BAD_SCALE)
+        torch._assert_async((divisor.abs() >= 1e-37) & (divisor.abs() <= 1e38), _BAD_SCALE)
         largest = torch.finfo(out.dtype).max
         nope, rope = ((part.float() / divisor).clamp(-largest, largest) for part in (nope, rope))
     out[..., : nope.shape[2]] = nope

@@ -167,6 +167,12 @@ def test_a_table_that_is_too_short_spoils_the_rows_that_see_past_it(device, prec
     assert spoiled_rows(attend(None, shown)) == list(range(150, 300))
 
 
+def test_an_integer_divided_by_zero_spoils_its_row(each_kernel):
+    qkv = random_qkv(each_kernel)
+    out = vk.flex_attention(*qkv, lambda s, b, h, i, j: s + j // (i - 7) % 3)
+    assert spoiled_rows(out) == [7]
+
+
 def test_a_bad_index_that_is_discarded_is_harmless(device):
     """So are those of a tile's padding, past the end of the sequence."""
     qkv, table = random_qkv(device, queries=150), torch.randn(100, device=device)

@@ -1,6 +1,6 @@
-"""Makes a function give NaN where its result depends on a read outside a captured tensor.
+"""Makes a function give NaN where torch would raise: for a bad index, or an integer divided by 0.
 
-Every read is kept inside its tensor, so none is unsafe. What is added here follows a bad one to the
+Every read is kept inside its tensor, so none is unsafe. What is added here follows a failure to the
 result, unless `where`, `&` or `|` discards it on the way.
 """
 
@@ -15,6 +15,7 @@ import torch
 from vortex_kernels.ops.attention.flex.program import Node, Program
 
 _KEEP_NAN = ("add", "sub", "mul", "neg", "cast")
+_DIVISIONS = ("floor_divide", "remainder", "fmod")
 
 
 class Guarded(NamedTuple):
@@ -63,6 +64,11 @@ class _Guard:
         name, own = node.operation, [self.fails[x] for x in node.operands]
         if name == "load" and node.operands:
             own.append(self._add(node._replace(operation="outside", dtype=torch.bool)))
+        if name in _DIVISIONS and not node.dtype.is_floating_point:
+            divisor = node.operands[1]
+            if self.nodes[divisor].operation != "constant":
+                zero = self._add(Node("constant", node.dtype, value=0))
+                own.append(self._logic("eq", divisor, zero))
         if all(x is None for x in own):
             return None
         if name == "where":

@@ -98,7 +98,7 @@ def paged_attention(
         page_table: `[sequences, most pages]`: each sequence's pages in order. With None, sequence
             `i` has page `i`.
         key_lengths: `[sequences]`, with the new tokens counted.
-        cu_seqlens_q: `[sequences + 1]` offsets into q that rise from 0. Rows past the last get
+        cu_seqlens_q: `[sequences + 1]` offsets into q that never fall. Rows outside them get
             zeros. With None, the sequences have equal shares of q.
         max_seqlen_q: The most queries that a sequence has. It only guides the choice of tiles.
         k_scale: What a stored key is multiplied by: a number, or a float32 tensor with one element

@@ -88,8 +88,8 @@ def _places(tensors: PagedTensors, sequence: int, begin: int, end: int) -> tuple
 
 def _check_scales(tensors: PagedTensors) -> None:
     for name, scales in (("k_scale", tensors.k_scale), ("v_scale", tensors.v_scale)):
-        if scales is not None and not ((scales >= 1e-30) & (scales <= 1e30)).all():
-            raise UnsupportedInput(f"{name} must be from 1e-30 to 1e30")
+        if scales is not None and not ((scales.abs() >= 1e-30) & (scales.abs() <= 1e30)).all():
+            raise UnsupportedInput(f"{name} must be from 1e-30 to 1e30 in size")
 
 
 def _factor(scaling: Scaling, scales: torch.Tensor | None) -> torch.Tensor:
