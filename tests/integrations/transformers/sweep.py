@@ -118,10 +118,12 @@ def _cases(model, inputs):
             cases[f"{label}logits_to_keep"] = functools.partial(_forward, inputs=kept)
         for cache in ("dynamic", "static") if model.can_generate() else ():
             cases[f"{label}{cache} cache"] = functools.partial(_generate, inputs=batch, cache=cache)
-    return cases | (_packed_cases(inputs, names) if "input_ids" in inputs else {})
+    if "input_ids" in inputs:
+        cases |= _packed_cases(inputs, names, model._supports_attention_backend)
+    return cases
 
 
-def _packed_cases(inputs, names):
+def _packed_cases(inputs, names, passes_them_on):
     """The text comes with the offsets of its documents, which models pass to all their parts."""
     rows, length = inputs["input_ids"].shape
 
@@ -135,7 +137,7 @@ def _packed_cases(inputs, names):
         "a document in each row": inputs | offsets(length, 2 * length),
     }
     cases = {case: functools.partial(_forward, inputs=batch) for case, batch in batches.items()}
-    if "position_ids" in names and "use_cache" in names and len(inputs) == 1:
+    if passes_them_on and "position_ids" in names and "use_cache" in names and len(inputs) == 1:
         cases["packed"] = functools.partial(_packed, inputs=inputs, **offsets(length, 2 * length))
     return cases
 

@@ -12,6 +12,7 @@ from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.jit.binding.steps import ceil_div
 from vortex_kernels.ops import checks
 from vortex_kernels.ops.attention import operators, planner
+from vortex_kernels.ops.attention.flex.bounds import checks_for
 from vortex_kernels.ops.attention.flex.program import Blocks, Variant, parse
 from vortex_kernels.ops.attention.gradients import backward
 from vortex_kernels.ops.attention.options import parse as parse_options
@@ -74,7 +75,8 @@ def _with_variant(
     count = len(parse(text).tensors)
     check_captured(text, tensors[:count], qkv.q.device)
     blocks = _checked_blocks(qkv.q, tensors[count:], *block_size) if block_size else None
-    variant = Variant(text, blocks, tuple(learned))
+    needed = checks_for(parse(text), tensors, (*qkv.q.shape[:3], qkv.k.shape[2]))
+    variant = Variant(text, blocks, tuple(learned), needed)
     return qkv._replace(variant=tuple(tensors) or None), given | {"variant": variant}
 
 

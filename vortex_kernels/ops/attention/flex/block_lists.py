@@ -16,8 +16,8 @@ from vortex_kernels.ops import shipped
 from vortex_kernels.ops.attention import gpus, limits
 from vortex_kernels.ops.attention.flex import cuda
 from vortex_kernels.ops.attention.flex.attend import check_captured
-from vortex_kernels.ops.attention.flex.bounds import guarded
-from vortex_kernels.ops.attention.flex.program import parse
+from vortex_kernels.ops.attention.flex.bounds import checks_for, guarded
+from vortex_kernels.ops.attention.flex.program import Checks, parse
 from vortex_kernels.ops.attention.reference.variant import Part
 from vortex_kernels.ops.attention.steps import variant
 from vortex_kernels.ops.attention.tensors import VARIANT_INPUTS
@@ -42,12 +42,16 @@ def joined(*counts_and_lists: torch.Tensor) -> list[torch.Tensor]:
     return _listed(marked)
 
 
-def steps_of(text: str, queries: int, keys: int) -> tuple[list[Step], list[View]]:
+def steps_of(
+    text: str, queries: int, keys: int, checks: Checks = "all"
+) -> tuple[list[Step], list[View]]:
     """With the results. The first input has the shape of the scores."""
     program, scores = parse(text), View.of_input(0, 4, torch.bool).sizes
     shape = *scores[:2], ceil_div(scores[2], queries), ceil_div(scores[3], keys)
     kinds, results = View.of_buffer(shape, torch.uint8), []
-    step = functools.partial(variant.on_blocks, (queries, keys), cuda.header(program, None, ()))
+    step = functools.partial(
+        variant.on_blocks, (queries, keys), cuda.header(program, None, (), checks)
+    )
     given = {"kinds": kinds, "queries": scores[2], "keys": scores[3], **variant.captured(program)}
     steps = [step("classify", given)]
     for side in (kinds, kinds.axes(0, 1, 3, 2)):
@@ -67,13 +71,14 @@ def _build(
     if not scores.is_cuda:
         return _in_pytorch(scores, tensors, text, *block_size)
     inputs = scores, *[None] * (VARIANT_INPUTS - 1), *tensors
-    return list(_launches(text, *block_size, scores.device)(inputs))
+    checks = checks_for(parse(text), tensors, scores.shape)
+    return list(_launches(text, *block_size, checks, scores.device)(inputs))
 
 
 @functools.lru_cache(maxsize=1024)
-def _launches(text: str, queries: int, keys: int, device: torch.device) -> Launches:
+def _launches(text: str, queries: int, keys: int, checks: Checks, device: torch.device) -> Launches:
     limits.check_gpu(gpus.describe(device))
-    return shipped.bind(*steps_of(text, queries, keys), device)
+    return shipped.bind(*steps_of(text, queries, keys, checks), device)
 
 
 def _in_pytorch(

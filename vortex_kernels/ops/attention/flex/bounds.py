@@ -8,11 +8,12 @@ from __future__ import annotations
 
 import functools
 import math
+from collections.abc import Sequence
 from typing import NamedTuple
 
 import torch
 
-from vortex_kernels.ops.attention.flex.program import Node, Program
+from vortex_kernels.ops.attention.flex.program import INPUTS, Checks, Node, Program
 
 _KEEP_NAN = ("add", "sub", "mul", "neg", "cast")
 _DIVISIONS = ("floor_divide", "remainder", "fmod")
@@ -28,16 +29,46 @@ class Guarded(NamedTuple):
     mask_fails: int | None
 
 
+def checks_for(program: Program, tensors: Sequence[torch.Tensor], sizes: Sequence[int]) -> Checks:
+    """Returns which reads a kernel must check, for scores of these four sizes.
+
+    Checks take registers, and the host can tell whether a read such as `ids[batch, key]` is safe.
+    """
+    for slot, axis, along in _direct_indices(program):
+        if tensors[slot].shape[axis] < sizes[along]:
+            return "all"
+    return "computed"
+
+
 @functools.lru_cache(maxsize=1024)
-def guarded(program: Program) -> Guarded:
-    guard = _Guard(program)
+def guarded(program: Program, checks: Checks = "all") -> Guarded:
+    if checks == "none":
+        return Guarded(program, None)
+    guard = _Guard(program, checks)
     score = None if program.score is None else guard.or_nan(program.score)
     fails = None if program.mask is None else guard.fails[program.mask]
     return Guarded(program._replace(nodes=tuple(guard.nodes), score=score), fails)
 
 
+@functools.lru_cache(maxsize=1024)
+def _direct_indices(program: Program) -> list[tuple[int, int, int]]:
+    """Returns each direct read's indices: the tensor's slot, its axis, and that of the scores."""
+    return [
+        (int(node.value), axis, INPUTS.index(program.nodes[index].operation) - 1)
+        for node in program.nodes
+        if _is_direct(program, node)
+        for axis, index in enumerate(node.operands)
+    ]
+
+
+def _is_direct(program: Program, node: Node) -> bool:
+    indices = (program.nodes[x].operation for x in node.operands)
+    return node.operation == "load" and all(name in INPUTS for name in indices)
+
+
 class _Guard:
-    def __init__(self, program: Program) -> None:
+    def __init__(self, program: Program, checks: Checks) -> None:
+        self._is_safe = lambda node: checks == "computed" and _is_direct(program, node)
         self.nodes = list(program.nodes)
         self.fails: list[int | None] = []  # For each of the program's nodes. None is never.
         self._with_nan: dict[int, int] = {}
@@ -62,7 +93,7 @@ class _Guard:
 
     def _failure_of(self, node: Node) -> int | None:
         name, own = node.operation, [self.fails[x] for x in node.operands]
-        if name == "load" and node.operands:
+        if name == "load" and node.operands and not self._is_safe(node):
             own.append(self._add(node._replace(operation="outside", dtype=torch.bool)))
         if name in _DIVISIONS and not node.dtype.is_floating_point:
             divisor = node.operands[1]

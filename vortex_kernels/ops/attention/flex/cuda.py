@@ -22,6 +22,7 @@ from vortex_kernels.ops.attention.flex.program import (
     INPUTS,
     INTEGERS,
     ON_FLOATS,
+    Checks,
     Node,
     Program,
 )
@@ -43,9 +44,14 @@ _MONOTONE = {
 
 
 @functools.lru_cache(maxsize=256)
-def header(program: Program, block_size: tuple[int, int] | None, learned: Sequence[int]) -> str:
-    """`learned` has the slots of the tensors whose gradient is summed."""
-    program, mask_fails = guarded(program)
+def header(
+    program: Program,
+    block_size: tuple[int, int] | None,
+    learned: Sequence[int],
+    checks: Checks = "all",
+) -> str:
+    """Returns the struct's source. `learned` has the slots of the tensors that get a gradient."""
+    program, mask_fails = guarded(program, checks)
     writer = _Writer(program)
     views = {
         f"tensor{slot}": f"vortex::View<const {C_TYPES[dtype].name}, {max(1, rank)}>"

@@ -7,7 +7,7 @@ from __future__ import annotations
 
 import functools
 import json
-from typing import NamedTuple
+from typing import Literal, NamedTuple
 
 import torch
 
@@ -29,6 +29,8 @@ OPERATIONS = frozenset(
     "add sub mul neg abs sign pow minimum maximum floor_divide remainder fmod where bitwise_and "
     "bitwise_or bitwise_xor bitwise_not bitwise_left_shift bitwise_right_shift".split()
 ).union(COMPARISONS, ON_FLOATS)
+# Which reads a kernel checks. "computed" leaves out those whose indices are all the call's own.
+Checks = Literal["all", "computed", "none"]
 
 
 class Node(NamedTuple):
@@ -112,6 +114,7 @@ class Variant(NamedTuple):
     text: str  # of its Program
     blocks: Blocks | None = None
     learned: tuple[int, ...] = ()  # The slots of the captured tensors that need a gradient.
+    checks: Checks = "all"
 
     @property
     def program(self) -> Program:

@@ -90,7 +90,7 @@ class BackwardKernel(kernel.Declared, abc.ABC):
             "STAGES": one.tiling.stages,
         }
         header, captured = variant.header_and_arguments(
-            problem.variant, views.plain, learns="k" in one.gradients
+            problem.variant, views.plain, backward=True, learns="k" in one.gradients
         )
         own = views.transposed if one.transposed else views.plain
         grad_mask = views.grad_mask.axes(0, 1, 3, 2) if one.transposed else views.grad_mask

@@ -71,7 +71,7 @@ class Applied:
 
     def __init__(self, variant: Variant, tensors: Sequence[torch.Tensor] | None, keys: int) -> None:
         self._variant, self._tensors = variant, tensors or ()
-        self._program, self._mask_fails = guarded(variant.program)
+        self._program, self._mask_fails = guarded(variant.program, variant.checks)
         if blocks := variant.blocks:
             lists = self._tensors[len(self._program.tensors) :]
             self._kinds = _kinds(blocks, lists, -(-keys // blocks.keys))

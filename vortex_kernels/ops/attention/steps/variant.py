@@ -15,7 +15,7 @@ _LISTS = {"counts": 3, "lists": 4, "full_counts": 3, "full_lists": 4}  # with th
 
 
 def header_and_arguments(
-    variant: Variant | None, views: Views, learns: bool = False
+    variant: Variant | None, views: Views, backward: bool = False, learns: bool = False
 ) -> tuple[str, dict[str, Argument]]:
     """One launch `learns`: it adds to the fp32 sums that follow the variant's own tensors."""
     if variant is None:
@@ -28,7 +28,8 @@ def header_and_arguments(
     for position, slot in enumerate(learned, first):
         arguments[f"sums{slot}"] = _input(position, program.tensors[slot][1], torch.float32)
     size = variant.blocks[:2] if variant.blocks else None
-    return cuda.header(program, size, learned), arguments
+    checks = "none" if backward else variant.checks  # A bad read has made the row's LSE NaN.
+    return cuda.header(program, size, learned, checks), arguments
 
 
 def captured(program: Program) -> dict[str, Argument]:
