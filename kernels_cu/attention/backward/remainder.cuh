@@ -39,18 +39,24 @@ class SlabOfQueries {
 
   // Sets what each coarse row's exponents lack, in base 2. The whole warp calls this.
   __device__ void find_remainders(float (&remainders)[2], const float (&lse)[2]) const {
-    const int begin = __shfl_sync(vortex::kWholeWarp, band_[0].begin, 0);
+    const int begin = __shfl_sync(vortex::kWholeWarp, band_[0].begin, 0) / kKeys * kKeys;
     const int end = __shfl_sync(vortex::kWholeWarp, band_[1].end, 31);
     float sums[2] = {};
     for (int first = begin; first < end; first += kKeys) {
       float scores[kKeys / 2] = {};
       multiply(scores, first, end - 1);
       scale_and_cap<Units::kProducts>(scores, problem_, tile_);
+      const int own = first + 4 * first_column();
 #pragma unroll
-      for (int i = 0; i < kKeys / 2; ++i) {
-        const int half = half_of(i), key = first + first_column() + column_of(i);
-        const float weight = __expf(logit(scores[i], query_[half], min(key, end - 1)) - lse[half]);
-        sums[half] += key >= band_[half].begin && key < band_[half].end ? weight : 0;
+      for (int half = 0; half < 2; ++half) {
+        const Biases biases = read_biases(query_[half], own, end - 1);
+#pragma unroll
+        for (int j = 0; j < kOwnKeys; ++j) {
+          const Place place = {tile_.sequence, head_, query_[half], min(own + j, end - 1)};
+          const float score = scores[j / 2 * 4 + 2 * half + j % 2];
+          const float weight = __expf(logit(score, place, biases.values[j]) - lse[half]);
+          sums[half] += own + j >= band_[half].begin && own + j < band_[half].end ? weight : 0;
+        }
       }
     }
 #pragma unroll
@@ -59,12 +65,15 @@ class SlabOfQueries {
       sum += __shfl_xor_sync(vortex::kWholeWarp, sum, 1);
       sum += __shfl_xor_sync(vortex::kWholeWarp, sum, 2);
       if (problem_.sinks.data) sum += __expf(float(problem_.sinks(head_)) - lse[half]);
-      if (is_coarse(lse[half])) remainders[half] = -vortex::fast_log2(fmaxf(sum, 0.5f));
+      // The LSE is at most one step too large. A smaller sum is over only some of the keys.
+      const float least = __expf(-fminf(fabsf(lse[half]) * 0x1p-23f, 30));
+      if (is_coarse(lse[half])) remainders[half] = -vortex::fast_log2(fmaxf(sum, least));
     }
   }
 
  private:
-  static constexpr int kKeys = 32;  // at a time
+  static constexpr int kKeys = 32, kOwnKeys = kKeys / 4;  // at a time, in a warp and in a lane
+  using Biases = Run<MASK_T, kOwnKeys>;
 
   __device__ Range keys_seen_by(int query) const {
     if (!TRANSPOSED) return band_of(problem_, tile_, query);
@@ -75,6 +84,7 @@ class SlabOfQueries {
 
   // Q K^T, straight from global memory. A product does not depend on the order of its columns, so
   // each lane reads eight neighbouring ones of both operands, whatever mma.sync takes them for.
+  // The keys go in such an order that each lane gets the scores of neighbouring ones.
   __device__ void multiply(float (&scores)[kKeys / 2], int first_key, int last_key) const {
 #pragma unroll
     for (int first = 0; first < HEAD_DIM; first += 32) {
@@ -86,9 +96,10 @@ class SlabOfQueries {
       const uint4 top = read(rows_[0]), bottom = read(rows_[1]);
 #pragma unroll
       for (int key = 0; key < kKeys; key += 16) {
-        const int own = first_key + key + vortex::lane_index() / 4;
+        const int across = vortex::lane_index() / 4;
+        const int own = first_key + across / 2 * kOwnKeys + across % 2 + key / 4;
         const uint4 low = read(keys_ + min(own, last_key) * key_stride_);
-        const uint4 high = read(keys_ + min(own + 8, last_key) * key_stride_);
+        const uint4 high = read(keys_ + min(own + 2, last_key) * key_stride_);
         vortex::mma_pair<T>(scores, key, {top.x, bottom.x, top.y, bottom.y},
                             {low.x, low.y, high.x, high.y});
         vortex::mma_pair<T>(scores, key, {top.z, bottom.z, top.w, bottom.w},
@@ -97,13 +108,24 @@ class SlabOfQueries {
     }
   }
 
-  __device__ float logit(float score, int query, int key) const {
-    const Place place = {tile_.sequence, head_, query, key};
-    if constexpr (Variant::kChangesScores) {
-      return masked(problem_.variant.new_score(score, place), is_visible(problem_.variant, place));
+  __device__ Biases read_biases(int query, int key, int last_key) const {
+    Biases biases = {};
+    if (Variant::kChangesScores) return biases;
+    const MASK_T* row =
+        &problem_.mask(tile_.sequence, head_, TRANSPOSED ? 0 : query, TRANSPOSED ? query : 0);
+    const int64_t step = problem_.mask.stride[TRANSPOSED ? 2 : 3];
+    const bool aligned = reinterpret_cast<uintptr_t>(row + key) % sizeof(Biases) == 0;
+    if (step == 1 && aligned && key + kOwnKeys - 1 <= last_key) {
+      return *reinterpret_cast<const Biases*>(row + key);
     }
-    const int down = TRANSPOSED ? key : query, across = TRANSPOSED ? query : key;
-    return masked(score, problem_.mask(tile_.sequence, head_, down, across));
+#pragma unroll
+    for (int j = 0; j < kOwnKeys; ++j) biases.values[j] = row[min(key + j, last_key) * step];
+    return biases;
+  }
+
+  __device__ float logit(float score, const Place& place, MASK_T bias) const {
+    if (!Variant::kChangesScores) return masked(score, bias);
+    return masked(problem_.variant.new_score(score, place), is_visible(problem_.variant, place));
   }
 
   const Problem& problem_;

@@ -246,6 +246,17 @@ def test_refusals():
         attend(None, q, q, q, None, indices=q)
 
 
+def test_keys_that_were_chosen_across_documents_are_refused():
+    attend, q = transformers.AttentionInterface()["vortex"], torch.randn(1, 2, 5, 8)
+    offsets = dict.fromkeys(["cu_seq_lens_q", "cu_seq_lens_k"], torch.tensor([0, 2, 5]))
+    itself = torch.arange(5).view(1, 5, 1)
+    torch.testing.assert_close(
+        attend(None, q, q, q, None, indices=itself, **offsets)[0], q.transpose(1, 2)
+    )
+    with pytest.raises(vk.UnsupportedInput, match="across packed documents"):
+        attend(None, q, q, q, None, indices=0 * itself, **offsets)
+
+
 def test_dropout_with_a_softcap():
     attend, q = transformers.AttentionInterface()["vortex"], torch.randn(1, 2, 5, 8)
     torch.manual_seed(0)

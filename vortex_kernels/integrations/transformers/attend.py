@@ -61,6 +61,8 @@ def attend(
     documents = Documents.of(others, config, query, key, in_decoder)
     if indices is not None:  # In some versions the mask holds the same choice, and in some not.
         mask = _joined(_chosen_keys(indices, query, keys), mask, query.dtype)
+        if documents and indices.shape[-1] < keys:
+            documents.check_choice(mask, query, key)
     if documents:
         plain = mask is None and position_bias is None and sinks is None
         if plain and query.shape[0] == 1:

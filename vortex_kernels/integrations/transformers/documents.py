@@ -8,6 +8,11 @@ import torch
 
 from vortex_kernels.errors import UnsupportedInput
 
+_CHOSEN_ACROSS = (
+    "the model chose its keys across packed documents, as it does not read cu_seq_lens_q; "
+    "accepted: position_ids that restart in each, with no attention_mask and use_cache=False"
+)
+
 
 class Documents(NamedTuple):
     """The offsets count through the rows of the batch, one after the other."""
@@ -69,6 +74,15 @@ class Documents(NamedTuple):
             visible = visible & (keys_left <= queries_left + window[0])
             visible = visible & (keys_left >= queries_left - window[1])
         return visible[:, None]
+
+    def check_choice(self, chosen: torch.Tensor, query: torch.Tensor, key: torch.Tensor) -> None:
+        """Refuses the mask of a sparse model that has spent its choice on other documents' keys."""
+        shown = chosen if chosen.dtype == torch.bool else chosen > torch.finfo(chosen.dtype).min
+        is_sound = ~(shown & ~self.mask(query, key, False, None)).any()
+        if torch.compiler.is_compiling():
+            torch._assert_async(is_sound, _CHOSEN_ACROSS)
+        elif not is_sound:
+            raise UnsupportedInput(_CHOSEN_ACROSS)
 
 
 def _is_tower(config: Any) -> bool:
