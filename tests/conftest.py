@@ -12,7 +12,8 @@ from vortex_kernels import tracing
 from vortex_kernels.jit import target
 from vortex_kernels.jit.binding import launcher
 from vortex_kernels.jit.tuning import records
-from vortex_kernels.ops.attention.selection import verdicts
+from vortex_kernels.ops.attention.planning.plans import PLANS
+from vortex_kernels.ops.attention.planning.selection import verdicts
 
 
 def pytest_addoption(parser):
@@ -127,3 +128,11 @@ def poisoned_outputs(monkeypatch):
     monkeypatch.setattr(torch, "empty_strided", empty_strided)
     yield allocated
     assert all(buffer.guards_intact() for buffer in allocated)
+
+
+@pytest.fixture
+def fresh_plans():
+    """No plan is shared with another test, which may have changed how they are made."""
+    PLANS.forget()
+    yield
+    PLANS.forget()

@@ -19,6 +19,7 @@ LAYERS = [
     "timing",
     "tables",
     "tracing",
+    "torch_private",
     "log",
     "errors",
     "_version",

@@ -6,43 +6,31 @@ The dispatcher costs more than a launch, so plain eager calls go past it.
 from __future__ import annotations
 
 from collections.abc import Callable, Sequence
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
-from torch.autograd import forward_ad
 from torch.compiler import is_dynamo_compiling
 
-_Function = TypeVar("_Function", bound=Callable[..., Any])
-# Every call asks these, so they are looked up once.
-_dispatch_modes, _is_jit_tracing = torch._C._len_torch_dispatch_stack, torch._C._is_tracing
+from vortex_kernels import torch_private
+from vortex_kernels.torch_private import (
+    constant_when_compiled,
+    dispatch_mode_count,
+    has_tangents,
+    is_jit_tracing,
+)
 
 
 def is_traced() -> bool:
     """Whether something records operators, and would miss a launch that goes past them."""
     # torch.export has a dispatch mode, where it does not use dynamo.
-    return (
-        is_dynamo_compiling()
-        or _dispatch_modes() > 0
-        or _is_jit_tracing()
-        or forward_ad._current_level >= 0
-    )
+    return is_dynamo_compiling() or dispatch_mode_count() > 0 or is_jit_tracing() or has_tangents()
 
 
 def is_run_by_dynamo() -> bool:
     """Whether torch.compile is calling this code for its own ends, and not tracing it."""
     if torch.compiler.is_dynamo_compiling() or torch.compiler.is_exporting():
         return False
-    return torch._guards.TracingContext.try_get() is not None
-
-
-def is_transformed(tensor: torch.Tensor) -> bool:
-    """Returns whether `vmap` or another of torch.func's transforms has wrapped the tensor."""
-    return torch._C._functorch.is_functorch_wrapped_tensor(tensor)
-
-
-def has_tangents() -> bool:
-    """Whether forward-mode differentiation is under way."""
-    return forward_ad._current_level >= 0
+    return torch_private.has_tracing_context()
 
 
 def needs_gradient(tensors: Sequence[object]) -> bool:
@@ -51,12 +39,6 @@ def needs_gradient(tensors: Sequence[object]) -> bool:
             if isinstance(tensor, torch.Tensor) and tensor.requires_grad:
                 return True
     return False
-
-
-def constant_when_compiled(function: _Function) -> _Function:
-    """`torch.compiler.assume_constant_result`, without its seconds of imports."""
-    function._dynamo_marked_constant = True  # type: ignore[attr-defined]
-    return function
 
 
 @constant_when_compiled
@@ -69,7 +51,7 @@ def is_exporting() -> bool:
 def has_memory_budget() -> bool:
     """Returns whether the graph being compiled may recompute anything, to save memory."""
     of_this_region = torch.fx.traceback.get_current_meta().get("custom", ())
-    everywhere = torch._functorch.config.activation_memory_budget < 1
+    everywhere = torch_private.activation_memory_budget() < 1
     return everywhere or any("memory_budget" in str(name) for name in of_this_region)
 
 

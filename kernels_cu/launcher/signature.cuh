@@ -5,12 +5,12 @@
 
 namespace launcher {
 
-constexpr int kMostTensors = 16, kMostAxes = 8, kMostLengths = 4, kMostTypes = 32;
+constexpr int kMostTensors = 24, kMostAxes = 8, kMostLengths = 4, kMostTypes = 48;
 constexpr int64_t kHugeStride = int64_t{1} << 39;
 
-// Of one tensor whose lengths are live. As LiveAxes in jit/binding/launcher.py.
+// Marks the length axes of one tensor, as LiveAxes in jit/binding/launcher.py does.
 struct LiveAxes {
-  uint8_t granule;    // Of strides and the last axis, it counts whether they are multiples of this.
+  uint8_t granule;    // The key says if strides are multiples of this. With 0, it holds them.
   uint8_t length[3];  // For the last axis and the two before it: which length, from 1, or 0.
 };
 
@@ -52,21 +52,22 @@ inline bool needs_gradient(PyObject* tensor) {
 
 // 1 == 1.0 == True, but not all three are accepted everywhere, so a key holds the types too. Their
 // addresses will do, as it also holds the values. False if there are too many.
-inline bool write_types(PyObject* value, int64_t*& word, const int64_t* end) {
-  const Owned type(PyObject_Type(value));
-  if (word == end) return false;
-  *word++ = reinterpret_cast<int64_t>(static_cast<PyObject*>(type));
-  for (int i = 0; type == given.tuple_class && i < PyTuple_Size(value); ++i) {
-    if (!write_types(PyTuple_GetItem(value, i), word, end)) return false;
+inline bool write_types(PyObject* tuple, int64_t*& word, const int64_t* end) {
+  for (int i = 0, count = PyTuple_Size(tuple); i < count; ++i) {
+    PyObject* const value = PyTuple_GetItem(tuple, i);
+    const Owned type(PyObject_Type(value));
+    if (word == end) return false;
+    *word++ = reinterpret_cast<int64_t>(static_cast<PyObject*>(type));
+    if (type == given.tuple_class && !write_types(value, word, end)) return false;
   }
   return true;
 }
 
-// signature(tensors, live_axes, options) returns (key, lengths), or (None, None) if a tensor is not
-// plain. With None for `live_axes`, all sizes and strides are exact, and the key says which extents
-// meet. Otherwise the first axis that has each length gives it, and the key only says that the
-// others agree. `options` is a dict.
-inline PyObject* signature(PyObject*, PyObject* const* arguments, int64_t) {
+// signature(tensors, live_axes, *options) returns (key, lengths), or (None, None) if a tensor is
+// not plain. With None for `live_axes`, all sizes and strides are exact, and the key says which
+// extents meet. Otherwise the first axis that has each length gives it, and the key only says that
+// the others agree. Each of the `options` is a tuple.
+inline PyObject* signature(PyObject*, PyObject* const* arguments, int64_t argument_count) {
   const int count = PyTuple_Size(arguments[0]);
   const auto* live = arguments[1] == given.none
                          ? nullptr
@@ -101,18 +102,17 @@ inline PyObject* signature(PyObject*, PyObject* const* arguments, int64_t) {
       const bool agrees = which && size > 1 && size == lengths[which - 1];
       *word++ =
           agrees ? -1 - (back == 0 ? alignment_class(tensor, size, live[i].granule) : 0) : size;
-      *word++ = live ? stride_class(tensor, axis, live[i].granule) : tensor.stride[axis];
+      const int granule = live ? live[i].granule : 0;
+      *word++ = granule ? stride_class(tensor, axis, granule) : tensor.stride[axis];
     }
   }
 
-  const Owned key(PyTuple_New(1 + 2 * PyDict_Size(arguments[2])));
+  const Owned key(PyTuple_New(argument_count - 1));
   if (!key || PyErr_Occurred()) return nullptr;
   const int64_t* const end = word + kMostTypes;
-  PyObject *name, *value;
-  for (int64_t position = 0, at = 1; PyDict_Next(arguments[2], &position, &name, &value);) {
-    PyTuple_SetItem(key, at++, shared(name));
-    PyTuple_SetItem(key, at++, shared(value));
-    if (!write_types(value, word, end)) return PyTuple_Pack(2, given.none, given.none);
+  for (int at = 2; at < argument_count; ++at) {
+    PyTuple_SetItem(key, at - 1, shared(arguments[at]));
+    if (!write_types(arguments[at], word, end)) return PyTuple_Pack(2, given.none, given.none);
   }
   PyTuple_SetItem(key, 0,
                   PyBytes_FromStringAndSize(reinterpret_cast<char*>(words), 8 * (word - words)));

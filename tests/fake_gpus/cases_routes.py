@@ -11,13 +11,15 @@ import vortex_kernels as vk
 from tests.fake_gpus.support import blank_qkv
 from tests.ops.attention.problems import problem_of
 from vortex_kernels import timing, tracing
-from vortex_kernels.integrations.sdpa import Call, fallback, rule
+from vortex_kernels.integrations.sdpa import SdpaCall, fallback, rule
 from vortex_kernels.jit.tuning import records
 from vortex_kernels.jit.tuning.results import Trial, Tuning
 from vortex_kernels.ops import shipped
-from vortex_kernels.ops.attention import gpus, layout, planner
-from vortex_kernels.ops.attention.selection import baking, verdicts
-from vortex_kernels.ops.attention.tensors import Tensors
+from vortex_kernels.ops.attention.call import gpus, layout
+from vortex_kernels.ops.attention.call.tensors import Tensors
+from vortex_kernels.ops.attention.planning import forward
+from vortex_kernels.ops.attention.planning.plans import PLANS
+from vortex_kernels.ops.attention.planning.selection import verdicts
 
 MODEL = "Fake GPU"
 OLD_KEY = "sdpa exact bfloat16 rows<=8 queries<=256 keys<=256 group=1 dims=64,64"
@@ -25,14 +27,13 @@ KEY = f"{OLD_KEY} torch={torch.__version__}"
 
 
 @pytest.fixture(autouse=True)
-def nothing_compiles_or_is_timed(monkeypatch, tuning_folder):
+def nothing_compiles_or_is_timed(monkeypatch, tuning_folder, fresh_plans):
     def run(tensors):
         q = tensors.q
         return layout.empty_output(q, tensors.v.shape[-1]), q.new_empty(q.shape[:-1]).float()
 
-    monkeypatch.setattr(planner, "memo", {})
-    monkeypatch.setattr(planner, "bind", lambda choice, device: run)
-    monkeypatch.setattr(baking, "lengths", set())
+    monkeypatch.setattr(forward, "bind", lambda choice, device: run)
+    monkeypatch.setattr(PLANS, "baked", set())
     monkeypatch.setattr(timing, "race", None)
 
 
@@ -77,7 +78,7 @@ def test_the_rule(monkeypatch, name, compiled):
     for capability, kernel in zip((80, 90, 100, 120), kernels.split(), strict=True):
         if not compiled or capability in (90, 100):
             pretend(monkeypatch, capability)
-            planner.forget_plans()
+            PLANS.forget()
             assert kernel_of(blank_qkv(**sizes), compiled=compiled, enable_gqa=True) == kernel
 
 
@@ -120,7 +121,7 @@ def test_gqa_never_reaches_torchs_math_path(monkeypatch, sizes):
         return call.query
 
     chosen = []
-    monkeypatch.setattr(Call, "in_torch", choice)
+    monkeypatch.setattr(SdpaCall, "in_torch", choice)
     assert kernel_of(blank_qkv(kv_heads=1, **sizes, **TRAINED), enable_gqa=True) == "torch"
     assert chosen == [int(attention.SDPBackend.EFFICIENT_ATTENTION)]
 
@@ -160,7 +161,7 @@ def test_a_verdict_of_the_last_release_or_of_another_torch_is_kept_and_does_not_
 def test_another_process_cannot_move_a_route():
     assert kernel_of(blank_qkv()) == "exact"
     store(KEY)
-    planner.forget_plans()
+    PLANS.forget()
     assert kernel_of(blank_qkv()) == "exact"
 
 
@@ -169,7 +170,7 @@ def test_a_measurement_counts_at_once(monkeypatch):
     assert kernel_of(qkv) == "exact"
     monkeypatch.setattr(timing, "race", lambda *_, **__: [[2], [1]])
     verdicts.measure(problem_of(*qkv, gpu=gpus.H100), Tensors(*qkv), lambda tensors: None)
-    planner.forget_plans()
+    PLANS.forget()
     assert records.keys(MODEL) == [KEY]
     assert kernel_of(qkv) == "torch"
 

@@ -2,12 +2,11 @@ import pytest
 
 from tests.support import DEVICES
 from vortex_kernels.integrations.sdpa import rule
-from vortex_kernels.ops.attention import planner
 
 
 @pytest.fixture(autouse=True)
-def fresh_routes(monkeypatch, tuning_folder):
-    monkeypatch.setattr(planner, "memo", {})
+def fresh_routes(fresh_plans, tuning_folder):
+    """Each test chooses its own routes."""
 
 
 @pytest.fixture(params=DEVICES)

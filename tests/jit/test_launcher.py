@@ -74,7 +74,7 @@ def test_no_reference_is_kept_or_lost(module, program):
     before = [sys.getrefcount(each) for each in held], sys.getallocatedblocks()
     for _ in range(5000):
         assert sys.getrefcount(program((None, x))[1]) <= 2
-        launcher.signature((x, None, x), None, {"size": (number, 1)})
+        launcher.signature((x, None, x), None, ((number, 1),))
         launcher.call(module.any._address, (x, x, number, 1.0), None, None, 0, False, 0)
     assert [sys.getrefcount(each) for each in held] == before[0]
     assert sys.getallocatedblocks() < before[1] + 1000

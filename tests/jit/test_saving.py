@@ -72,15 +72,6 @@ def test_a_template_from_a_later_release_is_refused():
         copy.copy(template).__setstate__(template.__getstate__() | {"version": 3})
 
 
-def test_a_template_that_6ac7290_pickled():
-    """It had no version, and could only be saved before its first use."""
-    state = vk.Template(ECHO).__getstate__() | {"_snapshot": None, "_modules": {}}
-    del state["version"]
-    template = vk.Template.__new__(vk.Template)
-    template.__setstate__(state)
-    assert echoed(template.specialize(VALUE=7)) == 7
-
-
 def test_the_names_that_6ac7290_stored(monkeypatch):
     """Exported programs hold operators' names, and tuning files a template's fingerprint."""
     if (torch.version.cuda or "")[:3] != "13." or "90a" not in str(

@@ -29,10 +29,11 @@ from vortex_kernels.bench.shapes import concat_tensors
 from vortex_kernels.jit import KERNELS_DIR
 from vortex_kernels.jit.build import toolchain
 from vortex_kernels.ops import rotary
-from vortex_kernels.ops.attention.kernels import BACKWARD_KERNELS, KERNELS, HopperWide
-from vortex_kernels.ops.attention.paged import append
-from vortex_kernels.ops.attention.problem import Pages
-from vortex_kernels.ops.attention.steps import fp32_parts, mask_summary, split_keys, variant
+from vortex_kernels.ops.attention.call.keys.pages import Pages
+from vortex_kernels.ops.attention.kernels import BACKWARD_KERNELS, KERNELS
+from vortex_kernels.ops.attention.kernels.hopper import HopperWide
+from vortex_kernels.ops.attention.kernels.steps import fp32_parts, mask_summary, split_keys, variant
+from vortex_kernels.ops.attention.planning import append
 from vortex_kernels.ops.mla.concat import CONCAT_SOURCE, concat_constants
 from vortex_kernels.ops.shipped import shipped_template
 
@@ -64,7 +65,7 @@ def test_the_portable_kernels_fit_and_do_not_spill(arch, problem):
     name, options = PROBLEMS[problem]
     chosen = choose(sizes_of(name), arch=arch, portable=True, **options)
     assert "portable" in chosen.kernel.features
-    assert chosen.configs[0].tiling.fp8_values == (
+    assert main_step(chosen).constants.get("FP8_VALUES", False) == (
         problem == "int8" and arch in ("sm_89", "sm_120")
     )
     assert_kernel_compiles_cleanly(chosen, arch=arch)
@@ -81,7 +82,7 @@ def test_at_other_widths_too(arch, problem):
 @pytest.mark.halved
 def test_the_portable_kernel_compiles_for_an_fp8_cache(arch):
     assert_kernel_compiles_cleanly(
-        choose_paged(arch=arch, portable=True, pages=Pages(16, fp8=True))
+        choose_paged(arch=arch, portable=True, pages=Pages(size=16, fp8=True))
     )
 
 

@@ -28,7 +28,7 @@ from vortex_kernels.bench.shapes import (
     AttentionShape,
 )
 from vortex_kernels.ops.attention import attention
-from vortex_kernels.ops.attention.options import KernelName, Precision
+from vortex_kernels.ops.attention.call.options import KernelName, Precision
 
 
 def _against_sdpa(

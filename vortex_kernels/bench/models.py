@@ -20,7 +20,7 @@ from vortex_kernels.bench.rows import Case, check_close, on_our_kernels, timed
 from vortex_kernels.bench.shapes import document_lengths
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.integrations import transformers as integration
-from vortex_kernels.ops.attention.options import Precision
+from vortex_kernels.ops.attention.call.options import Precision
 
 _PROMPT, _NEW_TOKENS = 1024, 16
 

@@ -12,7 +12,7 @@ from vortex_kernels import timing
 from vortex_kernels.bench.results import Ceilings, Result
 from vortex_kernels.errors import WrongResult
 from vortex_kernels.integrations.sdpa import override_sdpa
-from vortex_kernels.ops.attention.options import Precision
+from vortex_kernels.ops.attention.call.options import Precision
 
 Case = Callable[[str, Ceilings], Result]
 

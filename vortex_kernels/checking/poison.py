@@ -3,12 +3,12 @@
 from __future__ import annotations
 
 import contextlib
-import sys
 from collections.abc import Iterator
 from typing import Any
 
 import torch
-from torch.utils._python_dispatch import TorchDispatchMode
+
+from vortex_kernels import torch_private
 
 # The first is NaN in every float type. A right result can equal either, but not both.
 POISONS = (0xFF, 0x55)
@@ -21,7 +21,7 @@ _ALLOCATORS = {
 }
 
 
-class _Poisoning(TorchDispatchMode):
+class _Poisoning(torch_private.TorchDispatchMode):
     """It sits below Python, so it also sees a C++ extension's `torch::empty`."""
 
     supports_higher_order_operators = True
@@ -46,7 +46,7 @@ class _Poisoning(TorchDispatchMode):
 def poisoned(byte: int) -> Iterator[None]:
     with contextlib.ExitStack() as stack:
         # Compiled code allocates past the dispatcher, so it is run as it was written.
-        if "torch._dynamo" in sys.modules:
+        if torch_private.is_compiler_loaded():
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         stack.enter_context(_Poisoning(byte))
         yield

@@ -10,12 +10,12 @@ from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
 from vortex_kernels.checking import poison
 from vortex_kernels.checking.distance import distance
 from vortex_kernels.checking.workspace import Copy, Workspace
 from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.torch_private import pytree
 
 _Named = dict[str, torch.Tensor]
 

@@ -9,9 +9,10 @@ from dataclasses import dataclass
 from typing import Any
 
 import torch
-from torch.utils import _pytree as pytree
 
+from vortex_kernels import torch_private
 from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.torch_private import pytree
 
 Inputs = Sequence[Any] | torch.Tensor
 
@@ -62,7 +63,10 @@ class Workspace:
         # in its bytes.
         spoiled = any(copy.spoiled for copy in self.copies)
         before = [
-            (c.tensor._version, _bytes(c.tensor).clone() if spoiled else _bytes(c.original))
+            (
+                torch_private.version_of(c.tensor),
+                _bytes(c.tensor).clone() if spoiled else _bytes(c.original),
+            )
             for c in self.copies
         ]
         with torch.random.fork_rng([] if self.gpu is None else [self.gpu]):
@@ -75,7 +79,8 @@ class Workspace:
         return result, [
             copy
             for copy, (version, held) in zip(self.copies, before, strict=True)
-            if copy.tensor._version != version or not torch.equal(_bytes(copy.tensor), held)
+            if torch_private.version_of(copy.tensor) != version
+            or not torch.equal(_bytes(copy.tensor), held)
         ]
 
     @contextlib.contextmanager

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import argparse
+import dataclasses
 import itertools
 from collections.abc import Iterator
 
@@ -15,13 +16,14 @@ from vortex_kernels.jit import Template, batch, target
 from vortex_kernels.jit.constants import Constant, from_text
 from vortex_kernels.jit.tuning import records
 from vortex_kernels.ops import shipped
-from vortex_kernels.ops.attention import gpus, layout, limits
-from vortex_kernels.ops.attention.gradients import by_kernel
-from vortex_kernels.ops.attention.gradients.problem import Backward, Wanted
-from vortex_kernels.ops.attention.options import parse
-from vortex_kernels.ops.attention.problem import describe
-from vortex_kernels.ops.attention.selection.choice import choose
-from vortex_kernels.ops.attention.tensors import Tensors, check
+from vortex_kernels.ops.attention.call import gpus, layout, limits
+from vortex_kernels.ops.attention.call.call import Call
+from vortex_kernels.ops.attention.call.gradients import Backward, Wanted
+from vortex_kernels.ops.attention.call.keys.dense import BATCHED
+from vortex_kernels.ops.attention.call.options import Request
+from vortex_kernels.ops.attention.call.tensors import Tensors
+from vortex_kernels.ops.attention.planning import gradients
+from vortex_kernels.ops.attention.planning.selection.choice import choose
 from vortex_kernels.ops.mla.concat import CONCAT_SOURCE, concat_constants
 
 _ACCEPTED = f"a .cu file, concat, {shapes.ACCEPTED}"
@@ -92,23 +94,19 @@ def _attention(
     """Forward, with the table's tiles and those that the cache holds as tuned; and backward."""
     element = torch.empty((), dtype=getattr(torch, options.dtype))
     q, k, v = (element.expand(size) for size in shape.sizes)
-    tensors = Tensors(q, k, v)
-    sizes = check(tensors, None)
+    sizes = BATCHED.check(tensors := Tensors(q, k, v))
     limits.check_supported(tensors, sizes, options.precision, gpu)
-    copies = layout.readable(tensors, options.precision)
+    call, padded = Call(layout.readable(tensors, options.precision)), layout.widened(sizes)
     for static in {False, options.static}:
-        given = parse(
-            sizes.head_dim, causal=shape.causal, precision=options.precision, static=static
-        )
+        training = Request(shape.causal, static=static).check(sizes.head_dim)
+        inference = dataclasses.replace(training, precision=options.precision)
         for model in None, *records.known_gpus():
-            exact = static or model is not None
-            problem = describe(copies, layout.widened(sizes, copies), given, gpu, exact)
+            problem = call.describe(padded, inference, gpu, exact=static or model is not None)
             yield from shipped.requests(choose(problem, model).steps(), gpu.arch)
         trains = options.precision != "int8" and sizes.query_len > 1
-        if trains and by_kernel.takes(element.dtype, sizes, Wanted()):
-            given = parse(sizes.head_dim, causal=shape.causal, static=static)
-            backward = Backward(describe(copies, layout.widened(sizes, copies), given, gpu, static))
-            yield from shipped.requests(by_kernel.steps_of(backward)[0], gpu.arch)
+        if trains and gradients.has_kernel(element.dtype, sizes, Wanted()):
+            backward = Backward(call.describe(padded, training, gpu, static))
+            yield from shipped.requests(gradients.steps_of(backward)[0], gpu.arch)
 
 
 def _parse_constants(definitions: list[str]) -> dict[str, list[Constant]]:

@@ -16,12 +16,13 @@ from vortex_kernels.errors import WrongResult
 from vortex_kernels.jit import report, target
 from vortex_kernels.jit.cache import entries, lookup
 from vortex_kernels.jit.constants import Constant
-from vortex_kernels.ops.attention import attention, gpus
+from vortex_kernels.ops.attention import attention
+from vortex_kernels.ops.attention.call import gpus
+from vortex_kernels.ops.attention.call.options import Request
+from vortex_kernels.ops.attention.call.problem import Problem
+from vortex_kernels.ops.attention.call.tensors import Sizes
 from vortex_kernels.ops.attention.kernels.needs import needs_of
-from vortex_kernels.ops.attention.options import parse
-from vortex_kernels.ops.attention.problem import Problem
-from vortex_kernels.ops.attention.selection.choice import choose
-from vortex_kernels.ops.attention.tensors import Sizes
+from vortex_kernels.ops.attention.planning.selection.choice import choose
 from vortex_kernels.ops.mla.concat import CONCAT_SOURCE, concat_constants, concat_mla_k
 from vortex_kernels.ops.shipped import shipped_template
 
@@ -118,7 +119,8 @@ def _concat_without_gpu() -> None:
 def _attention_without_gpu() -> None:
     print(f"\n{_ATTENTION_TITLE}")
     sizes = Sizes(_SHAPE.batch, *[_SHAPE.heads] * 2, *[_SHAPE.length] * 2, *[_SHAPE.head_dim] * 2)
-    choice = choose(Problem(gpus.H100, torch.bfloat16, sizes, parse(sizes.head_dim, static=True)))
+    options = Request(static=True).check(sizes.head_dim)
+    choice = choose(Problem(gpus.H100, torch.bfloat16, sizes, options))
     (step,), needs = choice.steps(), needs_of(choice.problem)
     shared_bytes = choice.kernel.shared_bytes(choice.configs[0].tiling, needs)
     _show_build(step.source, step.constants, "hopper_attention", shared_bytes)

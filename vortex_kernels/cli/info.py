@@ -16,7 +16,7 @@ from vortex_kernels.errors import CompileError, UnsupportedInput
 from vortex_kernels.jit import target
 from vortex_kernels.jit.build import toolchain
 from vortex_kernels.jit.cache import entries
-from vortex_kernels.ops.attention import gpus
+from vortex_kernels.ops.attention.call import gpus
 
 _SETTINGS = (
     "VORTEX_CACHE_DIR",

@@ -8,7 +8,7 @@ import re
 
 from vortex_kernels.bench.shapes import ATTENTION, DECODE, WIDE, AttentionShape
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.ops.attention.limits import MAX_DIM
+from vortex_kernels.ops.attention.call.limits import MAX_DIM
 
 _NAMED = ATTENTION | DECODE | WIDE
 _FLAGS = ("causal", "kv_heads", "query_len", "value_dim")

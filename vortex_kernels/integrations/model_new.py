@@ -5,9 +5,14 @@ from __future__ import annotations
 import torch
 
 from vortex_kernels.errors import CompileError
-from vortex_kernels.integrations.sdpa import Call, attend
-from vortex_kernels.ops.attention.options import Precision, check_precision, check_switches
-from vortex_kernels.ops.attention.tensors import Tensors, check
+from vortex_kernels.integrations.sdpa import SdpaCall, route
+from vortex_kernels.ops.attention.api.backend import (
+    Call,
+    Precision,
+    Tensors,
+    check_precision,
+    check_switches,
+)
 
 
 class ModelNew(torch.nn.Module):
@@ -25,12 +30,13 @@ class ModelNew(torch.nn.Module):
             grouped = Q.dim() > 3 and Q.size(-3) > K.size(-3)
         except (AttributeError, IndexError, RuntimeError):
             grouped = False
-        call = Call(Q, K, V, is_causal=self.causal, enable_gqa=grouped)
+        call = SdpaCall(Q, K, V, is_causal=self.causal, enable_gqa=grouped)
         try:
-            return attend(call, self.precision, by_name=True)
+            return route(call, self.precision, by_name=True)
         except (TypeError, IndexError, RuntimeError) as error:
             if not isinstance(error, CompileError | torch.OutOfMemoryError):
-                check(Tensors(Q, K, V), None)  # Names the argument, where torch has refused one.
+                ours = Call(Tensors(Q, K, V))
+                ours.keys.check(ours.tensors)  # Names the argument, where torch has refused one.
             raise
 
     def extra_repr(self) -> str:

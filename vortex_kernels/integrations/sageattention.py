@@ -8,8 +8,8 @@ from torch import Tensor
 
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.integrations.adapting import longest, number, renamed, switch
-from vortex_kernels.ops.attention.api import attend
-from vortex_kernels.ops.attention.tensors import Longest, Tensors
+from vortex_kernels.ops.attention.api import backend
+from vortex_kernels.ops.attention.api.backend import TOKENS_FIRST, Call, Packed, Request, Tensors
 
 __all__ = ["sageattn", "sageattn_varlen"]
 
@@ -41,11 +41,10 @@ def sageattn(
         raise UnsupportedInput(f"tensor_layout is {tensor_layout!r}; accepted: 'HND' or 'NHD'")
     if scale is not None and sm_scale is not None:
         raise UnsupportedInput("scale and sm_scale are both given; accepted: one of them")
-    given = _options(is_causal, sm_scale if scale is None else scale, smooth_k, others)
-    given |= {"return_lse": switch("return_lse", return_lse), "dropout_p": dropout_p}
-    if tensor_layout == "NHD":
-        given["tokens_first"] = True
-    return _attend(Tensors(q, k, v, attn_mask), None, given)
+    scale, with_lse = sm_scale if scale is None else scale, switch("return_lse", return_lse)
+    request = _request(is_causal, scale, smooth_k, others, return_lse=with_lse, dropout_p=dropout_p)
+    tensors = Tensors(q, k, v, attn_mask)
+    return _run(Call(tensors, request, TOKENS_FIRST if tensor_layout == "NHD" else backend.BATCHED))
 
 
 def sageattn_varlen(
@@ -63,27 +62,23 @@ def sageattn_varlen(
 ) -> Tensor:
     """`attention_varlen` in 8 bits."""
     tensors = Tensors(q, k, v, None, None, cu_seqlens_q, cu_seqlens_k)
-    given = _options(is_causal, sm_scale, smooth_k, others)
-    return _attend(tensors, Longest(longest(max_seqlen_q, q), longest(max_seqlen_k, k)), given)
+    keys = Packed(longest(max_seqlen_q, q), longest(max_seqlen_k, k))
+    return _run(Call(tensors, _request(is_causal, sm_scale, smooth_k, others), keys))
 
 
-def _options(is_causal: Any, scale: Any, smooth_k: Any, others: dict[str, Any]) -> dict[str, Any]:
+def _request(
+    is_causal: Any, scale: Any, smooth_k: Any, others: dict[str, Any], **own: Any
+) -> Request:
     if others:
         raise UnsupportedInput(f"our 8-bit kernel has no option {', '.join(others)}; leave it out")
     if not switch("smooth_k", smooth_k):
         raise UnsupportedInput("smooth_k is False; accepted: True, as K's mean is always taken out")
-    causal = "top_left" if switch("is_causal", is_causal) else False
-    return {
-        "precision": "int8",
-        "causal": causal,
-        "scale": number(scale),
-        "window": None,
-        "return_lse": False,
-    }
+    causal: Any = "top_left" if switch("is_causal", is_causal) else False
+    return Request(causal, number(scale), precision="int8", **own)
 
 
-def _attend(tensors: Tensors, stated: Longest | None, given: dict[str, Any]) -> Any:
+def _run(call: Call) -> Any:
     try:
-        return attend(tensors, stated, given)
+        return backend.run(call)
     except UnsupportedInput as error:
         raise renamed(error, _NAMES) from None

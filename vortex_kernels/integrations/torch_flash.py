@@ -16,19 +16,22 @@ import torch
 from torch import Tensor
 from torch.nn.attention import register_flash_attention_impl
 
+from vortex_kernels import torch_private
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.integrations.adapting import window_of
-from vortex_kernels.ops.attention import paged_attention, planner
-from vortex_kernels.ops.attention.gradients import backward
-from vortex_kernels.ops.attention.layout import WIDEST_ON_CHIP
-from vortex_kernels.ops.attention.operators import laid_out
-from vortex_kernels.ops.attention.options import parse
-from vortex_kernels.ops.attention.reference import dropout
-from vortex_kernels.ops.attention.reference.backward import Results
-from vortex_kernels.ops.attention.tensors import Longest, Result, Tensors, check
+from vortex_kernels.ops.attention.api import backend
+from vortex_kernels.ops.attention.api.backend import (
+    WIDEST_ON_CHIP,
+    Call,
+    Packed,
+    Request,
+    Result,
+    Tensors,
+    Upstream,
+)
+from vortex_kernels.ops.buffers import laid_out
 
-_QKV = [name in ("q", "k", "v") for name in Tensors._fields[:-1]]  # It has no variant.
-_BACKWARD = "_flash_attention_backward"
+_QKV = [name in ("q", "k", "v") for name in Tensors._fields[: backend.SINGLE]]
 
 # The random states of our calls with dropout, for as long as a backward pass may come for them.
 _our_states: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -48,18 +51,24 @@ class Activation:
         self._library: torch.library.Library | None = torch.library.Library("aten", "IMPL")
         _backward_libraries[:] = [torch.library.Library("aten", "IMPL")]
         on_gpu = dispatch_key == "CUDA"  # torch has a kernel for no other device.
-        torchs = torch.library.get_kernel(f"aten::{_BACKWARD}", "CUDA") if on_gpu else None
+        torchs = (
+            torch.library.get_kernel(f"aten::{torch_private.FLASH_BACKWARD}", "CUDA")
+            if on_gpu
+            else None
+        )
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "(?s).*Overriding a previously registered kernel")
             for name, kernel in _FORWARD_KERNELS.items():
                 if hasattr(torch.ops.aten, name):  # torch 2.11 lacks the one that takes `out`.
                     self._library.impl(name, kernel, dispatch_key)
             either = functools.partial(self._either_backward, torchs)
-            _backward_libraries[0].impl(_BACKWARD, either, dispatch_key, with_keyset=True)
+            _backward_libraries[0].impl(
+                torch_private.FLASH_BACKWARD, either, dispatch_key, with_keyset=True
+            )
         # In torch 2.14, varlen_attn prefers cuDNN, and no public switch reaches that choice.
-        self._varlen = vars(varlen)
-        self._before = {"_should_use_cudnn": self._varlen["_should_use_cudnn"]}
-        self._varlen["_should_use_cudnn"] = lambda device_index: False
+        self._varlen, name = vars(varlen), torch_private.VARLEN_PREFERS_CUDNN
+        self._before = {name: self._varlen[name]}
+        self._varlen[name] = lambda device_index: False
 
     def remove(self) -> None:
         self._library = None  # Its kernels go with it.
@@ -96,14 +105,16 @@ def _forward(
     block_table: Tensor | None = None,
     **options: Any,
 ) -> tuple[Tensor, ...]:
-    given = _options(dropout_p, is_causal, return_debug_mask=return_debug_mask, **options)
+    request = _request(dropout_p, is_causal, return_debug_mask=return_debug_mask, **options)
     state = _random_state(q.device, dropout_p)
-    tensors, longest = _tensors(q, k, v, query_starts, key_starts, max_q, max_k, dropout_p, state)
+    call = _call(q, k, v, query_starts, key_starts, Packed(max_q, max_k), request, state)
     if seqused_k is None and block_table is None:
-        out, lse = planner.plan_for(tensors, longest, given | {"in_operator": True}).run(tensors)
+        out, lse = backend.plan_for(call).run(call.tensors)
     else:
-        out, lse = _from_cache(tensors, max_q, max_k, seqused_k, block_table, given)
-    out, lse = (out, lse.T.contiguous()) if longest else (out.transpose(1, 2), lse)
+        out, lse = _from_cache(call, max_q, max_k, seqused_k, block_table)
+    out, lse = (
+        (out, lse.T.contiguous()) if isinstance(call.keys, Packed) else (out.transpose(1, 2), lse)
+    )
     return laid_out(out, q), lse, state, state.new_empty(()), q.new_empty(0)
 
 
@@ -128,15 +139,15 @@ def _backward(
 
     The backward kernels go by what they are given, so they return these keys' share.
     """
-    tensors, longest = _tensors(q, k, v, query_starts, key_starts, max_q, max_k, dropout_p, state)
-    if longest:
-        results = Results(out, lse.T.contiguous(), grad_out, None)
+    request, packed = _request(dropout_p, is_causal, **options), q.dim() == 3
+    call = _call(q, k, v, query_starts, key_starts, Packed(max_q, max_k), request, state)
+    if packed:
+        upstream = Upstream(out, lse.T.contiguous(), grad_out, None)
     else:
-        results = Results(out.transpose(1, 2), lse, grad_out.transpose(1, 2), None)
-    _check_results(tensors, longest, results)
-    parsed = parse(q.shape[-1], in_operator=True, **_options(dropout_p, is_causal, **options))
-    found: Any = backward.gradients(tensors, longest, parsed, results, _QKV)[:3]
-    return tuple(map(laid_out, found if longest else [x.transpose(1, 2) for x in found], (q, k, v)))
+        upstream = Upstream(out.transpose(1, 2), lse, grad_out.transpose(1, 2), None)
+    _check_upstream(call, upstream)
+    found: Any = backend.gradients(call, upstream, _QKV)[:3]
+    return tuple(map(laid_out, found if packed else [x.transpose(1, 2) for x in found], (q, k, v)))
 
 
 def _forward_into(out: Tensor, *arguments: Any, **options: Any) -> Tensor:
@@ -147,14 +158,14 @@ def _forward_into(out: Tensor, *arguments: Any, **options: Any) -> Tensor:
     return lse
 
 
-def _options(
+def _request(
     dropout_p: float,
     is_causal: bool,
     scale: float | None = None,
     window_size_left: int | None = None,
     window_size_right: int | None = None,
     **others: Any,
-) -> dict[str, Any]:
+) -> Request:
     for name, value in others.items():
         if isinstance(value, Tensor) or value:
             raise UnsupportedInput(
@@ -162,69 +173,58 @@ def _options(
                 "torch.nn.attention.restore_flash_attention_impl() brings torch's own back"
             )
     sides = [-1 if side is None else side for side in (window_size_left, window_size_right)]
-    return {
-        "dropout_p": dropout_p,
-        "causal": is_causal,
-        "scale": scale,
-        "window": window_of(sides),
-        "return_lse": True,
-    }
+    window = window_of(sides)
+    return Request(is_causal, scale, window, return_lse=True, dropout_p=dropout_p, in_operator=True)
 
 
 def _random_state(device: torch.device, dropout_p: float) -> Tensor:
     """The two words that torch keeps for the backward pass. Each holds our seed."""
     if not dropout_p:
         return torch.empty(2, dtype=torch.uint64, device=device)
-    state = dropout.new_seed(device).repeat(2).view(torch.uint64)
+    state = backend.new_seed(device).repeat(2).view(torch.uint64)
     _our_states.add(state.untyped_storage())
     return state
 
 
-def _tensors(
+def _call(
     q: Tensor,
     k: Tensor,
     v: Tensor,
     query_starts: Tensor | None,
     key_starts: Tensor | None,
-    max_q: int,
-    max_k: int,
-    dropout_p: float,
+    packed: Packed,
+    request: Request,
     state: Tensor,
-) -> tuple[Tensors, Longest | None]:
+) -> Call:
     # These are torch's own limits, and those of the backward kernels.
     if q.element_size() != 2 or not WIDEST_ON_CHIP >= q.shape[-1] == v.shape[-1]:
         raise UnsupportedInput(
             f"query is {q.dtype} of head dim {q.shape[-1]}, and value has {v.shape[-1]}; accepted "
             f"by the flash back end: bfloat16 or float16, and one head dim up to {WIDEST_ON_CHIP}"
         )
-    seed = state.view(torch.int64)[:1] if dropout_p else None
+    seed = state.view(torch.int64)[:1] if request.dropout_p else None
+    tensors = Tensors(q, k, v, None, None, query_starts, key_starts, seed=seed)
     if query_starts is None and key_starts is None:
-        return Tensors(q, k, v, seed=seed).heads_first(), None
-    return Tensors(q, k, v, None, None, query_starts, key_starts, seed=seed), Longest(max_q, max_k)
+        return Call(tensors, request).heads_first()
+    return Call(tensors, request, packed)
 
 
-def _check_results(tensors: Tensors, longest: Longest | None, results: Results) -> None:
-    """Anyone can call the backward operator, and the kernels trust what they are given."""
-    check(tensors, longest)
-    q = tensors.q
+def _check_upstream(call: Call, upstream: Upstream) -> None:
+    """Checks all, as anyone can call the backward operator, and kernels trust what they get."""
+    call.keys.check(call.tensors)
+    q = call.tensors.q
     like_q = q.shape, q.dtype, q.device
     expected = like_q, (q.shape[:-1], torch.float32, q.device), like_q
-    for name, x, fitting in zip(("out", "logsumexp", "grad_out"), results, expected, strict=False):
+    for name, x, fitting in zip(("out", "logsumexp", "grad_out"), upstream, expected, strict=False):
         if x is None or (x.shape, x.dtype, x.device) != fitting:
             raise UnsupportedInput(f"{name} is not what the forward pass gives for this query")
 
 
-def _from_cache(
-    tensors: Tensors,
-    max_q: int,
-    max_k: int,
-    lengths: Tensor | None,
-    table: Tensor | None,
-    given: dict[str, Any],
-) -> Result:
-    """Where the keys are in pages, or each sequence uses only the first of its own."""
-    q, k, v, starts = *tensors[:3], tensors.key_starts
-    if given.pop("dropout_p") or tensors.query_starts is None:
+def _from_cache(call: Call, max_q: int, max_k: int, lengths: Any, table: Any) -> Result:
+    """Returns the result where keys are in pages, or each sequence uses only its first ones."""
+    tensors, request, _ = call
+    k, v, starts = tensors.k, tensors.v, tensors.key_starts
+    if request.dropout_p or tensors.query_starts is None:
         raise UnsupportedInput("accepted with seqused_k or block_table: cum_seq_q, and no dropout")
     if table is None or lengths is None:
         if starts is None:
@@ -236,11 +236,11 @@ def _from_cache(
         else:  # Each token is a page of its own.
             k, v = k[:, None], v[:, None]
             table = starts[:-1, None] + torch.arange(max_k, dtype=torch.int32, device=k.device)
-    given |= {"cu_seqlens_q": tensors.query_starts, "max_seqlen_q": max_q}
-    return paged_attention(q, k, v, table, lengths, **given)
+    cache = tensors._replace(k=k, v=v, key_starts=None, page_table=table, key_lengths=lengths)
+    return backend.run(Call(cache, request, backend.Paged(max_q)))
 
 
 _FORWARD_KERNELS: dict[str, Any] = {
-    "_flash_attention_forward": _forward,
-    "_flash_attention_forward_no_dropout_inplace": _forward_into,
+    torch_private.FLASH_FORWARD: _forward,
+    torch_private.FLASH_FORWARD_INTO: _forward_into,
 }

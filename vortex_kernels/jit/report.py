@@ -6,8 +6,7 @@ import re
 from dataclasses import dataclass
 from pathlib import Path
 
-import torch
-
+from vortex_kernels import torch_private
 from vortex_kernels.jit.cache.entries import REPORT
 
 
@@ -23,7 +22,7 @@ class Resources:
     @property
     def name(self) -> str:
         """As written in C++, without its parameters."""
-        declaration = torch._C._demangle(self.symbol).replace("(anonymous namespace)::", "")
+        declaration = torch_private.demangle(self.symbol).replace("(anonymous namespace)::", "")
         return re.sub(r"\([^()]*\)$", "", declaration).removeprefix("void ")
 
 

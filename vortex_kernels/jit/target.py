@@ -8,6 +8,7 @@ import re
 
 import torch
 
+from vortex_kernels import torch_private
 from vortex_kernels.errors import UnsupportedInput
 
 DEFAULT_ARCH = "sm_90a"
@@ -31,14 +32,9 @@ def multiprocessors(index: int) -> int:
     return torch.cuda.get_device_properties(index).multi_processor_count
 
 
-def raw_stream(device: int) -> int:
-    """The current stream's handle. `torch.cuda.current_stream` costs as much as a launch."""
-    return torch._C._cuda_getCurrentRawStream(device)
-
-
 def is_capturing(device: torch.device) -> bool:
     """Whether a CUDA graph is being captured on the device's current stream."""
-    if torch._C._cuda_getDevice() == device.index:  # Switching takes microseconds.
+    if torch_private.current_device() == device.index:  # Switching takes microseconds.
         return torch.cuda.is_current_stream_capturing()
     with torch.cuda.device(device.index):
         return torch.cuda.is_current_stream_capturing()

@@ -12,6 +12,7 @@ from typing import Any
 
 import torch
 
+from vortex_kernels import torch_private
 from vortex_kernels.errors import CompileError, UnsupportedInput
 from vortex_kernels.jit import target
 from vortex_kernels.jit.binding import launcher
@@ -120,7 +121,7 @@ class Template:
         Each call checks whether the source files have changed. In a hot loop, keep the module.
         """
         if torch.compiler.is_dynamo_compiling():
-            torch._dynamo.graph_break(msg=_NOT_IN_A_GRAPH)
+            torch_private.graph_break(_NOT_IN_A_GRAPH)
             return torch.compiler.disable(self.specialize)(device=device, **constants)
         return self._module(device, constants, warn=True)
 
@@ -140,9 +141,11 @@ class Template:
         return {"version": _PICKLE_VERSION, **{name: getattr(self, name) for name in _PICKLED}}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
-        if state.get("version", 1) > _PICKLE_VERSION:
-            raise UnsupportedInput("a later vortex_kernels saved this template; upgrade to load it")
-        state = {"_libraries": (), **state}  # Version 1 has none.
+        if (version := state.get("version")) != _PICKLE_VERSION:
+            raise UnsupportedInput(
+                f"this saved template has version {version}; accepted: {_PICKLE_VERSION}. "
+                "For a later one, upgrade vortex_kernels."
+            )
         vars(self).update({name: state[name] for name in _PICKLED})
         self._start_afresh()
 

@@ -21,6 +21,13 @@ def empty_in_order(like: torch.Tensor, shape: Sequence[int]) -> torch.Tensor:
     return empty(shape, like.dtype, like.device, memory_order(like))
 
 
+def laid_out(result: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """Returns the result with the strides of `torch.empty_like`, as compiled code was promised."""
+    promised = torch.empty_like(like)
+    found = result.stride(), result.dtype, result.storage_offset()
+    return result if found == (promised.stride(), like.dtype, 0) else promised.copy_(result)
+
+
 def memory_order(tensor: torch.Tensor) -> tuple[int, ...]:
     """The axes from outermost to innermost. Those whose stride says nothing keep their place."""
     telling = [a for a in range(tensor.dim()) if tensor.shape[a] > 1 and tensor.stride(a) > 0]

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch.autograd import forward_ad
 
-from vortex_kernels import tracing
+from vortex_kernels import torch_private
 from vortex_kernels.errors import UnsupportedInput
 
 _CAST = (torch.bfloat16, torch.float16, torch.float32)
@@ -43,7 +43,7 @@ def check_tensors(tensors: Mapping[str, object]) -> None:
                 f"{name} is a {type(tensor).__name__}, whose memory only torch can read; "
                 "accepted: a plain tensor"
             )
-        if not torch.compiler.is_dynamo_compiling() and tracing.is_transformed(tensor):
+        if not torch.compiler.is_dynamo_compiling() and torch_private.is_transformed(tensor):
             raise UnsupportedInput(
                 f"{name} comes from vmap or another torch.func transform; accepted: a plain "
                 "tensor. Fold the mapped axis into the batch, or call vortex_kernels.sdpa."
@@ -91,7 +91,7 @@ def check_shared_rope(k_rope: torch.Tensor, tokens: int) -> None:
 
 
 def refuse_tangents(tensors: Mapping[str, object]) -> None:
-    if not tracing.has_tangents():
+    if not torch_private.has_tangents():
         return
     for name, tensor in tensors.items():
         if isinstance(tensor, torch.Tensor) and forward_ad.unpack_dual(tensor).tangent is not None:

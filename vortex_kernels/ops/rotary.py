@@ -14,7 +14,7 @@ from vortex_kernels.jit.binding import launcher
 from vortex_kernels.jit.binding.launcher import LiveAxes, pack_live_axes
 from vortex_kernels.jit.binding.steps import Argument, Step, View
 from vortex_kernels.ops import checks, plans, shipped
-from vortex_kernels.ops.attention.layout import readable_indices
+from vortex_kernels.ops.attention.call.layout import readable_indices
 
 SOURCE = "cache/rotary.cu"
 
@@ -68,7 +68,7 @@ def program(inputs: Inputs, **switches: bool) -> Callable[[Any], Any]:
 
 
 def _eager(inputs: Inputs, **switches: bool) -> tuple[Tensor, Tensor]:
-    key, _ = launcher.signature(inputs, _LIVE_AXES, switches)
+    key, _ = launcher.signature(inputs, _LIVE_AXES, tuple(switches.values()))
     return (_plans.get(key) or plans.remember(_plans, key, _plan(inputs, switches)))(inputs)
 
 

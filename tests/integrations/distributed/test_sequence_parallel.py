@@ -27,7 +27,7 @@ def test_ranks_that_start_on_a_cold_cache_compile_once(device, cache, tmp_path):
     script = tmp_path / "cold.py"
     script.write_text(f"""
 import torch, torch.distributed as dist, vortex_kernels as vk
-from vortex_kernels.ops.attention.steps.fp32_parts import SOURCE, constants
+from vortex_kernels.ops.attention.kernels.steps.fp32_parts import SOURCE, constants
 from vortex_kernels.ops.shipped import shipped_template
 dist.init_process_group("gloo")
 dist.barrier()

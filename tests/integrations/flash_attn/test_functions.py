@@ -14,7 +14,7 @@ from tests.ops.attention.paged.caches import Batch
 from tests.support import same_bits
 from vortex_kernels.integrations import flash_attn
 from vortex_kernels.integrations.flash_attn import flash_attn_func, flash_attn_varlen_func
-from vortex_kernels.ops.attention import planner
+from vortex_kernels.ops.attention.api import dispatch
 
 SCORES = "softmax_scale=None causal=False window_size=(-1,-1) softcap=0.0"
 OPTIONS = f"dropout_p=0.0 {SCORES} alibi_slopes=None deterministic=False return_attn_probs=False"
@@ -115,12 +115,12 @@ def test_the_joined_forms_pass_every_option_on_and_copy_nothing(
         return out, *torch.autograd.grad(out.square().sum(), whole)
 
     expected = run(f"flash_attn_{varlen}func", q, k, v, *lengths)
-    seen, plan_for = [], planner.plan_for
-    monkeypatch.setattr(planner, "plan_for", lambda *x: seen.append(x) or plan_for(*x))
+    seen, plan_for = [], dispatch.plan_for
+    monkeypatch.setattr(dispatch, "plan_for", lambda x: seen.append(x) or plan_for(x))
     assert all(map(same_bits, run(f"flash_attn_{varlen}{joined}packed_func", *given), expected))
-    tensors, _, passed = seen[0]
+    tensors, request, _ = seen[0]
     assert [x.data_ptr() for x in tensors[:3]] == [x.data_ptr() for x in (q, k, v)]
-    assert passed["deterministic"] is True
+    assert request.deterministic is True
 
 
 @pytest.mark.parametrize("layout", ["dense", "heads first", "padded rows", "one head"])

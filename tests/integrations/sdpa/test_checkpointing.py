@@ -14,7 +14,6 @@ from torch.utils.checkpoint import checkpoint
 import vortex_kernels as vk
 from tests.ops.attention.oracle import error
 from vortex_kernels.ops import shipped
-from vortex_kernels.ops.attention.gradients import backward
 
 
 class OwnCheckpoint(torch.autograd.Function):
@@ -68,7 +67,6 @@ def test_a_gradient_belongs_to_the_output_that_was_computed(
         pytest.skip("on the CPU, only the tests send such a call to our code")
     built = False  # The builds end between the two passes.
     monkeypatch.setattr(shipped, "are_built", lambda *_: built)
-    monkeypatch.setattr(backward, "memo", {})
 
     def layer(q, k, v):
         return 2 * F.scaled_dot_product_attention(q, k, v, None, dropout_p, is_causal=True)

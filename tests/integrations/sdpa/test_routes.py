@@ -10,7 +10,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import vortex_kernels as vk
 from tests.integrations.sdpa.support import in_float64, routed
 from tests.ops.attention.oracle import error, exact, random_qkv
-from vortex_kernels.integrations.sdpa import Call, fallback
+from vortex_kernels.integrations.sdpa import SdpaCall, fallback
 from vortex_kernels.jit.tuning import records
 from vortex_kernels.ops import shipped
 
@@ -79,7 +79,7 @@ def test_decoding_in_torch_avoids_cudnn(mask):
     qkv = random_qkv("cuda", 2, 8, 2, queries=3, keys=301)
     mask = torch.rand(mask, device="cuda") < 0.7 if isinstance(mask, tuple) else None
     with Names():
-        out = fallback.decode(Call(*qkv, mask, 0.0, causal, 0.2, True))
+        out = fallback.decode(SdpaCall(*qkv, mask, 0.0, causal, 0.2, True))
     assert error(out, exact(*qkv, mask=mask, causal=causal and "top_left", scale=0.2)[0]) < 0.005
     assert "efficient" in str(names) and "cudnn" not in str(names)
 

@@ -8,7 +8,7 @@ from tests.ops.attention.oracle import error
 from tests.support import thorough
 from vortex_kernels.integrations.transformers import register
 from vortex_kernels.ops import shipped
-from vortex_kernels.ops.attention.selection import cost_model
+from vortex_kernels.ops.attention.planning.selection import cost_model
 
 transformers = pytest.importorskip("transformers")
 

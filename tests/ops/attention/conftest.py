@@ -3,9 +3,9 @@ import torch
 
 from tests.support import DEVICES
 from vortex_kernels.ops import shipped
-from vortex_kernels.ops.attention import gpus, planner
-from vortex_kernels.ops.attention.gradients import backward
-from vortex_kernels.ops.attention.selection import cost_model
+from vortex_kernels.ops.attention.call import gpus
+from vortex_kernels.ops.attention.planning.plans import PLANS
+from vortex_kernels.ops.attention.planning.selection import cost_model
 
 TILINGS, DESCRIBE = cost_model.tilings, gpus.describe
 
@@ -15,7 +15,7 @@ def on_gpu(*names):
 
 
 @pytest.fixture
-def pretend(monkeypatch):
+def pretend(monkeypatch, fresh_plans):
     """Chooses kernels and tiles as for another GPU. They are compiled for the real one."""
     changes = {}
 
@@ -29,8 +29,7 @@ def pretend(monkeypatch):
                 pytest.skip(f"this GPU cannot run the kernels of {other.arch}")
         changes.update(fields)
         monkeypatch.setattr(gpus, "describe", lambda device: DESCRIBE(device)._replace(**changes))
-        monkeypatch.setattr(planner, "memo", {})
-        monkeypatch.setattr(backward, "memo", {})
+        PLANS.forget()
 
     return change
 
@@ -80,7 +79,7 @@ def every_path(request, take_path):
 
 
 @pytest.fixture
-def launched(monkeypatch):
+def launched(monkeypatch, fresh_plans):
     """The source and the constants of each attention kernel that a new plan has taken."""
     taken, real = [], shipped.bind
 
@@ -89,5 +88,4 @@ def launched(monkeypatch):
         return real(steps, *rest)
 
     monkeypatch.setattr(shipped, "bind", record)
-    monkeypatch.setattr(planner, "memo", {})
     return taken

@@ -10,15 +10,17 @@ from vortex_kernels.bench.shapes import ATTENTION, DECODE, WIDE, AttentionShape
 from vortex_kernels.jit import report
 from vortex_kernels.jit.build import toolchain
 from vortex_kernels.jit.build.folder import CUDA_UNIT, Folder
-from vortex_kernels.ops.attention import gpus
-from vortex_kernels.ops.attention.flex.functions import program_of
-from vortex_kernels.ops.attention.flex.program import Blocks, Variant
-from vortex_kernels.ops.attention.gradients import by_kernel
-from vortex_kernels.ops.attention.gradients.problem import Backward, Wanted
-from vortex_kernels.ops.attention.options import Options, parse
-from vortex_kernels.ops.attention.problem import Mask, Pages, Problem, describe
-from vortex_kernels.ops.attention.selection import choice
-from vortex_kernels.ops.attention.tensors import Sizes, Tensors, check
+from vortex_kernels.ops.attention.call import gpus
+from vortex_kernels.ops.attention.call.call import Call
+from vortex_kernels.ops.attention.call.gradients import Backward, Wanted
+from vortex_kernels.ops.attention.call.keys.pages import Pages
+from vortex_kernels.ops.attention.call.options import Options, Request
+from vortex_kernels.ops.attention.call.problem import Mask, Problem
+from vortex_kernels.ops.attention.call.tensors import EXTRAS, Sizes, Tensors
+from vortex_kernels.ops.attention.planning import gradients
+from vortex_kernels.ops.attention.planning.selection import choice
+from vortex_kernels.ops.attention.variants.functions import program_of
+from vortex_kernels.ops.attention.variants.program import Blocks, Variant
 from vortex_kernels.ops.shipped import shipped_template
 
 SHAPES = ATTENTION | DECODE | WIDE
@@ -27,17 +29,18 @@ VIT = AttentionShape("vit", 256, 12, 12, 197, 64)
 SHARED_KIB = {"sm_80": 163, "sm_86": 99, "sm_89": 99, "sm_90a": 227, "sm_100": 227, "sm_120": 99}
 PADDING = Mask(torch.bool, 4, (False, True, True, False))
 BIAS = Mask(torch.bfloat16, 4, (True, False, False, False), in_pairs=True, in_boxes=True)
+SINKS, SLOPES = EXTRAS
 FEATURES = {
     "static fp16": {"static": True, "dtype": torch.float16},
     "window": {"left": 1023, "right": 0},
     "padding": {"mask": PADDING},
     "bias": {"mask": BIAS},
-    "softcap and sinks": {"softcap": 30.0, "sink_dtype": torch.bfloat16},
-    "alibi": {"alibi_rank": 1, "return_lse": True},
+    "softcap and sinks": {"softcap": 30.0, "extras": ((SINKS, torch.bfloat16, 1),)},
+    "alibi": {"extras": ((SLOPES, torch.float32, 1),), "return_lse": True},
     "mla": {"right": 0, "rope_dim": 64, "order": (0, 1, 2)},
     "packed": {"right": 0, "packed_tokens": 16_384, "order": (0, 1, 2)},
 }
-LATENT = {"kv_heads": 1, "dim": 576, "value_dim": 512, "pages": Pages(64, latent=True)}
+LATENT = {"kv_heads": 1, "dim": 576, "value_dim": 512, "pages": Pages(size=64, latent=True)}
 
 
 def sizes_of(name):
@@ -54,21 +57,21 @@ def choose(sizes, dtype=torch.bfloat16, arch="sm_90a", **fields):
 
 def choose_paged(heads=32, kv_heads=8, queries=1, dim=128, value_dim=None, pages=None, **fields):
     sizes = Sizes(1, heads, kv_heads, queries, 100_000, dim, value_dim or dim)
-    pages = pages or Pages(16)
-    return choose(sizes, right=0, packed_tokens=queries, order=(0, 1, 2), pages=pages, **fields)
+    pages = pages or Pages(size=16)
+    return choose(sizes, right=0, packed_tokens=queries, order=(0, 1, 2), source=pages, **fields)
 
 
 def backward_steps(name, wanted=(), **fields):
     """`wanted` names fields of Wanted, and `fields` are those of `choose`."""
     problem = choose(sizes_of(name), **fields).problem
-    return by_kernel.steps_of(Backward(problem, Wanted(**dict.fromkeys(wanted, True))))
+    return gradients.steps_of(Backward(problem, Wanted(**dict.fromkeys(wanted, True))))
 
 
 def short_steps(length, dim, **fields):
     """Of both passes, with the length baked in."""
     chosen = choose(Sizes(256, 12, 12, length, length, dim, dim), static=True, **fields)
     wanted = Wanted(mask_gradient="mask" in fields)
-    return chosen.steps() + by_kernel.steps_of(Backward(chosen.problem, wanted))[0]
+    return chosen.steps() + gradients.steps_of(Backward(chosen.problem, wanted))[0]
 
 
 def variant_of(score_mod=None, mask_mod=None, block_size=(128, 128), learned=()):
@@ -78,10 +81,8 @@ def variant_of(score_mod=None, mask_mod=None, block_size=(128, 128), learned=())
 
 def problem_of(q, k, v, mask=None, gpu=None, exact=True, **keywords):
     """`keywords` are those of `attention`."""
-    tensors = Tensors(q, k, v, mask)
-    sizes = check(tensors, None)
-    gpu = gpu or gpus.describe(q.device)
-    return describe(tensors, sizes, parse(sizes.head_dim, **keywords), gpu, exact)
+    call = Call(Tensors(q, k, v, mask), Request(**keywords))
+    return call.describe(*call.check(), gpu or gpus.describe(q.device), exact)
 
 
 def main_step(chosen):

@@ -1,9 +1,9 @@
 """What to expect of the 8-bit kernel."""
 
 from tests.ops.attention.problems import choose
-from vortex_kernels.ops.attention import gpus
-from vortex_kernels.ops.attention.layout import padded_width
-from vortex_kernels.ops.attention.tensors import Sizes
+from vortex_kernels.ops.attention.call import gpus
+from vortex_kernels.ops.attention.call.layout import padded_width
+from vortex_kernels.ops.attention.call.tensors import Sizes
 
 RANDOM_NORMAL_ERROR = 0.043
 

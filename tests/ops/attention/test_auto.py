@@ -8,7 +8,7 @@ import vortex_kernels as vk
 from tests.ops.attention.oracle import random_qkv
 from tests.ops.attention.problems import BIAS, PADDING, choose
 from tests.support import same_bits
-from vortex_kernels.ops.attention.tensors import Sizes
+from vortex_kernels.ops.attention.call.tensors import Sizes
 
 # The exact kernel's time over the 8-bit kernel's, as measured on an H100.
 MEASURED = Path(__file__).with_name("int8_speedups.csv")

@@ -27,22 +27,20 @@ from tests.ops.attention.problems import (
 )
 from tests.support import thorough
 from vortex_kernels.ops import shipped
-from vortex_kernels.ops.attention.gpus import H100, Gpu
-from vortex_kernels.ops.attention.kernels import (
-    KERNELS,
+from vortex_kernels.ops.attention.call.gpus import H100, Gpu
+from vortex_kernels.ops.attention.call.keys.pages import Pages
+from vortex_kernels.ops.attention.call.options import Options
+from vortex_kernels.ops.attention.call.tensors import Sizes
+from vortex_kernels.ops.attention.kernels import KERNELS, backward_kernel_for, kernel_for
+from vortex_kernels.ops.attention.kernels.hopper import (
     Hopper,
     HopperInt8,
     HopperLatent,
     Short,
     ShortBackward,
-    backward_kernel_for,
-    kernel_for,
 )
 from vortex_kernels.ops.attention.kernels.needs import Needs, needs_of
-from vortex_kernels.ops.attention.options import Options
-from vortex_kernels.ops.attention.problem import Pages
-from vortex_kernels.ops.attention.selection import choice, cost_model
-from vortex_kernels.ops.attention.tensors import Sizes
+from vortex_kernels.ops.attention.planning.selection import choice, cost_model
 
 
 def units(chosen):
@@ -137,7 +135,7 @@ def test_paged_kernels_do_not_spill(fields):
 def test_an_fp8_cache_has_tiles_that_fit_at_every_width(arch):
     for dim, queries in itertools.product(range(16, 257, 16), (1, 8192)):
         kernel, problem, (config,) = choose_paged(
-            queries=queries, dim=dim, pages=Pages(16, fp8=True), arch=arch
+            queries=queries, dim=dim, pages=Pages(size=16, fp8=True), arch=arch
         )
         assert kernel.fits(config.tiling, needs_of(problem))
 

@@ -20,12 +20,11 @@ from tests.ops.attention.derivatives import (
 )
 from tests.ops.attention.oracle import error, exact, offsets, random_qkv
 from tests.support import needs_gpu_memory, same_bits
-from vortex_kernels.ops.attention import operators
-from vortex_kernels.ops.attention.gradients import by_kernel
+from vortex_kernels.ops.attention.call.call import Call
+from vortex_kernels.ops.attention.call.tensors import Tensors
+from vortex_kernels.ops.attention.operators import adapter
+from vortex_kernels.ops.attention.planning import gradients as planning
 from vortex_kernels.ops.attention.reference import backward as by_formula
-from vortex_kernels.ops.attention.tensors import Tensors
-
-GIVEN = {"causal": False, "precision": "exact"}
 
 
 @pytest.fixture
@@ -38,11 +37,11 @@ def no_stand_in(monkeypatch):
     """The formula must not pass a test for a kernel."""
     real = by_formula.gradients
 
-    def checked(longest, options, sinks, tensors, *rest):
+    def checked(keys, options, sinks, tensors, *rest):
         q, k, v = tensors[:3]
         wide = q.dtype == torch.float32 or max(q.shape[-1], v.shape[-1]) > 256
         assert not q.is_cuda or wide or 0 in (q.numel(), k.numel())
-        return real(longest, options, sinks, tensors, *rest)
+        return real(keys, options, sinks, tensors, *rest)
 
     monkeypatch.setattr(by_formula, "gradients", checked)
 
@@ -299,7 +298,7 @@ def test_a_graph_of_packed_sequences_follows_their_lengths(monkeypatch):
         return gradients(lambda *x: attend(*x, starts, starts, 600, 600, causal=True), qkv, seeds)
 
     step()
-    monkeypatch.setattr(by_kernel, "plan", None)
+    monkeypatch.setattr(planning, "_plan", None)
     with torch.cuda.graph(graph):
         found = step()
     starts.copy_(offsets([1, 450, 100], "cuda"))
@@ -351,7 +350,7 @@ def test_other_gradients_are_never_silently_zero(device):
     with forward_ad.dual_level(), pytest.raises(vk.UnsupportedInput, match="v has a tangent"):
         vk.attention(q, k, forward_ad.make_dual(v, k))
     q.requires_grad_()
-    for attend in (vk.attention, lambda *x: operators.attend(Tensors(*x), None, GIVEN)[0]):
+    for attend in (vk.attention, lambda *x: adapter.record(Call(Tensors(*x)))[0]):
         (first,) = torch.autograd.grad(attend(q, k, v).sum(), q, create_graph=True)
         with pytest.raises(RuntimeError, match=r"second derivative|no autograd formula"):
             (first + q).sum().backward()

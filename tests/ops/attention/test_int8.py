@@ -12,10 +12,12 @@ from tests.ops.attention.oracle import error, exact, offsets, random_qkv
 from tests.ops.attention.problems import problem_of
 from tests.ops.attention.rounding import RANDOM_NORMAL_ERROR, has_fp8_values
 from tests.support import needs_gpu_memory, same_bits
-from vortex_kernels.ops.attention.options import parse
+from vortex_kernels.ops.attention.call.keys.dense import BATCHED
+from vortex_kernels.ops.attention.call.keys.packed import Packed
+from vortex_kernels.ops.attention.call.options import Request
+from vortex_kernels.ops.attention.call.tensors import Tensors
+from vortex_kernels.ops.attention.planning.selection.choice import choose
 from vortex_kernels.ops.attention.reference import forward
-from vortex_kernels.ops.attention.selection.choice import choose
-from vortex_kernels.ops.attention.tensors import Tensors
 
 
 @pytest.fixture
@@ -27,10 +29,10 @@ def int8(q, k, v, **options):
     return vk.attention(q, k, v, precision="int8", **options)
 
 
-def model(inputs, longest=None, **options):
+def model(inputs, keys=BATCHED, **options):
     """The PyTorch model, on whichever device the inputs are."""
-    options = parse(inputs.q.shape[-1], precision="int8", return_lse=True, **options)
-    return forward.attend(inputs, longest, options, has_fp8_values(inputs.q, inputs.v))
+    options = Request(precision="int8", return_lse=True, **options).check(inputs.q.shape[-1])
+    return forward.in_pytorch(inputs, keys, options, has_fp8_values(inputs.q, inputs.v))
 
 
 def assert_follows_model(result, modelled):
@@ -280,7 +282,9 @@ def check_packed(q, k, v, queries, keys, mask=None, sinks=None, **options):
         *arguments, precision="int8", return_lse=True, **tensors, **options
     )
     assert error(result[0], vk.attention_varlen(*arguments, **tensors, **options).double()) < 0.05
-    assert_follows_model(result, model(Tensors(q, k, v, mask, sinks, *starts), longest, **options))
+    assert_follows_model(
+        result, model(Tensors(q, k, v, mask, sinks, *starts), Packed(*longest), **options)
+    )
 
 
 @pytest.mark.parametrize("lengths", packing.LENGTHS)

@@ -12,19 +12,21 @@ from tests.ops.attention.packing import packed_qkv
 from tests.support import same_bits
 from vortex_kernels.jit import target
 from vortex_kernels.jit.binding import launcher
-from vortex_kernels.ops.attention import planner
-from vortex_kernels.ops.attention.tensors import Tensors
+from vortex_kernels.ops.attention.call.call import Call
+from vortex_kernels.ops.attention.call.tensors import Tensors
+from vortex_kernels.ops.attention.planning import forward
+from vortex_kernels.ops.attention.planning.plans import PLANS
 
 pytestmark = pytest.mark.usefixtures("tuning_folder")
 
 
 @pytest.fixture(autouse=True)
 def planned(monkeypatch):
-    """The sizes of each call that was a miss. On the CPU too, calls then have keys."""
+    """Each call that was a miss. On the CPU too, calls then have keys."""
     launcher.load(target.current_arch())
-    planner.forget_plans()
-    calls, real = [], planner.make_plan
-    monkeypatch.setattr(planner, "make_plan", lambda *x: (calls.append(x[2]), real(*x))[1])
+    PLANS.forget()
+    calls, real = [], forward._plan
+    monkeypatch.setattr(forward, "_plan", lambda call: (calls.append(call), real(call))[1])
     return calls
 
 
@@ -38,7 +40,7 @@ def step(device, queries, keys, masked=False, **kind):
 @pytest.mark.parametrize(("queries", "other_queries"), [(1, 1), (130, 150)])
 def test_a_key_spans_lengths_and_nothing_else(queries, other_queries):
     def key(tensors):
-        return planner.look_up(tensors, None, {})[0]
+        return PLANS.look_up({}, Call(tensors))[0]
 
     first, (q, k, v, mask, *_) = (
         step("cpu", queries, 281, True),
@@ -74,7 +76,7 @@ def test_growing_keys(device, poisoned_outputs, planned, masked):
     assert len(planned) == (7 if masked else 5)
     for each, out in zip(steps, outs, strict=True):
         assert_matches(out, None, *each[:3], mask=each.mask)
-        planner.forget_plans()
+        PLANS.forget()
         assert same_bits(vk.attention(*each[:3], mask=each.mask), out)
 
 
@@ -114,7 +116,7 @@ def test_a_gradient_follows_the_true_lengths(device, planned):
         found = torch.autograd.grad(vk.attention(*qkv, causal=True).square().sum(), qkv)
         expected = torch.autograd.grad(exact(*qkv, causal=True)[0].square().sum(), qkv)
         assert all(error(a, b.double()) < 0.01 for a, b in zip(found, expected, strict=True))
-    assert {sizes.query_len for sizes in planned} == {130}
+    assert {call.tensors.q.shape[2] for call in planned} == {130}
 
 
 @pytest.mark.gpu

@@ -10,8 +10,9 @@ from tests.ops.attention import derivatives
 from tests.ops.attention.oracle import assert_matches, check, error, exact, random_qkv
 from tests.support import same_bits
 from vortex_kernels.ops import shipped
-from vortex_kernels.ops.attention.kernels import Short, ShortBackward
-from vortex_kernels.ops.attention.selection import baking
+from vortex_kernels.ops.attention.kernels.hopper import Short, ShortBackward
+from vortex_kernels.ops.attention.planning.plans import PLANS
+from vortex_kernels.ops.attention.planning.selection import baking
 
 pytestmark = [pytest.mark.gpu, pytest.mark.hopper, pytest.mark.usefixtures("poisoned_outputs")]
 BOTH = {Short.source, ShortBackward.source}
@@ -131,7 +132,7 @@ def test_nan_stays_in_its_sequence_and_the_rest_repeats_bit_for_bit(sizes):
 @pytest.fixture
 def drop_in(monkeypatch):
     """No lengths are baked in yet."""
-    monkeypatch.setattr(baking, "lengths", set())
+    monkeypatch.setattr(PLANS, "baked", set())
     monkeypatch.setattr(baking, "MOST_LENGTHS", 1)
 
 

@@ -20,12 +20,11 @@ from tests.ops.attention.problems import (
 from tests.support import thorough
 from vortex_kernels.jit import target
 from vortex_kernels.ops import shipped
-from vortex_kernels.ops.attention import planner
-from vortex_kernels.ops.attention.gradients.problem import Backward
+from vortex_kernels.ops.attention.call.gradients import Backward
+from vortex_kernels.ops.attention.call.keys.pages import Pages, Scaling
 from vortex_kernels.ops.attention.kernels import KERNELS, backward_kernel_for
-from vortex_kernels.ops.attention.paged.tensors import Scaling
-from vortex_kernels.ops.attention.problem import Pages
-from vortex_kernels.ops.attention.steps.views import Views
+from vortex_kernels.ops.attention.kernels.steps.operands import Operands
+from vortex_kernels.ops.attention.planning import forward
 
 TABLE = torch.zeros(1, 1, dtype=torch.bfloat16)
 VARIANT = variant_of(lambda s, b, h, q, k: s * TABLE[h, q - k], causal, learned=(0,))
@@ -52,7 +51,7 @@ CALLS = {
     ),
     "paged": (
         None,
-        {"pages": Pages(16, fp8=True, offsets=True, k_scaling=Scaling(per_head=True))},
+        {"pages": Pages(size=16, fp8=True, offsets=True, k_scaling=Scaling(per_head=True))},
         "attend",
     ),
     "latent": (None, LATENT, "attend"),
@@ -77,21 +76,22 @@ REPEATS = {"padding", "packed", "mla", "last wave", "wide", "variant"}
 @pytest.mark.parametrize("call", [thorough(call) if call in REPEATS else call for call in CALLS])
 def test_arguments_fit(call):
     kernel, problem, configs = chosen(call)
-    views = Views(problem)
+    views = Operands(problem)
     steps = kernel.steps(problem, configs, views)
     assert " ".join(step.entry_point for step in steps) == CALLS[call][2]
     shipped.bind(steps, views.results, torch.device("cpu"))
 
 
 @pytest.mark.parametrize("call", CALLS)
-def test_a_plan_launches_what_was_chosen_though_it_forgets_the_lengths(call, monkeypatch):
+def test_a_plan_launches_what_was_chosen_though_it_forgets_the_lengths(
+    call, monkeypatch, fresh_plans
+):
     def builds(steps):
         return [(step.source, step.constants) for step in steps]
 
     bound = []
-    monkeypatch.setattr(planner, "memo", {})
     monkeypatch.setattr(shipped, "bind", lambda steps, *_: bound.extend(steps))
-    planner.bind(chosen(call), torch.device("cpu"))
+    forward.bind(chosen(call), torch.device("cpu"))
     assert builds(bound) == builds(chosen(call).steps())
 
 

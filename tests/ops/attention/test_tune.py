@@ -10,26 +10,22 @@ from tests.ops.attention.problems import choose, problem_of
 from vortex_kernels.cli import main
 from vortex_kernels.jit.tuning import records
 from vortex_kernels.jit.tuning.results import Trial, Tuning
-from vortex_kernels.ops.attention import planner
-from vortex_kernels.ops.attention.gpus import H100
-from vortex_kernels.ops.attention.kernels import KERNELS, HopperLatent, Short, kernel_for
+from vortex_kernels.ops.attention.call.gpus import H100
+from vortex_kernels.ops.attention.call.tensors import Sizes, Tensors
+from vortex_kernels.ops.attention.kernels import KERNELS, kernel_for
+from vortex_kernels.ops.attention.kernels.hopper import HopperLatent, Short
 from vortex_kernels.ops.attention.kernels.needs import needs_of
-from vortex_kernels.ops.attention.selection import choice, cost_model, saved
-from vortex_kernels.ops.attention.tensors import Sizes, Tensors
+from vortex_kernels.ops.attention.planning import forward
+from vortex_kernels.ops.attention.planning.selection import choice, cost_model, saved
 from vortex_kernels.timing import Time
 
-pytestmark = pytest.mark.usefixtures("tuning_folder")
+pytestmark = pytest.mark.usefixtures("tuning_folder", "fresh_plans")
 
 UNUSUAL = {"TILE_ROWS": 128, "TILE_KEYS": 96, "OVERLAP": True, "TAKE_TURNS": True, "SPLITS": 1}
 KEY = (
     "exact bfloat16 batch=2 heads=4 kv_heads=4 query_len=200 key_len=200 head_dim=64 value_dim=64 "
     "right=0"
 )
-
-
-@pytest.fixture(autouse=True)
-def fresh_plans(monkeypatch):
-    monkeypatch.setattr(planner, "memo", {})
 
 
 def store(gpu, constants):
@@ -153,7 +149,7 @@ def test_every_alternative_is_right_and_the_winner_is_used(name, launched):
     maths = {name: value for name, value in given.items() if name != "precision"}
     usual = choice.choose(problem_of(*qkv, **given))
     for config in cost_model.alternatives(usual.kernel, usual.problem):
-        run = planner.bind(usual.with_config(config), qkv[0].device)
+        run = forward.bind(usual.with_config(config), qkv[0].device)
         out, _ = run(Tensors(*qkv, given.get("mask")))
         if usual.problem.options.precision == "exact":
             assert_matches(out, None, *qkv, **maths)

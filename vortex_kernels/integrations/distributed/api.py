@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import zlib
-from typing import Any, Literal, TypedDict, overload
+from typing import Literal, TypedDict, overload
 
 import torch
 import torch.distributed as dist
@@ -13,11 +13,15 @@ from vortex_kernels import tracing
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.integrations.distributed import methods
 from vortex_kernels.integrations.distributed.transport import Transport
-from vortex_kernels.ops.attention import gpus
-from vortex_kernels.ops.attention.api import Pair
-from vortex_kernels.ops.attention.limits import check_supported
-from vortex_kernels.ops.attention.options import Causal, Precision, Window, parse
-from vortex_kernels.ops.attention.tensors import Tensors, check
+from vortex_kernels.ops.attention.api.backend import (
+    Call,
+    Causal,
+    Pair,
+    Precision,
+    Request,
+    Tensors,
+    Window,
+)
 
 _METHODS = {"all_to_all": methods.all_to_all, "ring": methods.ring}
 Method = Literal["auto", "all_to_all", "ring"]
@@ -98,27 +102,19 @@ def sequence_parallel_attention(
             "this process is in no such group; call torch.distributed.init_process_group first"
         )
     inputs = Tensors(q, k, v, sinks=sinks)
-    options: dict[str, Any] = {
-        "causal": causal,
-        "scale": scale,
-        "window": window,
-        "softcap": softcap,
-        "dropout_p": dropout_p,
-        "deterministic": deterministic,
-        "precision": precision,
-        "return_lse": return_lse,
-    }
+    request = Request(causal, scale, window, softcap, precision, return_lse)
+    call = Call(inputs, request._replace(dropout_p=dropout_p, deterministic=deterministic))
     transport = Transport(group, q.device if isinstance(q, torch.Tensor) else torch.device("cpu"))
 
     # A rank that raised alone would leave the others waiting.
     try:
-        method = _checked_method(inputs, options, method, transport.ranks)
+        method = _checked_method(call, method, transport.ranks)
     except UnsupportedInput:
         transport.gather([-1, 0, 0])
         raise
     gradients = [tracing.needs_gradient([x]) for x in inputs]
     common = q.device.type, q.shape[:2], k.shape[1], k.shape[3], v.shape[3], q.dtype, sinks is None
-    digest = zlib.crc32(repr((common, gradients, options, method)).encode())
+    digest = zlib.crc32(repr((common, gradients, call.request, method)).encode())
     digests, queries, keys = zip(*transport.gather([digest, q.shape[2], k.shape[2]]), strict=True)
     if -1 in digests:
         raise UnsupportedInput(f"rank {digests.index(-1)} refused its arguments; see its error")
@@ -128,15 +124,12 @@ def sequence_parallel_attention(
             "need for gradients; accepted: a difference in the lengths alone"
         )
     shards = methods.Shards(list(queries), list(keys))
-    result = _METHODS[method](inputs, shards, transport, options)
+    result = _METHODS[method](call, shards, transport)
     return result if return_lse else result[0]
 
 
-def _checked_method(inputs: Tensors, options: dict[str, Any], method: Method, ranks: int) -> Method:
-    sizes = check(inputs, None)
-    parse(sizes.head_dim, **options)
-    if inputs.q.is_cuda:
-        check_supported(inputs, sizes, options["precision"], gpus.describe(inputs.q.device))
+def _checked_method(call: Call, method: Method, ranks: int) -> Method:
+    (inputs, request, _), (sizes, _) = call, call.check()
     if method not in ("auto", *_METHODS):
         raise UnsupportedInput(f"method is {method!r}; accepted: 'auto', 'all_to_all' or 'ring'")
     divides = sizes.kv_heads % ranks == 0
@@ -147,12 +140,12 @@ def _checked_method(inputs: Tensors, options: dict[str, Any], method: Method, ra
     if method == "auto":
         method = "all_to_all" if divides else "ring"
     for name in ("window", "dropout_p"):
-        if method == "ring" and options[name]:
+        if method == "ring" and (value := getattr(request, name)):
             raise UnsupportedInput(
-                f"{name} is {options[name]!r}; accepted for that: 'all_to_all', "
+                f"{name} is {value!r}; accepted for that: 'all_to_all', "
                 f"with a multiple of {ranks} K/V heads"
             )
-    if tracing.needs_gradient(inputs) and (method == "ring" or options["precision"] == "int8"):
+    if tracing.needs_gradient(inputs) and (method == "ring" or request.precision == "int8"):
         raise UnsupportedInput(
             "an input requires a gradient; accepted for that: exact precision and 'all_to_all', "
             f"with a multiple of {ranks} K/V heads"

@@ -1,17 +1,15 @@
-"""The two ways to share the work. `options` are keywords of `attention`."""
+"""The two ways to share a call's work among ranks."""
 
 from __future__ import annotations
 
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 
 from vortex_kernels.integrations.distributed.transport import Transport
-from vortex_kernels.ops.attention import attention, merge_attention
-from vortex_kernels.ops.attention.api import attend
-from vortex_kernels.ops.attention.reference.dropout import new_seed
-from vortex_kernels.ops.attention.reference.forward import wide_dtype
-from vortex_kernels.ops.attention.tensors import Result, Tensors
+from vortex_kernels.ops.attention import merge_attention
+from vortex_kernels.ops.attention.api import backend
+from vortex_kernels.ops.attention.api.backend import Call, Result, Tensors
 
 
 class Shards(NamedTuple):
@@ -21,11 +19,9 @@ class Shards(NamedTuple):
     keys: list[int]
 
 
-def all_to_all(
-    inputs: Tensors, shards: Shards, transport: Transport, options: dict[str, Any]
-) -> Result:
+def all_to_all(call: Call, shards: Shards, transport: Transport) -> Result:
     """Each rank trades its tokens of all heads for all tokens of its heads, and back."""
-    rank, ranks = transport.rank, transport.ranks
+    (inputs, request, _), rank, ranks = call, transport.rank, transport.ranks
 
     def by_heads(x: torch.Tensor, lengths: list[int]) -> torch.Tensor:
         rows = x.unflatten(1, (ranks, -1)).permute(1, 3, 0, 2, 4).flatten(0, 1)
@@ -39,18 +35,18 @@ def all_to_all(
     q, k, v = map(by_heads, inputs[:3], (shards.queries, shards.keys, shards.keys))
     sinks = None if inputs.sinks is None else inputs.sinks.chunk(ranks)[rank]
     # Ranks are often seeded alike, and their heads would then all drop the same weights.
-    seed = new_seed(q.device) + rank if options["dropout_p"] else None
-    result: Any = attend(Tensors(q, k, v, sinks=sinks, seed=seed), None, options)
-    if not options["return_lse"]:
+    seed = backend.new_seed(q.device) + rank if request.dropout_p else None
+    result = backend.run(Call(Tensors(q, k, v, sinks=sinks, seed=seed), request))
+    if not request.return_lse:
         return by_tokens(result), None
     out, lse = result
     return by_tokens(out), by_tokens(lse[..., None])[..., 0].contiguous()
 
 
-def ring(inputs: Tensors, shards: Shards, transport: Transport, options: dict[str, Any]) -> Result:
+def ring(call: Call, shards: Shards, transport: Transport) -> Result:
     """K and V go round the ranks. Each shard is attended to while the next one travels."""
-    q, k, v = inputs[:3]
-    rank, ranks, causal = transport.rank, transport.ranks, options["causal"]
+    q, k, v, _, sinks, *_ = call.tensors
+    rank, ranks, causal = transport.rank, transport.ranks, call.request.causal
     # The last key, of the whole sequence, that this rank's last query sees.
     reach = sum(shards.queries[: rank + 1]) - 1
     reach += 0 if causal == "top_left" else sum(shards.keys) - sum(shards.queries)
@@ -67,10 +63,10 @@ def ring(inputs: Tensors, shards: Shards, transport: Transport, options: dict[st
             window = None if beyond >= q.shape[2] else (None, beyond)
         if seen or total is None:
             keys, values = held[:, :, :seen].split([k.shape[3], v.shape[3]], -1)
-            own: dict[str, Any] = options | {"causal": False, "window": window, "return_lse": True}
-            out, lse = attention(q, keys, values, sinks=None if step else inputs.sinks, **own)
+            own = call.with_tensors(Tensors(q, keys, values, sinks=None if step else sinks))
+            out, lse = backend.run(own.with_options(causal=False, window=window, return_lse=True))
             # In 16 bits, the sum would be rounded once for each rank.
-            out = out.to(wide_dtype(q))
+            out = out.to(backend.wide_dtype(q))
             total = (
                 (out, lse) if total is None else merge_attention([total[0], out], [total[1], lse])
             )

@@ -8,17 +8,10 @@ from typing import Any
 from torch import Tensor
 
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.integrations.adapting import longest, renamed
-from vortex_kernels.integrations.flash_attn.options import (
-    NAMES,
-    UNSCALED,
-    score_options,
-    training_options,
-)
-from vortex_kernels.ops.attention.api import attend
-from vortex_kernels.ops.attention.paged.attend import plan_for
-from vortex_kernels.ops.attention.paged.tensors import PagedTensors
-from vortex_kernels.ops.attention.tensors import Longest, Tensors
+from vortex_kernels.integrations.adapting import longest, renamed, switch
+from vortex_kernels.integrations.flash_attn.options import NAMES, request_of
+from vortex_kernels.ops.attention.api import backend
+from vortex_kernels.ops.attention.api.backend import TOKENS_FIRST, Call, Packed, Paged, Tensors
 from vortex_kernels.ops.checks import check_rank
 
 _PAGED_NAMES = NAMES | {"k_cache": "k", "v_cache": "v", "key_lengths": "cu_seqlens_k"}
@@ -38,11 +31,13 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`attention` on `[B, S, H, D]` tensors. The LSE is `[B, H, S]`."""
-    given = score_options(softmax_scale, causal, window_size, softcap)
-    given |= training_options(dropout_p, deterministic, return_attn_probs)
-    given["tokens_first"] = True
+    with_lse = switch("return_attn_probs", return_attn_probs)
+    scores = softmax_scale, causal, window_size, softcap
+    request = request_of(*scores, with_lse, dropout_p, deterministic)
     try:
-        result = attend(Tensors(q, k, v, alibi_slopes=alibi_slopes), None, given)
+        result = backend.run(
+            Call(Tensors(q, k, v, alibi_slopes=alibi_slopes), request, TOKENS_FIRST)
+        )
     except UnsupportedInput as error:
         raise renamed(error, NAMES) from None
     return (*result, q.new_empty(0)) if return_attn_probs else result
@@ -71,26 +66,23 @@ def flash_attn_varlen_func(
     With `block_table` it is `paged_attention`: k and v are caches of pages, and the differences
     of `cu_seqlens_k` are the lengths. There is then no dropout and no gradient.
     """
-    given = score_options(softmax_scale, causal, window_size, softcap)
-    training = training_options(dropout_p, deterministic, return_attn_probs)
-    max_seqlen_q, max_seqlen_k = longest(max_seqlen_q, q), longest(max_seqlen_k, k)
-    result: Any
+    with_lse = switch("return_attn_probs", return_attn_probs)
+    scores = softmax_scale, causal, window_size, softcap
+    request = request_of(*scores, with_lse, dropout_p, deterministic)
+    tensors = Tensors(q, k, v, None, None, cu_seqlens_q, cu_seqlens_k, alibi_slopes=alibi_slopes)
     try:
         if block_table is None:
-            tensors = Tensors(
-                q, k, v, None, None, cu_seqlens_q, cu_seqlens_k, alibi_slopes=alibi_slopes
-            )
-            result = attend(tensors, Longest(max_seqlen_q, max_seqlen_k), given | training)
+            keys = Packed(longest(max_seqlen_q, q), longest(max_seqlen_k, k))
+            result = backend.run(Call(tensors, request, keys))
         elif dropout_p:
             raise UnsupportedInput(f"dropout_p is {dropout_p!r}; accepted with block_table: 0")
         else:
             check_rank("cu_seqlens_k", cu_seqlens_k, ("sequences + 1",))
             check_rank("v", v, ("pages", "slots", "heads", "dim"))
-            places = block_table, cu_seqlens_k.diff(), cu_seqlens_q
-            cache = PagedTensors(k, v, None, None, None, *places, q, alibi_slopes=alibi_slopes)
-            given |= UNSCALED | {"return_lse": training["return_lse"]}
-            result = plan_for(cache, given)(cache, max_seqlen_q)
-            result = result if return_attn_probs else result[0]
+            lengths = cu_seqlens_k.diff()
+            tensors = tensors._replace(key_starts=None, page_table=block_table, key_lengths=lengths)
+            request = request._replace(deterministic=None)  # There is no backward pass to order.
+            result = backend.run(Call(tensors, request, Paged(longest(max_seqlen_q, q))))
     except UnsupportedInput as error:
         raise renamed(error, NAMES if block_table is None else _PAGED_NAMES) from None
     return (result[0], result[1].T.contiguous(), q.new_empty(0)) if return_attn_probs else result

@@ -11,12 +11,12 @@ from torch import Tensor
 
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.integrations.adapting import renamed, switch
-from vortex_kernels.integrations.flash_attn.options import NAMES, UNSCALED, score_options
+from vortex_kernels.integrations.flash_attn.options import NAMES, request_of
 from vortex_kernels.ops import checks, rotary
-from vortex_kernels.ops.attention.paged.append import append
-from vortex_kernels.ops.attention.paged.attend import plan_for
-from vortex_kernels.ops.attention.paged.tensors import PagedTensors
-from vortex_kernels.ops.attention.tensors import TOKENS_FIRST
+from vortex_kernels.ops.attention.api import backend
+from vortex_kernels.ops.attention.api.backend import Call, Paged, Tensors
+
+_AXES, _PAGED = backend.TOKENS_FIRST.axes, Paged()
 
 
 def flash_attn_with_kvcache(
@@ -54,41 +54,39 @@ def flash_attn_with_kvcache(
     Returns:
         `[B, Sq, H, Dv]`, and with `return_softmax_lse` also the LSE, `[B, H, Sq]`.
     """
-    given = score_options(softmax_scale, causal, window_size, softcap)
-    given["return_lse"] = switch("return_softmax_lse", return_softmax_lse)
+    with_lse = switch("return_softmax_lse", return_softmax_lse)
+    request = request_of(softmax_scale, causal, window_size, softcap, with_lse)
     if num_splits != 0:
         raise UnsupportedInput(
             f"num_splits is {num_splits!r}; accepted: 0, as our kernels choose from the lengths"
         )
-    checks.check_rank("q", q, TOKENS_FIRST)
+    checks.check_rank("q", q, _AXES)
     checks.check_rank("k_cache", k_cache, ("rows", "slots", "heads", "dim"))
     checks.check_rank("v_cache", v_cache, ("rows", "slots", "heads", "dim"))
     batch, queries = q.shape[:2]
     table = _table(block_table, cache_batch_idx, cache_leftpad, batch)
     lengths = _lengths(cache_seqlens, k_cache, table, batch)
     try:
-        new = None
         if k is not None or v is not None:
             k, v = _checked_new(k, v, cache_seqlens, batch)
             if rotary_cos is not None or rotary_sin is not None:
                 q, k = rotary.rotate(
                     rotary.Inputs(q, k, rotary_cos, rotary_sin, lengths),  # type: ignore[arg-type]
                     switch("rotary_interleaved", rotary_interleaved),
-                    given["causal"] or given["window"] is not None,
+                    bool(request.causal) or request.window is not None,
                 )
             lengths = lengths + k.shape[1]
-            new = _cache(k_cache, v_cache, table, lengths, None, k.flatten(0, 1), v.flatten(0, 1))
         elif rotary_cos is not None or rotary_sin is not None:
             raise UnsupportedInput("k is None; accepted with rotary_cos and rotary_sin: new keys")
-        seen = _cache(k_cache, v_cache, table, lengths, q.flatten(0, 1))
+        seen = _cache(q.flatten(0, 1), k_cache, v_cache, table, lengths, alibi_slopes)
         if cache_leftpad is not None:
             seen = _without_padding(seen, cache_leftpad)
-        if alibi_slopes is not None:
-            seen = seen._replace(alibi_slopes=alibi_slopes)
-        attend = plan_for(seen, given | UNSCALED)  # What is refused must not have been appended.
-        if new:
-            append(new, None, None, zero_pads=False)
-        out, lse = attend(seen, None)
+        # What is refused must not have been appended.
+        attend = backend.prepare(Call(seen, request, _PAGED))
+        if k is not None and v is not None:
+            cache = Call(_cache(None, k_cache, v_cache, table, lengths), keys=_PAGED)
+            backend.write(cache, k.flatten(0, 1), v.flatten(0, 1), zero_pads=False)
+        out, lse = attend()
     except UnsupportedInput as error:
         by_row = {} if cache_batch_idx is None else {"page_table": "cache_batch_idx"}
         raise renamed(error, NAMES | by_row) from None
@@ -99,9 +97,9 @@ def flash_attn_with_kvcache(
 
 
 def _cache(
-    k_cache: Tensor, v_cache: Tensor, table: Tensor | None, lengths: Tensor, *tokens: Tensor | None
-) -> PagedTensors:
-    return PagedTensors(k_cache, v_cache, None, None, None, table, lengths, None, *tokens)
+    q: Any, k: Tensor, v: Tensor, table: Any, lengths: Tensor, slopes: Any = None
+) -> Tensors:
+    return Tensors(q, k, v, alibi_slopes=slopes, page_table=table, key_lengths=lengths)
 
 
 def _per_sequence(name: str, x: Any, batch: int) -> Tensor:
@@ -136,8 +134,8 @@ def _lengths(cache_seqlens: Any, k_cache: Tensor, table: Tensor | None, batch: i
 
 
 def _checked_new(k: Any, v: Any, cache_seqlens: Any, batch: int) -> tuple[Tensor, Tensor]:
-    checks.check_rank("k", k, TOKENS_FIRST)
-    checks.check_rank("v", v, TOKENS_FIRST)
+    checks.check_rank("k", k, _AXES)
+    checks.check_rank("v", v, _AXES)
     if k.shape[0] != batch or v.shape[:2] != k.shape[:2]:
         raise UnsupportedInput(
             f"k has shape {list(k.shape)} and v {list(v.shape)}; "
@@ -148,11 +146,12 @@ def _checked_new(k: Any, v: Any, cache_seqlens: Any, batch: int) -> tuple[Tensor
     return k, v
 
 
-def _without_padding(cache: PagedTensors, padding: Any) -> PagedTensors:
+def _without_padding(cache: Tensors, padding: Any) -> Tensors:
     """The same memory as pages of one slot, with a table that starts after each row's padding."""
-    lengths, slots = cache.key_lengths, cache.k_cache.shape[1]
+    assert cache.key_lengths is not None
+    lengths, slots = cache.key_lengths, cache.k.shape[1]
     padding = _per_sequence("cache_leftpad", padding, len(lengths))
-    k_cache, v_cache = (_as_slots(name, getattr(cache, name)) for name in ("k_cache", "v_cache"))
+    k, v = _as_slots("k_cache", cache.k), _as_slots("v_cache", cache.v)
     rows = cache.page_table
     if rows is None:
         rows = torch.arange(len(lengths), dtype=torch.int32, device=lengths.device)[:, None]
@@ -160,7 +159,7 @@ def _without_padding(cache: PagedTensors, padding: Any) -> PagedTensors:
     places = padding[:, None] + torch.arange(slots, dtype=torch.int32, device=lengths.device)
     # Outside its own row a sequence has no page, so a bad length is refused and reads no other's.
     table = places.add(rows, alpha=slots).masked_fill(places != places % slots, -1)
-    return _cache(k_cache, v_cache, table, lengths - padding, cache.q)
+    return cache._replace(k=k, v=v, page_table=table, key_lengths=lengths - padding)
 
 
 def _as_slots(name: str, cache: Tensor) -> Tensor:

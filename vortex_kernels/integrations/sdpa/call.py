@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vortex_kernels import tracing
+from vortex_kernels import torch_private, tracing
 from vortex_kernels.ops import checks
-from vortex_kernels.ops.attention.selection.verdicts import torch_sdpa
-from vortex_kernels.ops.attention.tensors import Sizes, Tensors
+from vortex_kernels.ops.attention.api.backend import Request, Sizes, Tensors
 
 
-class Call(NamedTuple):
+class SdpaCall(NamedTuple):
     """As the caller gave them, so they may be anything."""
 
     query: Any
@@ -26,7 +25,7 @@ class Call(NamedTuple):
     enable_gqa: Any = False
 
     def in_torch(self) -> torch.Tensor:
-        return torch_sdpa(*self[:6], **self.keywords)
+        return torch_private.sdpa(*self[:6], **self.keywords)
 
     @property
     def keywords(self) -> dict[str, Any]:
@@ -42,7 +41,7 @@ class Call(NamedTuple):
         return self.query, self.key, self.value, None if self.has_causal_bias else self.attn_mask
 
     @property
-    def causal(self) -> bool | str:
+    def causal(self) -> Any:
         if self.has_causal_bias:
             return "top_left" if self.attn_mask.variant.name == "UPPER_LEFT" else "bottom_right"
         return "top_left" if self.is_causal else False
@@ -63,12 +62,11 @@ class Call(NamedTuple):
         lengths = q.shape[-2], k.shape[-2]
         return Sizes(math.prod(batch), heads, kv_heads, *lengths, q.shape[-1], v.shape[-1])
 
-    @property
-    def options(self) -> dict[str, Any]:
-        """As keywords of `attention`."""
-        return {"causal": self.causal, "scale": self.scale, "dropout_p": self.dropout_p}
+    def with_options(self, request: Request) -> Request:
+        """Returns the request with the options of this call."""
+        return request._replace(causal=self.causal, scale=self.scale, dropout_p=self.dropout_p)
 
-    def without_causal_bias(self) -> Call:
+    def without_causal_bias(self) -> SdpaCall:
         """Returns the same call with a flag or a plain mask in place of a `CausalBias`.
 
         That class only knows SDPA while `F` holds torch's function.
@@ -77,13 +75,13 @@ class Call(NamedTuple):
             return self
         queries, keys = self.attn_mask.seq_len_q, self.attn_mask.seq_len_kv
         if self.causal == "top_left" or queries == keys:
-            return Call(*self[:3], None, self.dropout_p, True, self.scale, self.enable_gqa)
+            return SdpaCall(*self[:3], None, self.dropout_p, True, self.scale, self.enable_gqa)
         mask = self.query.new_ones(queries, keys, dtype=torch.bool).tril(keys - queries)
-        return Call(*self[:3], mask, *self[4:])
+        return SdpaCall(*self[:3], mask, *self[4:])
 
-    def after_autocast(self) -> Call:
+    def after_autocast(self) -> SdpaCall:
         q, k, v, mask = (checks.autocast(x) for x in self[:4])
-        return Call(q, k, v, mask, *self[4:])
+        return SdpaCall(q, k, v, mask, *self[4:])
 
     def on_four_axes(self) -> Tensors:
         """With one batch axis, and as many heads in K as in V."""

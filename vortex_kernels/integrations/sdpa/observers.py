@@ -6,24 +6,23 @@ import sys
 
 import torch
 import torch.nn.functional as F
-from torch.utils import _python_dispatch
+from torch.backends import cuda
 
-from vortex_kernels import tracing
+from vortex_kernels import torch_private
 from vortex_kernels.integrations.sdpa import rule
-from vortex_kernels.integrations.sdpa.call import Call
+from vortex_kernels.integrations.sdpa.call import SdpaCall
 from vortex_kernels.ops import checks
-from vortex_kernels.ops.attention.selection.verdicts import torch_sdpa
 
 
-def are_watching(call: Call) -> bool:
+def are_watching(call: SdpaCall) -> bool:
     """A quick test. Where it fails and nothing traces, `reason_for_torch` has none."""
-    return torch._C._has_torch_function(call) or torch._C._are_functorch_transforms_active()
+    return torch.overrides.has_torch_function(call) or torch_private.is_transforming()
 
 
-def reason_for_torch(call: Call) -> str | None:
+def reason_for_torch(call: SdpaCall) -> str | None:
     """Names the tracer, exporter, counter or tensor subclass that must see this call, if any."""
-    if torch._C._len_torch_function_stack():
-        for mode in torch.overrides._get_current_function_mode_stack():
+    if torch_private.function_mode_count():
+        for mode in torch_private.function_modes():
             # torch's own set a default device, or serve a tracer that records our operators.
             if not type(mode).__module__.startswith("torch."):
                 return f"under {type(mode).__name__}"
@@ -31,14 +30,14 @@ def reason_for_torch(call: Call) -> str | None:
         return "in an ONNX export" if _is_exporting_to_onnx() else None
     if torch.overrides.has_torch_function(call[:4]) and not all(map(checks.is_plain, call.tensors)):
         return rule.obstacle(call, "exact")
-    if torch._C._len_torch_dispatch_stack():
-        for mode in _python_dispatch._get_current_dispatch_mode_stack():
+    if torch_private.dispatch_mode_count():
+        for mode in torch_private.dispatch_modes():
             if not mode.is_infra_mode():
                 return f"under {type(mode).__name__.strip('_')}"
     if (
-        tracing.has_tangents()
-        or torch._C._are_functorch_transforms_active()
-        or torch._C._get_tracing_state()
+        torch_private.has_tangents()
+        or torch_private.is_transforming()
+        or torch_private.is_jit_tracing()
     ):
         return "under a function transform or torch.jit.trace"
     return None
@@ -47,23 +46,25 @@ def reason_for_torch(call: Call) -> str | None:
 def under_context_parallel() -> bool:
     """Whether torch's `context_parallel` has wrapped SDPA, so that K and V are only one shard."""
     held = F.scaled_dot_product_attention
-    if held is torch_sdpa:
+    if held is torch_private.sdpa:
         return False
     beneath_ours = getattr(held, "replaced", held)
-    return beneath_ours is not torch_sdpa and "torch.distributed" in str(beneath_ours.__module__)
-
-
-@tracing.constant_when_compiled
-def backends_are_narrowed() -> bool:
-    """Whether `sdpa_kernel`, or a switch in `torch.backends.cuda`, has ruled one of torch's out."""
-    return not (
-        torch._C._get_flash_sdp_enabled()
-        and torch._C._get_mem_efficient_sdp_enabled()
-        and torch._C._get_cudnn_sdp_enabled()
-        and torch._C._get_math_sdp_enabled()
+    return beneath_ours is not torch_private.sdpa and "torch.distributed" in str(
+        beneath_ours.__module__
     )
 
 
-@tracing.constant_when_compiled
+@torch_private.constant_when_compiled
+def backends_are_narrowed() -> bool:
+    """Whether `sdpa_kernel`, or a switch in `torch.backends.cuda`, has ruled one of torch's out."""
+    return not (
+        cuda.flash_sdp_enabled()
+        and cuda.mem_efficient_sdp_enabled()
+        and cuda.cudnn_sdp_enabled()
+        and cuda.math_sdp_enabled()
+    )
+
+
+@torch_private.constant_when_compiled
 def _is_exporting_to_onnx() -> bool:
     return "torch.onnx" in sys.modules and torch.onnx.is_in_onnx_export()

@@ -15,13 +15,11 @@ from typing import Any
 import torch
 import torch.nn.functional as F
 from torch.backends import mha
-from torch.jit._builtins import _register_builtin
 from torch.nn.modules import activation
 
-from vortex_kernels import tracing
+from vortex_kernels import torch_private, tracing
 from vortex_kernels.integrations.sdpa import api, recomputation, scopes
-from vortex_kernels.ops.attention.options import Precision, check_precision, check_switches
-from vortex_kernels.ops.attention.selection.verdicts import torch_sdpa
+from vortex_kernels.ops.attention.api.backend import Precision, check_precision, check_switches
 
 _fast_path_is_enabled = mha.get_fastpath_enabled
 
@@ -54,7 +52,7 @@ def _in_place_of(replaced: Callable[..., torch.Tensor]) -> Callable[..., torch.T
         # Within a function that dynamo took whole, our kernel would stay in the graph, unguarded.
         if scopes.innermost() is None or tracing.is_run_by_dynamo():
             return replaced(*arguments, **keywords)
-        if replaced is not torch_sdpa:
+        if replaced is not torch_private.sdpa:
             return scopes.call_wrapper(replaced, *arguments, **keywords)
         return api.sdpa(*arguments, **keywords)
 
@@ -65,7 +63,7 @@ def _in_place_of(replaced: Callable[..., torch.Tensor]) -> Callable[..., torch.T
 
 
 # One function for the usual case, so that dynamo, TorchScript and pickle can all know it.
-scaled_dot_product_attention = _in_place_of(torch_sdpa)
+scaled_dot_product_attention = _in_place_of(torch_private.sdpa)
 
 
 def _functions_for_modules() -> types.ModuleType:
@@ -119,12 +117,14 @@ class _Patch:
 
     def _apply(self) -> None:
         held = F.scaled_dot_product_attention
-        if held is torch_sdpa:
+        if held is torch_private.sdpa:
             # torch makes these tables once, from whatever `F` holds at the time.
             torch.overrides.get_overridable_functions()
             torch.overrides.get_testing_overrides()
-            _register_builtin(scaled_dot_product_attention, "aten::scaled_dot_product_attention")
-        ours = scaled_dot_product_attention if held is torch_sdpa else _in_place_of(held)
+            torch_private.register_script_builtin(
+                scaled_dot_product_attention, "aten::scaled_dot_product_attention"
+            )
+        ours = scaled_dot_product_attention if held is torch_private.sdpa else _in_place_of(held)
         self._replace(F, "scaled_dot_product_attention", ours)
         self._replace(activation, "F", self._functions)
         self._replace(mha, "get_fastpath_enabled", _may_take_the_fast_path)

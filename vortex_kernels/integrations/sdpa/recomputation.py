@@ -18,6 +18,7 @@ from torch.autograd.function import FunctionCtx
 from torch.autograd.graph import saved_tensors_hooks
 from torch.compiler import is_dynamo_compiling
 
+from vortex_kernels import torch_private
 from vortex_kernels.integrations.sdpa import scopes
 
 _Overriding = Callable[[], AbstractContextManager[None]]
@@ -33,7 +34,9 @@ def replacements(overriding: _Overriding) -> list[tuple[type, str, Callable[...,
         """A reentrant checkpoint is an autograd.Function, whose backward pass runs the layer."""
         save(ctx, *tensors)
         kind = type(ctx)
-        if hasattr(kind, "apply") and not kind._forward_cls.__module__.startswith(_OURS):
+        if hasattr(kind, "apply") and not torch_private.function_of(kind).__module__.startswith(
+            _OURS
+        ):
             node = weakref.ref(ctx)  # A cycle would keep the saved tensors until a collection.
             ctx.apply = _in_this_block(lambda *x: kind.apply(node(), *x), overriding)
 

@@ -8,12 +8,10 @@ from __future__ import annotations
 
 import torch
 
-from vortex_kernels import tracing
-from vortex_kernels.integrations.sdpa.call import Call
+from vortex_kernels import torch_private, tracing
+from vortex_kernels.integrations.sdpa.call import SdpaCall
 from vortex_kernels.ops import checks
-from vortex_kernels.ops.attention import gpus, limits
-from vortex_kernels.ops.attention.layout import WIDEST_ON_CHIP
-from vortex_kernels.ops.attention.problem import FEW_QUERIES
+from vortex_kernels.ops.attention.api.backend import FEW_QUERIES, MAX_DIM, WIDEST_ON_CHIP, gpus
 
 SMALL_MASK = "torch is faster on a mask's gradient with few keys"
 
@@ -25,7 +23,7 @@ _KEYS_OF_A_SMALL_MASK = 256
 _FEW_FP32_QUERIES, _FEW_WIDE_QUERIES, _FEW_KEYS = 128, 16, 128
 
 
-def obstacle(call: Call, precision: str, wait: bool = True) -> str | None:
+def obstacle(call: SdpaCall, precision: str, wait: bool = True) -> str | None:
     """Returns why no kernel of ours may take the call, or None.
 
     A malformed call goes to torch too, which raises its own error.
@@ -46,8 +44,8 @@ def obstacle(call: Call, precision: str, wait: bool = True) -> str | None:
     if q.numel() == 0 or k.numel() == 0 or v.numel() == 0:
         return "an input is empty"
     widest = max(q.shape[-1], v.shape[-1])
-    if widest > limits.MAX_DIM:
-        return f"no kernel for head dims past {limits.MAX_DIM}"
+    if widest > MAX_DIM:
+        return f"no kernel for head dims past {MAX_DIM}"
     if call.is_training:
         if precision == "int8":
             return "int8 has no gradient and no dropout"
@@ -58,7 +56,7 @@ def obstacle(call: Call, precision: str, wait: bool = True) -> str | None:
     return None
 
 
-def stays_ours(call: Call, by_name: bool) -> bool:
+def stays_ours(call: SdpaCall, by_name: bool) -> bool:
     """Returns whether a call with no obstacle is ours, whatever is said of torch's speed.
 
     `by_name` is for `ModelNew`. The rest are calls that torch would give to its math path.
@@ -75,7 +73,7 @@ def stays_ours(call: Call, by_name: bool) -> bool:
     return mask is not None and (call.is_causal or mask.stride()[-1:] != (1,))
 
 
-def where_torch_is_faster(call: Call, precision: str) -> str | None:
+def where_torch_is_faster(call: SdpaCall, precision: str) -> str | None:
     """Returns why torch's kernel is faster, or None. The call is on four axes, on a GPU."""
     q, sizes = call.query, call.sizes
     gpu, widest = capability(q.device), max(sizes.head_dim, sizes.value_dim)
@@ -97,7 +95,7 @@ def where_torch_is_faster(call: Call, precision: str) -> str | None:
     return None
 
 
-def learns_a_small_mask(call: Call) -> bool:
+def learns_a_small_mask(call: SdpaCall) -> bool:
     """Returns whether only our kernels for short sequences would beat torch's on this call."""
     learns = call.query.is_cuda and tracing.needs_gradient(call.tensors[3:])
     return learns and not call.dropout_p and call.key.shape[-2] <= _KEYS_OF_A_SMALL_MASK
@@ -108,6 +106,6 @@ def runs_on(device: torch.device, precision: str) -> bool:
     return device.type == "cuda" or (device.type == "cpu" and precision == "int8")
 
 
-@tracing.constant_when_compiled
+@torch_private.constant_when_compiled
 def capability(device: torch.device) -> int:
     return gpus.describe(device).capability

@@ -12,8 +12,8 @@ import torch
 import torch.nn.functional as F
 from torch.compiler import is_dynamo_compiling
 
-from vortex_kernels.integrations.sdpa.call import Call
-from vortex_kernels.ops.attention.selection.verdicts import torch_sdpa
+from vortex_kernels import torch_private
+from vortex_kernels.integrations.sdpa.call import SdpaCall
 from vortex_kernels.tables import Displayed, Table
 
 
@@ -57,7 +57,6 @@ class _Thread(threading.local):
         self.settings: Settings | None = None  # The block's, where dynamo guards nothing else.
 
 
-_backward_pass = torch._C._current_graph_task_id
 lock = threading.RLock()  # For all that threads share, here and in torch.
 _counting = threading.Lock()
 _own = _Thread()
@@ -82,7 +81,7 @@ def entered(settings: Settings, all_threads: bool) -> Iterator[Report]:
 @contextlib.contextmanager
 def resumed(settings: Settings, reports: tuple[Report, ...]) -> Iterator[Block]:
     """Puts this thread inside a block, which may be another thread's, or have closed."""
-    outer, place = _own.block, (_backward_pass(), torch.autograd._get_sequence_nr())
+    outer, place = _own.block, (torch_private.backward_pass(), torch_private.next_node_number())
     _own.block, _own.settings = Block(settings, reports, *place), settings
     try:
         yield _own.block
@@ -111,7 +110,7 @@ def reports() -> set[Report]:
     return {report for block in _covering() for report in block.reports}
 
 
-def call_torch(call: Call) -> torch.Tensor:
+def call_torch(call: SdpaCall) -> torch.Tensor:
     """Returns the result of torch's own function, on the arguments as they are."""
     if is_dynamo_compiling():
         return call.without_causal_bias().in_torch()
@@ -121,7 +120,7 @@ def call_torch(call: Call) -> torch.Tensor:
         return call.in_torch()
     # A tensor subclass or a mode knows SDPA by comparing it with what `F` holds.
     with lock:
-        held, F.scaled_dot_product_attention = F.scaled_dot_product_attention, torch_sdpa
+        held, F.scaled_dot_product_attention = F.scaled_dot_product_attention, torch_private.sdpa
         try:
             return call.in_torch()
         finally:
@@ -144,10 +143,14 @@ def _covering() -> list[Block]:
     own = _own.block
     if own is None and not _open:
         return []
-    if (running := _backward_pass()) == -1 or (own and own.backward_pass == running):
+    if (running := torch_private.backward_pass()) == -1 or (own and own.backward_pass == running):
         return [*_shared, own] if own else _shared[:]
     # This may be a layer that runs again, on autograd's own thread. If its first run came before
     # a block was opened, that block must not move it to other kernels.
-    node = torch._C._current_autograd_node()
+    node = torch_private.running_node()
     blocks = [*_shared, own or _open[-1]]
-    return [block for block in blocks if node is None or node._sequence_nr() >= block.first_node]
+    return [
+        block
+        for block in blocks
+        if node is None or torch_private.node_number(node) >= block.first_node
+    ]

@@ -11,12 +11,12 @@ import torch
 from vortex_kernels import tracing
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.integrations import sdpa
-from vortex_kernels.integrations.sdpa import Call, observers, routes, scopes
+from vortex_kernels.integrations.sdpa import SdpaCall, observers, routes, scopes
 from vortex_kernels.integrations.transformers import conventions
 from vortex_kernels.integrations.transformers.documents import Documents
 from vortex_kernels.integrations.transformers.masks import EagerMask
-from vortex_kernels.ops.attention import operators, planner
-from vortex_kernels.ops.attention.tensors import Longest, Result, Tensors
+from vortex_kernels.ops.attention.api import backend
+from vortex_kernels.ops.attention.api.backend import Call, Packed, Request, Result, Tensors
 
 # Models pass these where they expect the implementation to weigh heads, pick blocks or page keys.
 _REFUSED = ("head_mask", "block_indices", "cache")
@@ -66,8 +66,8 @@ def attend(
     if documents:
         plain = mask is None and position_bias is None and sinks is None
         if plain and query.shape[0] == 1:
-            call = Call(query, key, value, None, dropout, causal, scaling)
-            return _packed(call, documents, settings, window=window, softcap=softcap), None
+            call = SdpaCall(query, key, value, None, dropout, causal, scaling)
+            return _packed(call, documents, settings, Request(window=window, softcap=softcap)), None
         mask = _joined(documents.mask(query, key, causal, window), mask, query.dtype)
         causal, window = False, None
     if queries == 1:
@@ -77,62 +77,59 @@ def attend(
     if mask is not None and mask.shape[-1] > keys:
         mask = mask[..., :keys]
 
-    call = Call(query, key, value, mask, dropout, causal, scaling, bool(heads != kv_heads))
+    call = SdpaCall(query, key, value, mask, dropout, causal, scaling, bool(heads != kv_heads))
     is_sdpa = softcap is None and sinks is None and window is None
     if observers.under_context_parallel():
         if not is_sdpa or mask is not None:
             _refuse_context_parallel()
     elif not is_sdpa or not (query.is_cuda or dropout or observers.reason_for_torch(call)):
-        out = _batched(call, settings, sinks, window=window, softcap=softcap)
+        out = _batched(call, settings, sinks, Request(window=window, softcap=softcap))
         return out.transpose(1, 2).contiguous(), None
     if causal and mask is not None:  # Some of torch's kernels refuse the two together.
         seen = torch.ones(queries, keys, dtype=torch.bool, device=mask.device).tril()
         call = call._replace(attn_mask=_joined(seen, mask, query.dtype), is_causal=False)
     decoder = getattr(module, "is_causal", True)  # Its prompts seldom have the same length.
-    out = sdpa.attend(call, *settings, host_bound=True, may_bake=not decoder)
+    out = sdpa.route(call, *settings, host_bound=True, may_bake=not decoder)
     return out.transpose(1, 2).contiguous(), None
 
 
 def _batched(
-    call: Call, settings: scopes.Settings, sinks: torch.Tensor | None, **given: Any
+    call: SdpaCall, settings: scopes.Settings, sinks: torch.Tensor | None, request: Request
 ) -> torch.Tensor:
-    """What SDPA cannot express, and CPU tensors."""
+    """Returns the result of a call that SDPA cannot express, or that is on the CPU."""
     tensors = call.after_autocast().on_four_axes()
-    given |= call.options
+    request = call.with_options(request)
     if sinks is None or sinks.dim() != 4:
-        return _counted(tensors._replace(sinks=sinks), None, settings, given)[0]
-    out, lse = _counted(tensors, None, settings, given | {"return_lse": True})  # Each query's own.
+        return _counted(Call(tensors._replace(sinks=sinks), request), settings)[0]
+    # Each query has its own sinks.
+    out, lse = _counted(Call(tensors, request._replace(return_lse=True)), settings)
     return (out * torch.sigmoid(lse[..., None] - sinks)).to(out.dtype)
 
 
 def _packed(
-    call: Call, documents: Documents, settings: scopes.Settings, **given: Any
+    call: SdpaCall, documents: Documents, settings: scopes.Settings, request: Request
 ) -> torch.Tensor:
-    """One row of documents, with no mask to build."""
+    """Returns the result for one row of documents, with no mask to build."""
     if observers.under_context_parallel():
         _refuse_context_parallel()
     q, k, v = (x[0].transpose(0, 1) for x in call.after_autocast().tensors[:3])
     starts = documents.query_starts.to(q.device), documents.key_starts.to(q.device)
-    longest = Longest(int(documents.most_queries or len(q)), int(documents.most_keys or len(k)))
+    keys = Packed(int(documents.most_queries or len(q)), int(documents.most_keys or len(k)))
     tensors = Tensors(q, k, v, query_starts=starts[0], key_starts=starts[1])
-    given |= call.options | {"causal": call.is_causal}
-    return _counted(tensors, longest, settings, given)[0][None].contiguous()
+    request = call.with_options(request)._replace(causal=call.is_causal)
+    return _counted(Call(tensors, request, keys), settings)[0][None].contiguous()
 
 
-def _counted(
-    tensors: Tensors, longest: Longest | None, settings: scopes.Settings, given: dict[str, Any]
-) -> Result:
-    """A call of `attention` or `attention_varlen` that the open reports count."""
-    training = given["dropout_p"] or tracing.needs_gradient(tensors)
-    given = given | {
-        "precision": "exact" if training else settings.precision,
-        "wait": settings.wait,
-    }
+def _counted(call: Call, settings: scopes.Settings) -> Result:
+    """Returns a call's results, and counts it in the open reports."""
+    training = call.request.dropout_p or tracing.needs_gradient(call.tensors)
+    precision = "exact" if training else settings.precision
+    call = call.with_options(precision=precision, wait=settings.wait, host_bound=True, counted=True)
     if tracing.is_traced():
-        return operators.attend(tensors, longest, given | {"counted": True})
-    run, kernel, _ = planner.plan_for(tensors, longest, given | {"host_bound": True})
+        return backend.record(call)
+    run, kernel, _ = backend.plan_for(call)
     routes.count(kernel)
-    return run(tensors)
+    return run(call.tensors)
 
 
 def _check_others(module: torch.nn.Module, others: dict[str, Any]) -> None:

@@ -15,22 +15,22 @@ from typing import Any
 
 import torch
 
-from vortex_kernels import tracing
+from vortex_kernels import torch_private
 
 
-@tracing.constant_when_compiled
+@torch_private.constant_when_compiled
 def follows_sdpa(config_class: type) -> bool:
     """Whether all its models say that they work with "sdpa", and none tests for that name."""
     return _traits(config_class)["follows_sdpa"]
 
 
-@tracing.constant_when_compiled
+@torch_private.constant_when_compiled
 def has_its_own_attention(config_class: type) -> bool:
     """Whether its models would never call the function that was registered."""
     return _traits(config_class)["has_its_own_attention"]
 
 
-@tracing.constant_when_compiled
+@torch_private.constant_when_compiled
 def eager_parameters(attention_class: type) -> tuple[str, ...]:
     """The names that the model's own eager attention function takes."""
     return _eager_parameters(attention_class)

@@ -6,6 +6,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from vortex_kernels import torch_private
 from vortex_kernels.errors import UnsupportedInput
 
 _CHOSEN_ACROSS = (
@@ -80,7 +81,7 @@ class Documents(NamedTuple):
         shown = chosen if chosen.dtype == torch.bool else chosen > torch.finfo(chosen.dtype).min
         is_sound = ~(shown & ~self.mask(query, key, False, None)).any()
         if torch.compiler.is_compiling():
-            torch._assert_async(is_sound, _CHOSEN_ACROSS)
+            torch_private.assert_async(is_sound, _CHOSEN_ACROSS)
         elif not is_sound:
             raise UnsupportedInput(_CHOSEN_ACROSS)
 

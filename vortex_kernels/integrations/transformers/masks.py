@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from vortex_kernels import tracing
+from vortex_kernels import torch_private, tracing
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.integrations.transformers import conventions
 
@@ -46,7 +46,7 @@ class EagerMask(torch.Tensor):
         cls, func: Any, types: Any, args: tuple[Any, ...] = (), kwargs: Any = None
     ) -> Any:
         if func in _DESCRIPTIONS or tracing.is_run_by_dynamo():
-            with torch._C.DisableTorchFunctionSubclass():
+            with torch_private.without_subclasses():
                 return func(*args, **kwargs or {})
         if args and isinstance(mask := args[0], EagerMask) and mask.built is None:
             # `generate` and wrappers of layers do these to all that they pass on.

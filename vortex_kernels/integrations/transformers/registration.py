@@ -13,7 +13,7 @@ from vortex_kernels.integrations.sdpa.scopes import Settings
 from vortex_kernels.integrations.transformers import conventions
 from vortex_kernels.integrations.transformers.attend import attend
 from vortex_kernels.integrations.transformers.masks import make_mask
-from vortex_kernels.ops.attention.options import Precision, check_precision, check_switches
+from vortex_kernels.ops.attention.api.backend import Precision, check_precision, check_switches
 
 _names: set[str] = set()
 

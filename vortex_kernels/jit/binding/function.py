@@ -11,6 +11,7 @@ from typing import Any
 import torch
 from torch.compiler import is_dynamo_compiling
 
+from vortex_kernels import torch_private
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.jit import target
 from vortex_kernels.jit.binding import custom_op, keywords, launcher, parameters
@@ -59,7 +60,7 @@ class Launch:
         self._pack = struct.Struct(f"{1 + tensors}Q").pack
 
     def __call__(self, *addresses: int) -> None:
-        stream = target.raw_stream(self._head[0]) if self._head[0] >= 0 else 0
+        stream = torch_private.raw_stream(self._head[0]) if self._head[0] >= 0 else 0
         if status := self._function._call(self._fixed, self._pack(stream, *addresses)):
             raise self._function._failure(status, self._head)
 

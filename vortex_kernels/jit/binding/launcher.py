@@ -14,6 +14,7 @@ from typing import Any, NamedTuple
 
 import torch
 
+from vortex_kernels import torch_private
 from vortex_kernels.jit import dlpack, target
 from vortex_kernels.jit.build import watchdog
 from vortex_kernels.jit.build.job import Job
@@ -35,13 +36,16 @@ _given: list[Any] = []  # What the launcher points to.
 class LiveAxes(NamedTuple):
     """Which of a tensor's last three axes have a length that `signature` leaves out.
 
-    Lengths are numbered from 1. Of the strides it keeps whether they are multiples of `granule`.
+    Lengths are numbered from 1. The key says whether each stride is a multiple of `granule`.
     """
 
     granule: int = 1
     last: int = 0
     second_last: int = 0
     third_last: int = 0
+
+
+EXACT = LiveAxes(0)  # The key holds all of the tensor's sizes and strides.
 
 
 def pack_live_axes(*tensors: LiveAxes) -> bytes:
@@ -86,9 +90,9 @@ def load(arch: str) -> None:
         objects = [
             *(None, True, False, torch.Tensor, torch.Tensor.__torch_dispatch__, int, float, tuple),
             *(numbers.Integral, numbers.Real, (tuple, list)),
-            *(torch._C._increment_version, _current_device, torch.is_grad_enabled),
+            *(torch_private.increment_version, _current_device, torch.is_grad_enabled),
             *(torch.Tensor.is_neg, torch.Tensor.is_conj),
-            *(torch.cuda._exchange_device, torch.cuda._maybe_exchange_device),
+            *(torch_private.exchange_device, torch_private.restore_device),
             *("dtype", "requires_grad", "__torch_dispatch__"),
         ]
         start.restype = ctypes.py_object

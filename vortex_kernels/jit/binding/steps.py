@@ -95,6 +95,10 @@ class View(NamedTuple):
         sizes[axis] = (sizes[axis] if end is None else end) - start
         return self.moved(start * self.strides[axis])._replace(sizes=tuple(sizes))
 
+    def reshaped(self, *sizes: Int) -> View:
+        """Returns a dense view with these sizes, from the same address."""
+        return self._replace(sizes=sizes, strides=dense_strides(sizes))
+
     def moved(self, elements: Int) -> View:
         return self._replace(address=self.address + elements * self.dtype.itemsize)
 

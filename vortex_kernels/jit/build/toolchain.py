@@ -13,6 +13,7 @@ import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+import ninja
 import torch
 
 from vortex_kernels.errors import CompileError
@@ -132,7 +133,7 @@ def host_commands() -> dict[str, list[str]]:
     for variable, default in (("CXX", "c++"), ("CC", "gcc")):
         text = os.environ.get(variable) or default
         # It is either a path, spaces and all, or a command such as `ccache g++`.
-        words = [text] if shutil.which(text) else _words(text)
+        words = [text] if shutil.which(text) else shlex.split(text)
         if not (program := words and shutil.which(words[0])):
             raise CompileError(
                 f"no host C++ compiler was found (looked for {text}). Install g++, for example "
@@ -143,22 +144,10 @@ def host_commands() -> dict[str, list[str]]:
 
 
 def find_ninja() -> Path:
-    """Ninja, which is not on PATH in a notebook kernel or a venv that was never activated."""
-    try:
-        from ninja import BIN_DIR
-    except ImportError:
-        BIN_DIR = ""
-    found = (BIN_DIR and shutil.which("ninja", path=BIN_DIR)) or shutil.which("ninja")
-    if not found:
-        raise CompileError("ninja was not found. Run `pip install ninja`.")
+    """Returns pip's ninja, which is not on PATH in a notebook or a venv that is not activated."""
+    if not (found := shutil.which("ninja", path=ninja.BIN_DIR)):
+        raise CompileError("ninja was not found. Run `pip install --force-reinstall ninja`.")
     return Path(found)
-
-
-def _words(command: str) -> list[str]:
-    try:
-        return shlex.split(command)
-    except ValueError:
-        return []
 
 
 def _remedy() -> str:
@@ -175,11 +164,8 @@ def _remedy() -> str:
 def _behind_wrapper(path: Path) -> Path:
     """The nvcc that a link or a short shell script stands for."""
     path = path.resolve()
-    try:
-        with path.open("rb") as file:
-            head = file.read(4096)
-    except OSError:
-        return path
+    with path.open("rb") as file:
+        head = file.read(4096)
     target = re.search(rb"""\bexec\s+["']?(/[^\s"']+/nvcc)\b""", head)
     if head.startswith(b"#!") and target and os.path.isfile(target[1]):
         return Path(os.fsdecode(target[1])).resolve()

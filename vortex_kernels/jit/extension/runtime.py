@@ -17,18 +17,11 @@ from typing import Any
 
 import torch
 
+from vortex_kernels import torch_private
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.jit import dlpack
 
-# These lead to torch's C++, past anything that a program has patched into `torch` or `Tensor`.
-_ROOTS = {
-    "Tensor": torch._C.TensorBase,
-    "torch": torch._C._VariableFunctions,
-    "torch_c": torch._C,
-    "torch_nn": torch._C._nn,
-    "torch_ops": torch.ops.aten,
-    "runtime": sys.modules[__name__],
-}
+_ROOTS = torch_private.NATIVE | {"torch_ops": torch.ops.aten, "runtime": sys.modules[__name__]}
 _FORMATS = (
     torch.contiguous_format,
     torch.preserve_format,
@@ -46,15 +39,13 @@ os.register_at_fork(
 def for_native_code() -> tuple[object, ...]:
     """The members of `Given`, in python.cuh."""
     # Inside torch.compile, these would be traced as if the model had called them.
-    frames: Any = torch._C._dynamo.eval_frame
-    never = frames._FrameExecStrategy(frames._FrameAction.SKIP, frames._FrameAction.SKIP)
     for function in globals().values():
         if isinstance(function, types.FunctionType):
-            frames.set_code_exec_strategy(function.__code__, never)
+            torch_private.never_compile(function)
     return (
         *(dlpack.exchange_table(), resolve, None, True, False),
         *(torch.Tensor, torch.nn.Parameter, int, float),
-        *(torch._C._is_torch_function_mode_enabled, without_overrides),
+        *(torch_private.are_function_modes_on, without_overrides),
         *(_turn.acquire, _turn.release),
     )
 
@@ -69,7 +60,7 @@ def resolve(what: str) -> tuple[Callable[..., Any], tuple[str, ...]]:
 def without_overrides(
     function: Callable[..., Any], positional: tuple[Any, ...], named: Mapping[str, Any] = {}
 ) -> Any:
-    with torch._C.DisableTorchFunction():
+    with torch_private.without_overrides():
         return function(*positional, **named)
 
 
@@ -88,7 +79,7 @@ def memory_format(number: int) -> torch.memory_format:
 
 def converted(number: Any, kind: torch.dtype) -> Any:
     """As `Scalar::to` converts it, which is how `fill_` does too."""
-    with torch._C.DisableTorchFunction():
+    with torch_private.without_overrides():
         return torch.empty((), dtype=kind, device="cpu").fill_(number).item()
 
 

@@ -1,10 +1,10 @@
 """Attention, exact and in 8 bits."""
 
-from vortex_kernels.ops.attention.api import attention, attention_varlen, mla_attention
-from vortex_kernels.ops.attention.flex.api import create_block_mask, flex_attention, flex_source
-from vortex_kernels.ops.attention.merge import merge_attention
-from vortex_kernels.ops.attention.paged.api import append_to_cache, mla_decode, paged_attention
-from vortex_kernels.ops.attention.tune import tune_attention
+from vortex_kernels.ops.attention.api.dense import attention, attention_varlen, mla_attention
+from vortex_kernels.ops.attention.api.flex import create_block_mask, flex_attention, flex_source
+from vortex_kernels.ops.attention.api.merge import merge_attention
+from vortex_kernels.ops.attention.api.paged import append_to_cache, mla_decode, paged_attention
+from vortex_kernels.ops.attention.api.tune import tune_attention
 
 __all__ = [
     "append_to_cache",

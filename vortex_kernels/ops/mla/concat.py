@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from vortex_kernels import tracing
+from vortex_kernels import torch_private, tracing
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.jit.binding import launcher
 from vortex_kernels.jit.binding.steps import Step, View
@@ -26,7 +26,6 @@ Scale = float | torch.Tensor | None
 _Join = Callable[[tuple[Any, ...]], Any]
 
 _plans: dict[Hashable, _Join] = {}
-_increment_version = torch._C._increment_version
 
 
 def concat_mla_k(
@@ -93,17 +92,17 @@ def concat_constants(
 def _concat_keys(k: torch.Tensor, k_nope: torch.Tensor, k_rope: torch.Tensor, scale: Scale) -> None:
     on_device = scale if scale is not None and isinstance(scale, torch.Tensor) else None
     tensors = k_nope, k_rope, k, on_device
-    key, _ = launcher.signature(tensors, None, {"scale": scale if on_device is None else None})
+    key, _ = launcher.signature(tensors, None, (scale if on_device is None else None,))
     try:
         plan = _plans.get(key)
     except TypeError:  # The scale cannot be hashed, and will be refused.
         plan = None
     (plan or remember(_plans, key, _plan_keys(k, k_nope, k_rope, scale)))(tensors)
-    _increment_version((k,))
+    torch.autograd.graph.increment_version(k)
 
 
 def _concat_queries(q_nope: torch.Tensor, q_rope: torch.Tensor) -> torch.Tensor:
-    key, _ = launcher.signature(tensors := (q_nope, q_rope), None, {})
+    key, _ = launcher.signature(tensors := (q_nope, q_rope), None)
     return (_plans.get(key) or remember(_plans, key, _plan_queries(*tensors)))(tensors)[0]
 
 
@@ -166,7 +165,7 @@ def _reference(
 ) -> torch.Tensor:
     if scale is not None:
         divisor = torch.as_tensor(scale, dtype=torch.float32, device=out.device).view(1)
-        torch._assert_async((divisor.abs() >= 1e-37) & (divisor.abs() <= 1e38), _BAD_SCALE)
+        torch_private.assert_async((divisor.abs() >= 1e-37) & (divisor.abs() <= 1e38), _BAD_SCALE)
         largest = torch.finfo(out.dtype).max
         nope, rope = ((part.float() / divisor).clamp(-largest, largest) for part in (nope, rope))
     out[..., : nope.shape[2]] = nope

@@ -7,7 +7,7 @@ import torch
 
 import vortex_kernels as vk
 from vortex_kernels.jit import KERNELS_DIR
-from vortex_kernels.ops.attention.flex import cuda
+from vortex_kernels.ops.attention.variants import cuda
 
 FOLDER = KERNELS_DIR / "attention/flex"
 KERNEL = """

@@ -9,8 +9,8 @@ import torch
 import torch.nn.functional as F
 
 from tests.ops.attention.flex import generated
-from vortex_kernels.ops.attention.flex import bounds, functions, program
 from vortex_kernels.ops.attention.reference.variant import Part
+from vortex_kernels.ops.attention.variants import bounds, functions, program
 
 SIDE = 8
 OF_TWO = {"atan2", "div", "hypot", "copysign"}

@@ -14,7 +14,7 @@ from tests.ops.attention.flex import variants
 from tests.ops.attention.flex.variants import alibi, causal, check
 from tests.ops.attention.oracle import error, exact, random_qkv
 from tests.support import DEVICES
-from vortex_kernels.ops.attention.flex import functions, program
+from vortex_kernels.ops.attention.variants import functions, program
 
 SLOPE = 0.1
 TABLE = torch.randn(4, 50)

@@ -1,39 +1,24 @@
-"""The attention kernels. A problem goes to the first that supports it."""
+"""The attention kernels. A problem goes to the first that takes it."""
 
+import importlib
 from collections.abc import Sequence
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.ops.attention.kernels.backward import BackwardKernel
-from vortex_kernels.ops.attention.kernels.hopper import Hopper
-from vortex_kernels.ops.attention.kernels.hopper_backward import HopperBackward
-from vortex_kernels.ops.attention.kernels.hopper_int8 import HopperInt8
-from vortex_kernels.ops.attention.kernels.hopper_latent import HopperLatent
-from vortex_kernels.ops.attention.kernels.kernel import Declared, Kernel
-from vortex_kernels.ops.attention.kernels.portable import Portable
-from vortex_kernels.ops.attention.kernels.portable_backward import PortableBackward
-from vortex_kernels.ops.attention.kernels.portable_int8 import PortableInt8
-from vortex_kernels.ops.attention.kernels.short import Short
-from vortex_kernels.ops.attention.kernels.short_backward import ShortBackward
-from vortex_kernels.ops.attention.kernels.wide import HopperWide, PortableWide
-from vortex_kernels.ops.attention.problem import Problem
+from vortex_kernels.ops.attention.call.problem import Problem
+from vortex_kernels.ops.attention.kernels.base import Declared, Kernel
+from vortex_kernels.ops.attention.kernels.passes import BackwardKernel
 
-KERNELS = [
-    Short(),
-    Hopper(),
-    HopperInt8(),
-    HopperLatent(),
-    HopperWide(),
-    Portable(),
-    PortableInt8(),
-    PortableWide(),
-]
-BACKWARD_KERNELS = [ShortBackward(), HopperBackward(), PortableBackward()]
+_FAMILIES = "hopper", "portable"  # Each is a folder here that lists its KERNELS, best first.
+
+_ALL = [x for name in _FAMILIES for x in importlib.import_module(f"{__name__}.{name}").KERNELS]
+KERNELS = [kernel for kernel in _ALL if isinstance(kernel, Kernel)]
+BACKWARD_KERNELS = [kernel for kernel in _ALL if isinstance(kernel, BackwardKernel)]
 
 _Kernel = TypeVar("_Kernel", bound=Declared)
 
 
-def kernel_for(problem: Problem) -> Kernel:
+def kernel_for(problem: Problem) -> Kernel[Any]:
     return _first_for(problem, KERNELS)
 
 

@@ -3,46 +3,27 @@
 from __future__ import annotations
 
 from collections.abc import Sequence
-from typing import NamedTuple
 
 import torch
 
-from vortex_kernels.ops.attention.layout import batched, four_axes
-from vortex_kernels.ops.attention.options import Options
+from vortex_kernels.ops.attention.call.gradients import Upstream
+from vortex_kernels.ops.attention.call.keys.base import Keys
+from vortex_kernels.ops.attention.call.layout import batched, part_of
+from vortex_kernels.ops.attention.call.options import Options
+from vortex_kernels.ops.attention.call.tensors import Tensors
 from vortex_kernels.ops.attention.reference import dropout, forward
 from vortex_kernels.ops.attention.reference.variant import Applied
-from vortex_kernels.ops.attention.tensors import Longest, Tensors, sizes_of
 
 _SCORES_AT_ONCE = 2**25
 _ROWS_IN_A_WINDOW = 1024
 
 
-class Results(NamedTuple):
-    """What the forward pass returned, and the gradient of each."""
-
-    out: torch.Tensor
-    lse: torch.Tensor
-    grad_out: torch.Tensor
-    grad_lse: torch.Tensor | None
-
-    @classmethod
-    def of(
-        cls,
-        out: torch.Tensor,
-        lse: torch.Tensor,
-        grad_out: torch.Tensor | None,
-        grad_lse: torch.Tensor | None,
-    ) -> Results:
-        """Autograd gives None for a result that was not used."""
-        return cls(out, lse, torch.zeros_like(out) if grad_out is None else grad_out, grad_lse)
-
-
 def gradients(
-    longest: Longest | None,
+    keys: Keys,
     options: Options,
     sink_gradient: bool,
     tensors: Tensors,
-    results: Results,
+    upstream: Upstream,
     grad_mask: torch.Tensor | None,
 ) -> Sequence[torch.Tensor | None]:
     """Returns dq, dk, dv and the gradient of the sinks, and adds to that of the mask.
@@ -55,22 +36,13 @@ def gradients(
     grad_sinks = dq.new_zeros(q.shape[1]) if sink_gradient else None
     sums = Tensors(dq, dk, dv, grad_mask, grad_sinks)
     add = torch.autocast(q.device.type, enabled=False)(_add_gradients)
-    if q.dim() == 4:
-        add(sums, tensors, options, results.grad_out, results.grad_lse)
-        return dq, dk, dv, grad_sinks
-    for index, (rows, keys) in enumerate(forward.sequences(tensors, sizes_of(tensors, longest))):
-        lengths = (slice(span.stop - span.start) for span in (rows, keys))
-        part = slice(index, index + 1), slice(None), *lengths
-        own = (_of_sequence(x, rows, keys, part) for x in (sums, tensors))
-        grad_lse = None if results.grad_lse is None else batched(results.grad_lse[rows], 3)
-        add(*own, options, batched(results.grad_out[rows]), grad_lse, index)
+    for span in keys.spans(tensors):
+        own = (keys.part(x, span, options) for x in (sums, tensors))
+        grad_lse = (
+            None if upstream.grad_lse is None else batched(upstream.grad_lse[span.queries], 3)
+        )
+        add(*own, options, batched(upstream.grad_out[span.queries]), grad_lse, span.sequence)
     return dq, dk, dv, grad_sinks
-
-
-def _of_sequence(tensors: Tensors, rows: slice, keys: slice, part: Sequence[slice]) -> Tensors:
-    q, k, v = map(batched, (tensors.q[rows], tensors.k[keys], tensors.v[keys]))
-    slopes = forward.slopes_of(tensors.alibi_slopes, part[0].start)
-    return tensors._replace(q=q, k=k, v=v, mask=part_of(tensors.mask, part), alibi_slopes=slopes)
 
 
 def _add_gradients(
@@ -79,7 +51,7 @@ def _add_gradients(
     options: Options,
     grad_out: torch.Tensor,
     grad_lse: torch.Tensor | None,
-    sequence: int = 0,
+    sequence: int,
 ) -> None:
     """Computes the weights again, for a bounded number of rows at a time and the keys they see."""
     if tensors.q.numel() == 0:
@@ -109,8 +81,8 @@ def _add_gradients(
         if variant:
             scores = variant.part(logits.shape, (start, first), q.device)
             logits = variant.logits(scores, logits)
-        mask = part_of(tensors.mask, part)
-        forward.apply_masks(logits, mask, tensors.alibi_slopes, centre - first, options)
+        own = tensors._replace(mask=part_of(tensors.mask, part))
+        forward.apply_masks(logits, own, centre - first, options)
         drop = dropout.draw(logits, tensors.seed, options.dropout_p, (sequence, start, first))
         grad_weights = drop(_product(own_grad_out, v.mT))
         if tensors.sinks is not None:
@@ -136,15 +108,7 @@ def _add_gradients(
 
 
 def _product(left: torch.Tensor, right: torch.Tensor) -> torch.Tensor:
-    """In full precision, also where torch is set to multiply fp32 as TF32."""
+    """Returns the product in full precision, also where torch is set to multiply fp32 as TF32."""
     if left.is_cuda and torch.backends.cuda.matmul.fp32_precision == "tf32":
         return (left.double() @ right.double()).to(left.dtype)
     return left @ right
-
-
-def part_of(mask: torch.Tensor | None, part: Sequence[slice]) -> torch.Tensor | None:
-    """A view on four axes, whole along those that broadcast."""
-    if mask is None:
-        return None
-    mask = four_axes(mask)
-    return mask[tuple(slice(None) if n == 1 else s for n, s in zip(mask.shape, part, strict=False))]

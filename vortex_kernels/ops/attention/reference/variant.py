@@ -1,4 +1,4 @@
-"""Score and mask functions in plain PyTorch, from their Program."""
+"""Score and mask functions in plain PyTorch, from their FlexProgram."""
 
 from __future__ import annotations
 
@@ -9,8 +9,8 @@ from collections.abc import Sequence
 import torch
 
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.ops.attention.flex.bounds import guarded
-from vortex_kernels.ops.attention.flex.program import Blocks, Program, Variant
+from vortex_kernels.ops.attention.variants.bounds import guarded
+from vortex_kernels.ops.attention.variants.program import Blocks, FlexProgram, Variant
 
 # As in kernels_cu/attention/common/block_kind.cuh.
 HIDDEN, FULL, PARTIAL = 0, 1, 3
@@ -21,7 +21,7 @@ class Part:
 
     def __init__(
         self,
-        program: Program,
+        program: FlexProgram,
         tensors: Sequence[torch.Tensor],
         shape: Sequence[int],
         first: tuple[int, int],

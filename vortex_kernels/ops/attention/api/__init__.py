@@ -1,0 +1,1 @@
+"""The public functions, and in backend.py what integrations may use beside them."""

@@ -1,1 +1,0 @@
-"""The backward pass of exact attention, and its link to autograd."""

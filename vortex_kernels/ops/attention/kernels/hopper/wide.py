@@ -1,0 +1,15 @@
+"""Exact attention on Hopper, in fp32 and past head dim 256."""
+
+from vortex_kernels.ops.attention.kernels.base import HOPPER
+from vortex_kernels.ops.attention.kernels.needs import Needs
+from vortex_kernels.ops.attention.kernels.wide import WIDEST_HELD_OUTPUT, Wide
+
+
+class HopperWide(Wide):
+    source = "attention/wide/hopper.cu"
+    architectures = HOPPER
+    most_stages = 7
+    has_spare_registers = True
+
+    def cuts_queries(self, needs: Needs) -> bool:
+        return needs.fp32 and needs.value_dim > WIDEST_HELD_OUTPUT and needs.few_keys

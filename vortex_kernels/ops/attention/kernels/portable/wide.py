@@ -1,0 +1,16 @@
+"""Exact attention on any GPU from sm_80, in fp32 and past head dim 256."""
+
+from vortex_kernels.jit.constants import Constant
+from vortex_kernels.ops.attention.kernels.base import ANY_GPU
+from vortex_kernels.ops.attention.kernels.tiling import Config
+from vortex_kernels.ops.attention.kernels.wide import Wide
+
+
+class PortableWide(Wide):
+    source = "attention/wide/portable.cu"
+    architectures = ANY_GPU
+    features = Wide.features | {"paged", "portable"}
+    most_stages = 4
+
+    def own_constants(self, config: Config) -> dict[str, Constant]:
+        return {"WARP_ROWS": 16}

@@ -1,0 +1,1 @@
+"""Attention as torch operators, for torch.compile and whatever else traces."""

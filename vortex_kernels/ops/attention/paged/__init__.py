@@ -1,1 +1,0 @@
-"""Attention on a cache of pages, and writing to one."""

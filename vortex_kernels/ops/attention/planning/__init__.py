@@ -1,0 +1,1 @@
+"""From a call to the plan that serves it, and all calls like it."""

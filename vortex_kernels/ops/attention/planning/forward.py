@@ -1,0 +1,141 @@
+"""The one path of an attention call, whether it is eager, needs a gradient or runs in an operator.
+
+key -> hit:  plan.run(tensors)
+    -> miss: check -> Problem -> Kernel -> Configs -> Steps -> Program -> plan
+"""
+
+from __future__ import annotations
+
+import functools
+from collections.abc import Callable
+from typing import NamedTuple
+
+import torch
+
+from vortex_kernels import tracing
+from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.jit.tuning import records
+from vortex_kernels.log import logger
+from vortex_kernels.ops import shipped
+from vortex_kernels.ops.attention.call import gpus, layout
+from vortex_kernels.ops.attention.call.call import Call
+from vortex_kernels.ops.attention.call.keys.base import Keys
+from vortex_kernels.ops.attention.call.keys.dense import TOKENS_FIRST, TokensFirst
+from vortex_kernels.ops.attention.call.options import Options, precision_with_gradient
+from vortex_kernels.ops.attention.call.tensors import Result, Sizes, Tensors
+from vortex_kernels.ops.attention.kernels.steps.operands import Operands
+from vortex_kernels.ops.attention.planning import autograd, tile_counters
+from vortex_kernels.ops.attention.planning.plans import PLANS, keeps_lengths
+from vortex_kernels.ops.attention.planning.selection import baking, saved
+from vortex_kernels.ops.attention.planning.selection.choice import Choice, choose
+from vortex_kernels.ops.attention.reference import dropout, forward
+from vortex_kernels.ops.buffers import memory_order
+from vortex_kernels.ops.plans import remember
+
+Run = Callable[[Tensors], Result]
+
+
+class Plan(NamedTuple):
+    """What serves all calls with one key."""
+
+    run: Run
+    kernel: str  # "exact", "int8", "reference", or "torch" while ours is still being built.
+    choice: Choice | None = None  # It is here if `run` does nothing but launch it.
+
+
+def plan_for(call: Call) -> Plan:
+    """Returns the plan for a call, which it checks if it is new. Nothing is launched."""
+    _, plan = PLANS.look_up(PLANS.forward, call)
+    if plan is None:
+        plan = _plan_tokens_first(call) if call.keys is TOKENS_FIRST else _plan(call)
+        if plan.kernel != "torch":
+            # Making it may have loaded the launcher, or tuning results, and so changed the key.
+            remember(PLANS.forward, PLANS.look_up(PLANS.forward, call)[0], plan)
+    return plan
+
+
+def _plan_tokens_first(call: Call) -> Plan:
+    run, kernel, choice = _plan(call.heads_first())
+    if choice is not None:
+        choice = choice._replace(problem=choice.problem._replace(tokens_first=True))
+        return Plan(bind(choice, call.tensors.q.device), kernel)
+
+    def through_views(tensors: Tensors) -> Result:
+        out, lse = run(TokensFirst.transposed(tensors))
+        return out.transpose(1, 2), lse
+
+    return Plan(through_views, kernel)
+
+
+def _plan(call: Call) -> Plan:
+    (tensors, request, keys), (sizes, options), q = call, call.check(), call.tensors.q
+    if request.may_bake and baking.claim(q, sizes, options.precision):
+        return _plan(call.with_options(static=True, may_bake=False))
+    if options.dropout_p and tensors.seed is None:
+        seeded = tensors._replace(seed=q.new_empty(1, dtype=torch.int64))
+        run, kernel, _ = _plan(call.with_tensors(seeded))
+        return Plan(lambda x: run(x._replace(seed=dropout.new_seed(x.q.device))), kernel)
+    learns = options.variant and options.variant.learned and torch.is_grad_enabled()
+    if (learns or tracing.needs_gradient(tensors)) and not options.in_operator:
+        precision = precision_with_gradient(options.precision)
+        call = call.with_options(precision=precision, return_lse=True)
+        with torch.no_grad():
+            run, kernel, _ = _plan(call)
+        return Plan(functools.partial(autograd.differentiable, (run, call.request, keys)), kernel)
+    if options.static and tensors.query_starts is not None:
+        raise UnsupportedInput("static is True, but packed lengths are only known on the device")
+    in_pytorch = functools.partial(forward.in_pytorch, keys=keys, options=options)
+    if not q.is_cuda:
+        return Plan(in_pytorch, "reference")
+    if sizes.value_dim == 0 and q.numel():
+        raise UnsupportedInput("v has head dim 0; accepted: from 1 up")
+    if q.numel() == 0 or sizes.batch == 0:
+        return Plan(functools.partial(forward.without_keys, keys), "exact")
+
+    copies = layout.readable(tensors, options.precision)
+    choice = _choose(call.with_tensors(copies), layout.widened(sizes), options)
+    if not request.wait and not shipped.are_built(choice.steps(), q.device):
+        return Plan(in_pytorch, "torch")
+    run, kernel = bind(choice, q.device), choice.problem.options.precision
+    if layout.any_copied(tensors, copies):
+        through = functools.partial(_through_copies, run, options.precision, keys, sizes.value_dim)
+        return Plan(through, kernel)
+    return Plan(run, kernel, choice)
+
+
+def _choose(call: Call, sizes: Sizes, options: Options) -> Choice:
+    """Returns the kernel and tiles for CUDA tensors that kernels can read as they lie."""
+    q = call.tensors.q
+    PLANS.tuned |= saved.lengths(model := records.gpu_model(q.device))
+    tuned = q.dim() == 4 and (sizes.query_len, sizes.key_len) in PLANS.tuned
+    problem = call.describe(sizes, options, gpus.describe(q.device), tuned or keeps_lengths(call))
+    choice = choose(problem, model if tuned else None)
+    logger.debug("%s on %s: %s with %s", choice.problem.title, sizes, choice.kernel, choice.configs)
+    return choice
+
+
+def bind(choice: Choice, device: torch.device) -> Run:
+    """Returns what launches a choice, and compiles what is missing."""
+    problem = choice.problem
+    if not problem.options.static and problem.packed_tokens is None:
+        queries = min(problem.sizes.query_len, 2)  # Messages tell decoding from the rest.
+        problem = problem._replace(sizes=problem.sizes._replace(query_len=queries, key_len=0))
+    key = choice._replace(problem=problem), device
+    return PLANS.launches.get(key) or remember(PLANS.launches, key, _bind(*key))
+
+
+def _bind(choice: Choice, device: torch.device) -> Run:
+    kernel, problem, configs = choice
+    operands = Operands(problem)
+    program = shipped.bind(kernel.steps(problem, configs, operands), operands.results, device)
+    if problem.source.is_scattered or not any(config.claims_tiles for config in configs):
+        return (lambda tensors: program(tensors.inputs())) if problem.variant else program
+    counter = tile_counters.new if problem.options.in_operator else tile_counters.kept
+    return lambda tensors: program(tensors.inputs(counter(device)))
+
+
+def _through_copies(run: Run, precision: str, keys: Keys, width: int, tensors: Tensors) -> Result:
+    q, (out, lse) = tensors.q, run(layout.readable(tensors, precision))
+    if (out.shape[-1], out.dtype, memory_order(out)) != (width, q.dtype, keys.output_order(q)):
+        out = keys.empty_results(tensors)[0].copy_(out[..., :width])
+    return out, lse

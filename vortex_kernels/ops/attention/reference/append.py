@@ -1,0 +1,30 @@
+"""`append_to_cache` in plain PyTorch, one sequence at a time."""
+
+from __future__ import annotations
+
+import torch
+
+from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.ops.attention.call.keys import cache
+from vortex_kernels.ops.attention.call.keys.paged import Paged
+from vortex_kernels.ops.attention.call.tensors import Tensors
+
+
+def append_in_pytorch(keys: Paged, zero_pads: bool, tensors: Tensors, *new: torch.Tensor) -> None:
+    writes = []  # All are checked before any is made.
+    for span in cache.spans(tensors, len(new[0]), "cu_seqlens"):
+        length, count = span.keys.stop, span.queries.stop - span.queries.start
+        if length < count and not zero_pads:
+            raise UnsupportedInput("cache_seqlens must not be negative")
+        if 0 < length < count:
+            raise UnsupportedInput("key_lengths must count the new tokens, or be 0")
+        if length:
+            writes.append((span.queries, cache.places(tensors, span, length - count)))
+    scales = (keys.k_scale, tensors.k_scales), (keys.v_scale, tensors.v_scales)
+    for rows, stored, scale in zip(new, (tensors.k, tensors.v), scales, strict=True):
+        if stored is not None:
+            values = rows.float() / cache.factor(*scale)
+            if stored.dtype == cache.FP8:
+                values = values.clamp(torch.finfo(cache.FP8).min, torch.finfo(cache.FP8).max)
+            for tokens, places in writes:
+                stored[places] = values[tokens].to(stored.dtype)
