@@ -8,8 +8,8 @@
 #include <vortex/launch.cuh>
 #include <vortex/view.cuh>
 
-#include "../attention/common/owner.cuh"
 #include "../attention/common/run.cuh"
+#include "../attention/keys/owner.cuh"
 
 #ifndef VORTEX_JIT  // The loader supplies these. The values here are for editors.
 using T = __nv_bfloat16;

@@ -325,7 +325,7 @@ VORTEX_ENTRY cudaError_t differentiate(BACKWARD_PARAMETERS, cudaStream_t stream)
   VORTEX_TRY(parameters.second_tile.init(sequence_rows(second, TILE_ROWS)));
   VORTEX_TRY(parameters.first_block.init(key_rows(k)));
   VORTEX_TRY(parameters.second_block.init(key_rows(v)));
-  const dim3 workers(min(unit_count(parameters.pass.problem), multiprocessors));
+  const dim3 workers(min(parameters.pass.problem.units(), multiprocessors));
   return launch_with_rows(BACKWARD_ROW_WORK(parameters.pass), stream, [&] {
     return vortex::launch<hopper_attention_backward>(
         {workers, kThreads, sizeof(Shared), /*overlap_previous=*/true}, stream, parameters);

@@ -16,7 +16,7 @@
 #pragma once
 
 #include "../common/epilogue.cuh"
-#include "../common/scheduler.cuh"
+#include "../schedule/scheduler.cuh"
 
 namespace attention {
 
@@ -172,7 +172,7 @@ struct TileGradients {
 
   __device__ void store(const Pass& pass, const Tile& tile, int first_row) const {
     const int head = TRANSPOSED ? static_cast<unsigned>(tile.head) / pass.summed_heads : tile.head;
-    const int token = output_query(tile, first_row), end = tile.query_start + tile.queries();
+    const int token = tile.output_query(first_row), end = tile.query_start + tile.queries();
     const Problem& problem = pass.problem;
     if (SECOND_GRADIENT) {
       const float factor = DROPOUT ? problem.dropout_scale : 1;

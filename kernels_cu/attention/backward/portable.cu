@@ -43,7 +43,7 @@ struct Shared {
 };
 
 __device__ inline vortex::StridedRows rows_of_tile(const Input& from, const Tile& tile) {
-  const T* first = &from(tile.batch, head_of_tile(tile), output_query(tile, 0), 0);
+  const T* first = &from(tile.batch, head_of_tile(tile), tile.output_query(0), 0);
   return {reinterpret_cast<const unsigned char*>(first), 2 * from.stride[2],
           tile.queries() - tile.first_query};
 }
@@ -209,7 +209,7 @@ VORTEX_ENTRY cudaError_t differentiate(BACKWARD_PARAMETERS, cudaStream_t stream)
   static_assert(sizeof(Shared) <= vortex::kMostSharedBytes,
                 "these tiles do not fit in shared memory");
   const Parameters parameters = {BACKWARD_PASS, q, second, k, v};
-  const dim3 tiles(unit_count(parameters.pass.problem));
+  const dim3 tiles(parameters.pass.problem.units());
   return launch_with_rows(BACKWARD_ROW_WORK(parameters.pass), stream, [&] {
     return vortex::launch<portable_attention_backward>({tiles, kThreads, sizeof(Shared)}, stream,
                                                        parameters);

@@ -23,7 +23,7 @@ class SlabOfQueries {
   __device__ SlabOfQueries(const Problem& problem, const Input& q, const Input& k, int sequence,
                            int head, int first_token)
       : problem_(problem), head_(head), key_stride_(k.stride[2]) {
-    set_sequence(problem, sequence, tile_);
+    problem.locate(sequence, tile_);
     const int query_start = TRANSPOSED ? tile_.key_start : tile_.query_start;
     const int queries = TRANSPOSED ? tile_.keys() : tile_.queries();
     const int key_start = TRANSPOSED ? tile_.query_start : tile_.key_start;
@@ -45,7 +45,7 @@ class SlabOfQueries {
     for (int first = begin; first < end; first += kKeys) {
       float scores[kKeys / 2] = {};
       multiply(scores, first, end - 1);
-      scale_and_cap<Units::kProducts>(scores, problem_, tile_);
+      scale_and_cap<Units::kProducts>(scores, problem_.scale, problem_.softcap);
       const int own = first + 4 * first_column();
 #pragma unroll
       for (int half = 0; half < 2; ++half) {

@@ -16,7 +16,7 @@ __host__ __device__ inline uint8_t block_kind(bool visible, bool changed) {
   return !visible ? kHidden : changed ? kHasVisible | kNeedsMask : kHasVisible;
 }
 
-// A row tile, and the range of blocks that holds all that it sees; see steps/tile_order.cu.
+// A row tile, and the range of blocks that holds all that it sees; see schedule/tile_order.cu.
 struct alignas(16) RowSpan {
   int row, first_block, end_block, cost;
 };

@@ -1,4 +1,5 @@
-// What the loader bakes into an attention kernel. The values here are for editors.
+// What the loader bakes into an attention kernel, beside the constants of keys/source.cuh. The
+// values here are for editors.
 #pragma once
 
 #ifndef VORTEX_JIT
@@ -11,7 +12,8 @@ constexpr int VALUE_DIM = 128;  // of V and the output; a multiple of 8
 constexpr int ROPE_DIM = 0;  // the last columns of K, where they lie apart and all heads share them
 constexpr int QUERY_LEN = 0;  // 0: known at run time
 constexpr int KEY_LEN = 0;
-constexpr bool VARLEN = false;       // sequences are packed end to end
+constexpr bool VARLEN = false;       // the sequences' queries are packed end to end
+constexpr bool LATENT = false;       // V is the first columns of K
 constexpr bool LEFT_BOUND = false;   // a window hides keys far behind the diagonal
 constexpr bool RIGHT_BOUND = false;  // causality or a window hides keys ahead of it
 constexpr bool SOFTCAP = false;
@@ -26,12 +28,6 @@ constexpr bool MASK_PER_ROW = false;  // the rows of a tile may differ in their 
 constexpr int MASK_RUN = 1;  // keys read at once: 2 or 1, or 0 where one value serves every key
 constexpr bool STAGED_BIAS = false;  // the mask comes through shared memory; see hopper/bias.cuh
 constexpr bool TRANSPOSED = false;   // keys and queries have changed places; see backward/pass.cuh
-
-// K and V in a cache of pages; see paged/pages.cuh.
-constexpr bool PAGED = false;      // with VARLEN and SPLIT
-constexpr int PAGE_SIZE = 0;       // 0: there is no table, and sequence i is page i
-constexpr bool FP8_CACHE = false;  // they are stored as e4m3
-constexpr bool LATENT = false;     // V is the first columns of K
 
 // The division of work.
 constexpr int TILE_ROWS = 128;

@@ -4,6 +4,8 @@
 // sources define those headers' include guards, so that they are skipped.
 #pragma once
 
+#include <type_traits>
+
 #ifdef VORTEX_JIT
 #include <vortex/numeric.cuh>
 
@@ -21,3 +23,19 @@ VORTEX_ELEMENT(__half)
 #include <cuda_bf16.h>
 #include <cuda_fp16.h>
 #endif
+
+namespace attention {
+
+// An output is an average of V's rows, but rounded weights can take it a little past the largest.
+// In fp16 that may be infinity. A true infinity, or NaN, stays what it is.
+template <typename Element>
+__device__ float within_range(float output) {
+  if constexpr (std::is_same_v<Element, __half>) {
+    constexpr float kLargest = 65504;
+    return fmaf(output, 0x1p-100f, fminf(fmaxf(output, -kLargest), kLargest));
+  } else {
+    return output;
+  }
+}
+
+}  // namespace attention

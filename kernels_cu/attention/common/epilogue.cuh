@@ -3,7 +3,6 @@
 
 #include <vortex/numeric.cuh>
 
-#include "output_range.cuh"
 #include "problem.cuh"
 #include "softmax.cuh"
 
@@ -11,27 +10,16 @@ namespace attention {
 
 using Accumulator = float[VALUE_DIM / 2];
 
-__device__ inline int output_batch(const Problem& problem, const Tile& tile) {
-  return SPLIT && !PAGED ? tile.split * (VARLEN ? 1 : problem.batch) + tile.batch : tile.batch;
-}
-
-__device__ inline int output_query(const Tile& tile, int row) {
-  if (PAGED && tile.paged->splits > 1) {
-    return tile.paged->first_partial + tile.query_of(row) * tile.paged->splits + tile.split;
-  }
-  return (VARLEN ? tile.query_start : 0) + tile.query_of(row);
-}
-
 __device__ inline uint32_t pack_output(float low, float high) {
   return vortex::pack_pair<T>(within_range<T>(low), within_range<T>(high));
 }
 
 // Writes the LSE, and sets what each row of the output is to be multiplied by.
-template <typename RunningSoftmax>
+template <typename RunningSoftmax, typename Problem, typename Tile>
 __device__ void finish_rows(float (&factor)[2], const RunningSoftmax& softmax,
                             const Problem& problem, const Tile& tile, int first_row) {
-  const bool split = splits_of(problem, tile) > 1;
-  const vortex::View<float, 3>& lse = PAGED && split ? problem.pages->partial_lse : problem.lse;
+  const bool split = problem.splits_of(tile) > 1;
+  const vortex::View<float, 3>& lse = problem.lse_of(tile);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + 8 * half;
@@ -39,16 +27,16 @@ __device__ void finish_rows(float (&factor)[2], const RunningSoftmax& softmax,
     if (SINKS && tile.split == 0) sink = static_cast<float>(problem.sinks(tile.head_of(row)));
     const RowTotal total = softmax.finish(half, sink);
     factor[half] = DROPOUT ? total.factor * problem.dropout_scale : total.factor;
-    if (PAGED) factor[half] *= tile.paged->value_scale;
+    if (Problem::kScattered) factor[half] *= problem.value_scale_of(tile);
     if (lse.data && first_column() == 0 && tile.has_row(row)) {
-      float* to = &lse(output_batch(problem, tile), tile.head_of(row), output_query(tile, row));
+      float* to = &lse(problem.output_batch(tile), tile.head_of(row), tile.output_query(row));
       to[0] = total.lse;
       if (split) to[1] = total.lse_remainder;
     }
   }
 }
 
-template <typename RunningSoftmax>
+template <typename RunningSoftmax, typename Problem, typename Tile>
 __device__ void normalise(Accumulator& output, const RunningSoftmax& softmax,
                           const Problem& problem, const Tile& tile, int first_row) {
   float factor[2];
@@ -105,7 +93,7 @@ __device__ void store_row(Output* to, const float (&values)[Count], int half, co
   }
 }
 
-template <typename Output, int Count>
+template <typename Output, int Count, typename Problem, typename Tile>
 __device__ void store_rows(const vortex::View<Output, 4>& out, const float (&output)[Count],
                            const Problem& problem, const Tile& tile, int first_row, int first) {
 #pragma unroll
@@ -116,16 +104,16 @@ __device__ void store_rows(const vortex::View<Output, 4>& out, const float (&out
       return has_row && (VALUE_DIM % (2 * Count) == 0 || first + column < VALUE_DIM);
     };
     Output* to =
-        &out(output_batch(problem, tile), tile.head_of(row), output_query(tile, row), 0) + first;
+        &out(problem.output_batch(tile), tile.head_of(row), tile.output_query(row), 0) + first;
     store_row(to, output, half, exists, [](float a, float b) { return pack_output(a, b); });
   }
 }
 
 // `output` holds the columns from `first`, a multiple of their number. It may run past the last.
-template <int Count>
+template <int Count, typename Problem, typename Tile>
 __device__ void store_from_registers(const float (&output)[Count], const Problem& problem,
                                      const Tile& tile, int first_row, int first = 0) {
-  if (splits_of(problem, tile) > 1)
+  if (problem.splits_of(tile) > 1)
     return store_rows<float>(problem.partial, output, problem, tile, first_row, first);
   store_rows<T>(problem.out, output, problem, tile, first_row, first);
 }

@@ -11,17 +11,12 @@
 
 namespace attention {
 
-struct Range {
-  int begin;
-  int end;
-};
-
 __device__ inline Range uniform(const Range& range) {
   return {vortex::warp_uniform(range.begin), vortex::warp_uniform(range.end)};
 }
 
 // The keys inside the band of `query`. Neither bound ever falls as the query rises.
-__device__ inline Range band_of(const Problem& problem, const Tile& tile, int query) {
+__device__ inline Range band_of(const BaseProblem& problem, const BaseTile& tile, int query) {
   const int centre = query + tile.diagonal;
   return {LEFT_BOUND ? max(0, centre - problem.left) : 0,
           RIGHT_BOUND ? max(0, min(tile.keys(), centre + problem.right + 1)) : tile.keys()};
@@ -33,8 +28,8 @@ struct BlockRanges {
 };
 
 // The key blocks in the band of `rows` rows of a tile.
-__device__ inline BlockRanges blocks_of(const Problem& problem, const Tile& tile, int first_row,
-                                        int rows) {
+__device__ inline BlockRanges blocks_of(const BaseProblem& problem, const BaseTile& tile,
+                                        int first_row, int rows) {
   const int last_query = min(tile.query_of(first_row + rows - 1), tile.queries() - 1);
   const Range top = band_of(problem, tile, tile.query_of(first_row));
   const Range bottom = band_of(problem, tile, last_query);
@@ -49,7 +44,7 @@ class BlockWalk {
  public:
   BlockWalk() = default;  // over no block
 
-  __device__ BlockWalk(const Problem& problem, const Tile& tile)
+  __device__ BlockWalk(const BaseProblem& problem, const BaseTile& tile)
       : block_(vortex::warp_uniform(tile.first_block)), end_(vortex::warp_uniform(tile.end_block)) {
     if constexpr (MASK) {
       read_summary(problem, tile);
@@ -62,7 +57,7 @@ class BlockWalk {
   __device__ bool done() const { return block_ >= end_; }
   __device__ bool needs_mask() const { return MASK && (needs_mask_ >> (block_ & 31) & 1); }
 
-  __device__ void advance(const Problem& problem, const Tile& tile) {
+  __device__ void advance(const BaseProblem& problem, const BaseTile& tile) {
     ++block_;
     if constexpr (MASK) {
       if ((block_ & 31) == 0) read_summary(problem, tile);
@@ -71,7 +66,7 @@ class BlockWalk {
   }
 
  private:
-  __device__ void read_summary(const Problem& problem, const Tile& tile) {
+  __device__ void read_summary(const BaseProblem& problem, const BaseTile& tile) {
     const int block = (block_ & ~31) + vortex::lane_index();
     const int kind = block >= end_ ? kHidden
                      : DECODING && !problem.mask_summary.data
@@ -82,7 +77,7 @@ class BlockWalk {
     needs_mask_ = __ballot_sync(vortex::kWholeWarp, kind & kNeedsMask);
   }
 
-  __device__ void skip_hidden(const Problem& problem, const Tile& tile) {
+  __device__ void skip_hidden(const BaseProblem& problem, const BaseTile& tile) {
     while (!done()) {
       if (const unsigned ahead = visible_ >> (block_ & 31)) {
         block_ += __ffs(ahead) - 1;
@@ -118,7 +113,7 @@ struct GroupWalk {
 
   __device__ bool done() const { return walk.block() >= end; }
 
-  __device__ Block take(const Problem& problem, const Tile& tile) {
+  __device__ Block take(const BaseProblem& problem, const BaseTile& tile) {
     const int index = walk.block();
     const bool on_edge =
         kBandHasEdges && (index >= inner.end || (LEFT_BOUND && index < inner.begin));
@@ -135,8 +130,8 @@ template <>
 constexpr int kHiddenScore<int> = 1 << 29;
 
 template <typename Score, int Count>
-__device__ void hide_outside_band(Score (&scores)[Count], const Problem& problem, const Tile& tile,
-                                  int row, int block) {
+__device__ void hide_outside_band(Score (&scores)[Count], const BaseProblem& problem,
+                                  const BaseTile& tile, int row, int block) {
   const int first_key = block * TILE_KEYS + first_column();
   Range band[2];
 #pragma unroll
@@ -164,14 +159,16 @@ __device__ Score masked(Score score, Value value) {
   }
 }
 
-__device__ inline const MASK_T* mask_row(const Problem& problem, const Tile& tile, int row) {
+__device__ inline const MASK_T* mask_row(const BaseProblem& problem, const BaseTile& tile,
+                                         int row) {
   const int at = MASK_PER_ROW && tile.has_row(row) ? row : 0;
   return &problem.mask(tile.sequence, tile.head_of(at), tile.query_of(at), 0);
 }
 
 // A mask with a row for each query is too large to stay in cache, so a block of it is asked for
 // early.
-__device__ inline void prefetch_mask(const Problem& problem, const Tile& tile, int row, int block) {
+__device__ inline void prefetch_mask(const BaseProblem& problem, const BaseTile& tile, int row,
+                                     int block) {
   if constexpr (MASK_PER_ROW && MASK_RUN && TRANSPOSED) {
     const int key = block * TILE_KEYS + threadIdx.x % TILE_KEYS;
     const MASK_T* values = mask_row(problem, tile, row) + key * problem.mask.stride[3];
@@ -186,8 +183,8 @@ __device__ inline void prefetch_mask(const Problem& problem, const Tile& tile, i
 
 // Keys past the end get an arbitrary bias here, so hide_outside_band must follow.
 template <typename Score, int Count>
-__device__ void apply_mask_tensor(Score (&scores)[Count], const Problem& problem, const Tile& tile,
-                                  int row, int block) {
+__device__ void apply_mask_tensor(Score (&scores)[Count], const BaseProblem& problem,
+                                  const BaseTile& tile, int row, int block) {
   constexpr int kRun = MASK_RUN == 2 ? 2 : 1;
   using Values = Run<MASK_T, kRun>;
   const int first_key = block * TILE_KEYS + first_column();

@@ -2,6 +2,9 @@
 //
 // A tile is TILE_ROWS rows against a range of key blocks. Row r is query r / PACKED_HEADS of head
 // r % PACKED_HEADS. Packed sequences arrive as a batch of one.
+//
+// These two structs have what all sources of keys share. keys/source.cuh gives kernels the Problem
+// and the Tile that derive from them.
 #pragma once
 
 #include <type_traits>
@@ -10,10 +13,9 @@
 #include <vortex/random.cuh>
 #include <vortex/view.cuh>
 
-#include "../flex/variant.cuh"
 #include "constants.cuh"
 #include "elements.cuh"
-#include "owner.cuh"
+#include "variant.cuh"
 
 namespace attention {
 
@@ -31,30 +33,46 @@ using Variant = NoVariant;
 constexpr int kOwnKeyColumns = HEAD_DIM - ROPE_DIM;
 constexpr int kTileQueries = TILE_ROWS / PACKED_HEADS;
 
-// How paged/plan.cuh divides a sequence's work. The last three count all the sequences before it.
-struct alignas(16) Division {
-  int splits;
-  int first_unit;
-  int first_partial;  // row of the partial results, of which each query has `splits`
-  int first_merged;   // among the queries that have partial results
+struct Range {
+  int begin;
+  int end;
 };
 
-// What a paged call adds to a Problem.
-struct Pages {
-  vortex::OptionalView<const int32_t, 2> table;  // with contiguous rows
-  const int32_t* lengths;
-  // For each K/V head, and multiplied by the two numbers.
-  vortex::OptionalView<const float, 1> key_scales, value_scales;
-  float key_scale, value_scale;
-  Division* divisions;  // one for each sequence, and one for the totals and the most splits
-  vortex::View<float, 3> partial_lse;
-  int count;
-  int workers;  // the thread blocks that run at once
+struct BaseTile {
+  int batch;     // negative: there are no more tiles
+  int sequence;  // the batch, or which packed sequence
+  int head;
+  int kv_head;
+  int split;
+  int first_query;  // counted within its sequence
+  int query_start;  // where a packed sequence's tokens begin
+  int key_start;
+  int query_len;
+  int key_len;
+  int diagonal;  // the key that query 0 is aligned with
+  int first_block;
+  int end_block;
+  uint32_t dropout_key[DROPOUT ? 2 : 0];
+
+  __device__ int queries() const { return QUERY_LEN ? QUERY_LEN : query_len; }
+  __device__ int keys() const { return KEY_LEN ? KEY_LEN : key_len; }
+  __device__ int query_of(int row) const { return first_query + row / PACKED_HEADS; }
+  __device__ int head_of(int row) const { return head + row % PACKED_HEADS; }
+  __device__ bool has_row(int row) const {
+    return row < kTileQueries * PACKED_HEADS && query_of(row) < queries();
+  }
+  __device__ int output_query(int row) const { return (VARLEN ? query_start : 0) + query_of(row); }
 };
 
-struct Problem {
+// The tiles that a unit of work lies among, with its place there. schedule/scheduler.cuh orders
+// them.
+struct Grid {
+  unsigned index, rows, heads;
+};
+
+struct BaseProblem {
   vortex::View<T, 4> out;
-  vortex::OptionalView<float, 3> lse;  // of the partial results, if there are any
+  vortex::OptionalView<float, 3> lse;  // With split keys, it is that of the partial results.
   vortex::OptionalView<const SINK_T, 1> sinks;
   // A broadcast axis has a stride of 0.
   vortex::OptionalView<const MASK_T, 4> mask;
@@ -64,12 +82,12 @@ struct Problem {
   const int32_t* query_starts;
   const int32_t* key_starts;
 
-  int batch;  // or the number of packed sequences
+  int batch;  // Packed, it is the number of sequences.
   int heads;
   int heads_per_kv_head;
-  int query_len;  // of all packed sequences together
+  int query_len;  // Packed, it counts the queries of all sequences.
   int key_len;
-  int left;  // inclusive distances from the diagonal
+  int left;  // The band's bounds are inclusive distances from the diagonal.
   int right;
   bool top_left;
   float scale;
@@ -82,118 +100,51 @@ struct Problem {
   // Null hands tiles out in rotation. Otherwise zero, and zero again when the kernel ends.
   unsigned* tile_counter;
   // [splits * batch, heads, queries, width]. With split keys this is written in place of `out`, and
-  // each LSE is followed by its remainder. Paged, it has the rows that Division counts.
+  // each LSE is followed by its remainder.
   vortex::OptionalView<float, 4> partial;
 
-  const int64_t* seed;  // of dropout
+  const int64_t* seed;  // Dropout's draws come from it.
   uint32_t dropout_threshold;
-  float dropout_scale;  // of the weights that are kept
+  float dropout_scale;  // The weights that are kept are multiplied by it.
 
   vortex::OptionalView<const float, 2> alibi_slopes;  // [batch, heads]
 
   Variant variant;
-  Pages pages[PAGED];  // Like the other arrays that are sized so, it is empty where it is not used.
+
+  // A source of keys may have its own version of each of these.
+  using Tile = BaseTile;
+  static constexpr bool kScattered = false;   // Keys come by `block_of`, and not in order.
+  static constexpr int kRunKeys = TILE_KEYS;  // A block is made of runs of so many neighbours.
 
   __device__ bool is_split() const { return SPLIT && splits > 1; }
-};
-
-// The parameters that every attention entry point begins with. Python gives them by these names.
-// q, k and v are [batch, heads, tokens, width] with contiguous, 16-byte-aligned rows. So is k_rope,
-// with one head, and k then has only the columns before it. In fp32 they are wider, as
-// steps/fp32_parts.cu leaves them. In an FP8 cache, a pair of values counts as one element.
-#define ATTENTION_PARAMETERS                                                                    \
-  Input q, Input k, Input v, vortex::View<T, 4> out, vortex::OptionalView<float, 3> lse,        \
-      vortex::OptionalView<float, 4> partial, vortex::OptionalView<const Operand, 4> k_rope,    \
-      vortex::OptionalView<const SINK_T, 1> sinks, vortex::OptionalView<const MASK_T, 4> mask,  \
-      vortex::OptionalView<const uint8_t, 4> mask_summary,                                      \
-      vortex::OptionalView<const int32_t, 3> tile_order,                                        \
-      vortex::OptionalView<const int32_t, 1> query_starts,                                      \
-      vortex::OptionalView<const int32_t, 1> key_starts,                                        \
-      vortex::OptionalView<uint32_t, 1> tile_counter, int left, int right, bool top_left,       \
-      float scale, float softcap, int splits, int heads_per_section, int heads_in_last_section, \
-      int multiprocessors, vortex::OptionalView<const int64_t, 1> seed,                         \
-      vortex::OptionalView<const float, 2> alibi_slopes,                                        \
-      VARIANT_PARAMETERS uint32_t dropout_threshold, float dropout_scale
-
-// In the order of Problem's fields.
-#define ATTENTION_PROBLEM                                                                       \
-  Problem {                                                                                     \
-    out, lse, sinks, mask, mask_summary, tile_order, query_starts.data, key_starts.data,        \
-        /*batch=*/int(VARLEN ? query_starts.size[0] - 1 : q.size[0]), /*heads=*/int(q.size[1]), \
-        /*heads_per_kv_head=*/int(q.size[1] / k.size[1]), /*query_len=*/int(q.size[2]),         \
-        /*key_len=*/int(k.size[2]), left, right, top_left, scale, softcap, splits,              \
-        heads_per_section, heads_in_last_section, multiprocessors, tile_counter.data, partial,  \
-        seed.data, dropout_threshold, dropout_scale, alibi_slopes, VARIANT                      \
+  __device__ int splits_of(const Tile&) const { return SPLIT ? splits : 1; }
+  __device__ const float& scale_of(const Tile&) const { return scale; }
+  __device__ float value_scale_of(const Tile&) const { return 1; }
+  __device__ const vortex::View<float, 3>& lse_of(const Tile&) const { return lse; }
+  __device__ int output_batch(const Tile& tile) const {
+    return SPLIT ? tile.split * (VARLEN ? 1 : batch) + tile.batch : tile.batch;
   }
 
-// What a paged call adds to a Tile. Its pointer must not pad the tiles of other calls.
-#pragma pack(push, 4)
-struct PagedTile {
-  const int32_t* table;  // the row of its sequence
-  int first_key;         // that any query of the sequence sees
-  int splits;
-  int first_partial;
-  float scale;  // of the scores, with that of K
-  float value_scale;
-};
-#pragma pack(pop)
+  // Takes a tile's split from the index of its unit, and returns the rest.
+  __device__ static unsigned take_split(unsigned index, int splits, BaseTile& tile) {
+    tile.split = SPLIT ? index % splits : 0;
+    return SPLIT ? index / splits : index;
+  }
 
-struct Tile {
-  int batch;     // negative: there are no more tiles
-  int sequence;  // the batch, or which packed sequence
-  int head;
-  int kv_head;
-  int split;
-  int first_query;  // within its sequence
-  int query_start;  // of a packed sequence
-  int key_start;
-  int query_len;
-  int key_len;
-  int diagonal;  // the key that query 0 is aligned with
-  int first_block;
-  int end_block;
-  uint32_t dropout_key[DROPOUT ? 2 : 0];
-  PagedTile paged[PAGED];
-
-  __device__ int queries() const { return QUERY_LEN ? QUERY_LEN : query_len; }
-  __device__ int keys() const { return KEY_LEN ? KEY_LEN : key_len; }
-  __device__ int query_of(int row) const { return first_query + row / PACKED_HEADS; }
-  __device__ int head_of(int row) const { return head + row % PACKED_HEADS; }
-  __device__ bool has_row(int row) const {
-    return row < kTileQueries * PACKED_HEADS && query_of(row) < queries();
+  // Fills in where a tile's sequence lies, from the ranges of its tokens.
+  __device__ void place(BaseTile& tile, int sequence, Range queries, Range keys) const {
+    tile.sequence = sequence;
+    tile.batch = VARLEN ? 0 : sequence;
+    tile.query_start = queries.begin;
+    tile.query_len = queries.end - queries.begin;
+    tile.key_start = keys.begin;
+    tile.key_len = keys.end - keys.begin;
+    tile.diagonal = top_left ? 0 : tile.keys() - tile.queries();
   }
 };
-
-// Of a packed sequence. Paged ones may have no offsets, and then have equal shares of the queries.
-__device__ inline int query_start(const Problem& problem, int sequence) {
-  if (PAGED && !problem.query_starts) return problem.query_len / problem.batch * sequence;
-  return problem.query_starts[sequence];
-}
-
-// Fills in where a sequence lies and how long it is.
-__device__ inline void set_sequence(const Problem& problem, int sequence, Tile& tile) {
-  tile.sequence = sequence;
-  tile.batch = VARLEN ? 0 : sequence;
-  tile.query_start = VARLEN ? query_start(problem, sequence) : 0;
-  tile.query_len =
-      VARLEN ? query_start(problem, sequence + 1) - tile.query_start : problem.query_len;
-  if constexpr (PAGED) {
-    tile.key_start = 0;
-    tile.key_len = problem.pages->lengths[sequence];
-  } else {
-    tile.key_start = VARLEN ? problem.key_starts[sequence] : 0;
-    tile.key_len = VARLEN ? problem.key_starts[sequence + 1] - tile.key_start : problem.key_len;
-  }
-  tile.diagonal = problem.top_left ? 0 : tile.keys() - tile.queries();
-}
-
-// Of the keys of a tile. Only a paged call splits some sequences more than others.
-__device__ inline int splits_of(const Problem& problem, const Tile& tile) {
-  return PAGED ? tile.paged->splits : SPLIT ? problem.splits : 1;
-}
 
 // Fills in what dropout's draws have in common in a tile's sequence and head.
-__device__ inline void set_dropout_key(const Problem& problem, Tile& tile) {
+__device__ inline void set_dropout_key(const BaseProblem& problem, BaseTile& tile) {
   if constexpr (DROPOUT) {
     const uint64_t seed = *problem.seed;
     const uint2 key =
@@ -201,18 +152,6 @@ __device__ inline void set_dropout_key(const Problem& problem, Tile& tile) {
     tile.dropout_key[0] = key.x;
     tile.dropout_key[1] = key.y;
   }
-}
-
-// Packed sequences are cut into runs of Tokens. Each owns the slots from its first_slot to the next
-// one's: never too few, at most one of them empty, and found with no prefix sum.
-template <int Tokens>
-__host__ __device__ int first_slot(int sequence, unsigned start) {
-  return start / Tokens + sequence;
-}
-
-template <int Tokens>
-__device__ int owner_of_slot(int slot, const int32_t* starts, int sequences) {
-  return owner_of(slot, sequences, [&](int s) { return first_slot<Tokens>(s, starts[s]); });
 }
 
 // A thread holds two rows of each matrix, as the tensor cores leave them: its first, and the one 8

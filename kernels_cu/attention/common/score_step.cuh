@@ -49,14 +49,26 @@ enum class Units {
 
 // Where a thread's two rows of one block of scores lie. `next` stands at the following block.
 struct ScorePlace {
-  const Problem& problem;
-  const Tile& tile;
+  const BaseProblem& problem;
+  const BaseTile& tile;
   int row;
   const Block& block;
   const BlockWalk& next;
-  const BiasSlab* staged_bias = nullptr;
+  const BiasSlab* staged_bias;
+  const float& scale;
 
-  // Of the score in register i.
+  template <typename Problem>
+  __device__ ScorePlace(const Problem& problem, const typename Problem::Tile& tile, int row,
+                        const Block& block, const BlockWalk& next, const BiasSlab* bias = nullptr)
+      : problem(problem),
+        tile(tile),
+        row(row),
+        block(block),
+        next(next),
+        staged_bias(bias),
+        scale(problem.scale_of(tile)) {}
+
+  // Returns the place of the score in register i.
   __device__ Place of(int i) const {
     const int own = row + 8 * half_of(i), down = tile.query_of(own);
     const int across = block.index * TILE_KEYS + first_column() + column_of(i);
@@ -89,10 +101,10 @@ __device__ void apply_mask_function(Score (&scores)[Count], const ScorePlace& at
 // A cap, a bias and a scale of zero or below all need the true logits before the maximum is taken.
 // Without SCALE_FIRST, products stay products, and the softmax folds the scale into its exponent.
 template <Units Given, typename Score, int Count>
-__device__ void scale_and_cap(Score (&scores)[Count], const Problem& problem, const Tile& tile) {
-  const float scale = Given != Units::kProducts ? 1 : PAGED ? tile.paged->scale : problem.scale;
+__device__ void scale_and_cap(Score (&scores)[Count], float of_products, float cap) {
+  const float scale = Given == Units::kProducts ? of_products : 1;
   if constexpr (SOFTCAP && Given != Units::kIntegers) {
-    apply_cap(scores, scale * vortex::fast_reciprocal(problem.softcap), problem.softcap);
+    apply_cap(scores, scale * vortex::fast_reciprocal(cap), cap);
   } else if constexpr (SCALE_FIRST && Given == Units::kProducts) {
 #pragma unroll
     for (float& score : scores) score *= scale;
@@ -118,7 +130,7 @@ __device__ void apply_alibi(float (&scores)[Count], const ScorePlace& at) {
 
 template <Units Given, typename Score, int Count>
 __device__ void bias_and_hide(Score (&scores)[Count], const ScorePlace& at) {
-  const Problem& problem = at.problem;
+  const BaseProblem& problem = at.problem;
   if constexpr (ALIBI && Given != Units::kIntegers) apply_alibi(scores, at);
   if constexpr (Variant::kChangesScores && Given != Units::kIntegers) {
 #pragma unroll
@@ -138,14 +150,14 @@ __device__ void bias_and_hide(Score (&scores)[Count], const ScorePlace& at) {
 
 template <Units Given = Units::kProducts, typename Score, int Count>
 __device__ void score_step(Score (&scores)[Count], const ScorePlace& at) {
-  scale_and_cap<Given>(scores, at.problem, at.tile);
+  scale_and_cap<Given>(scores, at.scale, at.problem.softcap);
   bias_and_hide<Given>(scores, at);
 }
 
 // The same on products, with the derivative of each logit by its scaled product.
 template <int Count>
 __device__ void score_step(float (&scores)[Count], float (&slopes)[Count], const ScorePlace& at) {
-  scale_and_cap<Units::kProducts>(scores, at.problem, at.tile);
+  scale_and_cap<Units::kProducts>(scores, at.scale, at.problem.softcap);
   const float per_cap = SOFTCAP ? vortex::fast_reciprocal(at.problem.softcap) : 0;
 #pragma unroll
   for (int i = 0; i < Count; ++i) {

@@ -50,7 +50,7 @@ __device__ inline RowTotal row_total(float top, float sum, float sink) {
 
 class Softmax {
  public:
-  __device__ explicit Softmax(const Problem& problem)
+  __device__ explicit Softmax(const BaseProblem& problem)
       : to_log2_((SCALE_FIRST ? 1.f : problem.scale) * vortex::kLog2E) {}
 
   // Replaces scores by weights. rescale() must be called before their product is accumulated.

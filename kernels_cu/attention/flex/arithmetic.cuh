@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../common/elements.cuh"
-#include "variant.cuh"
+#include "../common/variant.cuh"
 
 namespace attention::flex {
 

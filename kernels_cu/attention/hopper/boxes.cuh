@@ -3,7 +3,7 @@
 
 #include <vortex/tma.cuh>
 
-#include "../common/problem.cuh"
+#include "../keys/source.cuh"
 
 namespace attention {
 

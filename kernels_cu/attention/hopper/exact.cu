@@ -6,7 +6,6 @@
 #include <vortex/wgmma.cuh>
 
 #include "../common/dropout.cuh"
-#include "../common/problem.cuh"
 #include "../common/softmax.cuh"
 #include "kernel.cuh"
 #include "products.cuh"
@@ -72,7 +71,7 @@ struct MappedKeys : ExactBuffers {
   bool streamed;  // K and V are read once, so L2 need not keep them
 };
 
-struct PagedKeys : ExactBuffers {
+struct ScatteredKeys : ExactBuffers {
   cudaError_t init(const Problem&, const Input& k, const Input&, const Input& v) {
     VORTEX_TRY(keys.init(k));
     return values.init(v);
@@ -83,18 +82,18 @@ struct PagedKeys : ExactBuffers {
     values.prefetch();
   }
 
-  template <bool IsKeys>
-  __device__ void copy(Buffers& to, int stage, const PagedBlock& pages, int head,
+  template <bool IsKeys, typename KeyBlock>
+  __device__ void copy(Buffers& to, int stage, const KeyBlock& found, int head,
                        vortex::Barrier& arrived) const {
-    if constexpr (IsKeys) keys.copy(to.keys[stage], pages, head, arrived);
-    if constexpr (!IsKeys) values.copy(to.values[stage], pages, head, arrived);
+    if constexpr (IsKeys) keys.copy(to.keys[stage], found, head, arrived);
+    if constexpr (!IsKeys) values.copy(to.values[stage], found, head, arrived);
   }
 
-  PagedColumns<KeyTile> keys;
-  PagedColumns<ValueTile> values;
+  ScatteredColumns<KeyTile> keys;
+  ScatteredColumns<ValueTile> values;
 };
 
-using ExactKeys = std::conditional_t<PAGED, PagedKeys, MappedKeys>;
+using ExactKeys = std::conditional_t<Problem::kScattered, ScatteredKeys, MappedKeys>;
 
 struct ExactConsumer {
   using Scores = float[TILE_KEYS / 2];
@@ -195,9 +194,9 @@ static __global__ void __launch_bounds__(kThreads, 1)
   run_roles<ExactKeys, ExactConsumer>(parameters, shared_memory);
 }
 
-VORTEX_ENTRY cudaError_t attend(ATTENTION_PARAMETERS, PAGE_PARAMETERS cudaStream_t stream) {
+VORTEX_ENTRY cudaError_t attend(ATTENTION_PARAMETERS, cudaStream_t stream) {
   Parameters<ExactKeys> parameters = {};
-  parameters.problem = SOURCE_PROBLEM;
+  parameters.problem = ATTENTION_PROBLEM;
   VORTEX_TRY(parameters.keys.init(parameters.problem, k, k_rope, v));
   return launch_on_source(parameters.problem, stream,
                           [&] { return launch_roles<hopper_attention>(parameters, q, stream); });

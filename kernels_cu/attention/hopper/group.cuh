@@ -98,7 +98,7 @@ class ConsumerGroup {
  private:
   // Unlike TMA, cp.async writes as a thread does, and its warp has gone on before the data arrives.
   __device__ static void acquire_copies() {
-    if (PAGED && !FP8_CACHE) vortex::publish_shared_writes();
+    if (Problem::kScattered && !FP8_CACHE) vortex::publish_shared_writes();
   }
 
   // Goes through the barriers of blocks that only other warpgroups need.

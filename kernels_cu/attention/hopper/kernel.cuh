@@ -3,7 +3,7 @@
 //
 // Roles. In warpgroup 0, one warp schedules tiles and loads Q, one loads K and one loads V. Each
 // further warpgroup is a Consumer of 64 rows of the tile: S = Q K^T, the softmax, O += P V. An
-// FP8 cache has one more before those; see hopper/paged.cuh.
+// FP8 cache has one more before those; see hopper/scattered.cuh.
 //
 // Layout. Q, K and V lie in shared memory as swizzled panels of columns, zero past the end of the
 // sequence. S, P and O stay in registers.
@@ -13,11 +13,11 @@
 // barriers: one for its turn, and one among its own warps.
 #pragma once
 
-#include "../common/source.cuh"
+#include "../keys/source.cuh"
 #include "boxes.cuh"
 #include "group.cuh"
-#include "paged.cuh"
 #include "producer.cuh"
+#include "scattered.cuh"
 
 namespace attention {
 
@@ -38,8 +38,8 @@ __device__ void schedule_and_load_queries(const Parameters<Keys>& parameters,
 
 template <bool IsKeys, typename Keys>
 __device__ void load_keys_or_values(const Parameters<Keys>& parameters, Shared<Keys>& shared) {
-  if constexpr (PAGED) {
-    copy_pages<IsKeys>(parameters, shared);
+  if constexpr (Problem::kScattered) {
+    copy_scattered<IsKeys>(parameters, shared);
   } else {
     vortex::Ring<STAGES>& ring = IsKeys ? shared.key_ring : shared.value_ring;
     const auto load = [&](const Tile& tile, const BlockWalk& walk, int stage) {
@@ -68,7 +68,7 @@ __device__ void run_roles(const Parameters<Keys>& parameters, void* memory) {
   Keys::prepare(shared);
   __syncthreads();
   vortex::wait_for_previous_kernel();
-  if (PAGED || parameters.problem.is_split()) vortex::allow_next_kernel();
+  if (Problem::kScattered || parameters.problem.is_split()) vortex::allow_next_kernel();
 
   if (warp < 4 * kProducerGroups) {
     if constexpr (kGroups > 2) vortex::shrink_warpgroup_registers<kProducerRegisters>();
@@ -79,7 +79,7 @@ __device__ void run_roles(const Parameters<Keys>& parameters, void* memory) {
     } else if (warp == 2) {
       load_keys_or_values<false>(parameters, shared);
     } else if constexpr (FP8_CACHE) {
-      if (warp >= 4) widen_pages(parameters.problem, shared);
+      if (warp >= 4) widen_blocks(parameters.problem, shared);
     }
   } else {
     if constexpr (kGroups > 2) vortex::grow_warpgroup_registers<kConsumerRegisters>();
@@ -98,7 +98,7 @@ cudaError_t launch_roles(Parameters<Keys>& parameters, const Input& q, cudaStrea
   VORTEX_TRY(parameters.queries.init(query_rows(q)));
   if (STAGED_OUTPUT) VORTEX_TRY(parameters.output.init(rows_of(problem.out, 1, 16)));
   if constexpr (STAGED_BIAS) VORTEX_TRY(parameters.bias->init(problem));
-  const int workers = min(unit_count(problem), problem.multiprocessors);
+  const int workers = min(problem.units(), problem.multiprocessors);
   return vortex::launch<Kernel>({dim3(workers), kThreads, kBytes, /*overlap_previous=*/true},
                                 stream, parameters);
 }

@@ -13,14 +13,14 @@
 
 #include <vortex/wgmma.cuh>
 
-#include "../common/problem.cuh"
 #include "../common/softmax.cuh"
 #include "kernel.cuh"
 #include "products.cuh"
 
 namespace attention {
 
-static_assert(PAGED && LATENT && TILE_ROWS == 64 && !TAKE_TURNS && VALUE_DIM % 128 == 0);
+static_assert(Problem::kScattered && LATENT && TILE_ROWS == 64 && !TAKE_TURNS &&
+              VALUE_DIM % 128 == 0);
 
 constexpr int kHalf = VALUE_DIM / 2, kSteps = TILE_KEYS / 16;
 constexpr int kWritten = 1, kRead = 2, kNearlyScored = 3;
@@ -42,15 +42,15 @@ struct LatentKeys {
   template <typename Memory>
   __device__ static void prepare(Memory&) {}
 
-  template <bool IsKeys>
-  __device__ void copy(Buffers& to, int stage, const PagedBlock& pages, int,
+  template <bool IsKeys, typename KeyBlock>
+  __device__ void copy(Buffers& to, int stage, const KeyBlock& found, int,
                        vortex::Barrier& arrived) const {
-    if constexpr (!IsKeys) first.copy(to.rows[stage], pages, 0, arrived);
-    if constexpr (IsKeys) rest.copy(to.rows[stage], pages, 0, arrived);
+    if constexpr (!IsKeys) first.copy(to.rows[stage], found, 0, arrived);
+    if constexpr (IsKeys) rest.copy(to.rows[stage], found, 0, arrived);
   }
 
-  PagedColumns<RowTile, 0, kHalf> first;
-  PagedColumns<RowTile, kHalf> rest;
+  ScatteredColumns<RowTile, 0, kHalf> first;
+  ScatteredColumns<RowTile, kHalf> rest;
 };
 
 struct LatentConsumer {
@@ -188,9 +188,9 @@ static __global__ void __launch_bounds__(kThreads, 1)
   run_roles<LatentKeys, LatentConsumer>(parameters, shared_memory);
 }
 
-VORTEX_ENTRY cudaError_t attend(ATTENTION_PARAMETERS, PAGE_PARAMETERS cudaStream_t stream) {
+VORTEX_ENTRY cudaError_t attend(ATTENTION_PARAMETERS, cudaStream_t stream) {
   Parameters<LatentKeys> parameters = {};
-  parameters.problem = SOURCE_PROBLEM;
+  parameters.problem = ATTENTION_PROBLEM;
   VORTEX_TRY(parameters.keys.first.init(k));
   VORTEX_TRY(parameters.keys.rest.init(k));
   return launch_on_source(parameters.problem, stream, [&] {

@@ -4,6 +4,7 @@
 #include <vortex/tma.cuh>
 
 #include "../common/epilogue.cuh"
+#include "../keys/source.cuh"
 
 namespace attention {
 
@@ -35,7 +36,7 @@ __device__ inline void store_through_shared(const Accumulator& output, OutputTil
                                             const Tile& tile, int first_row) {
   vortex::wait_for_stores();
   __syncwarp();
-  store_through(staging, 0, map, {tile.head, output_query(tile, first_row), tile.batch}, output,
+  store_through(staging, 0, map, {tile.head, tile.output_query(first_row), tile.batch}, output,
                 [](float low, float high) { return pack_output(low, high); });
 }
 

@@ -2,7 +2,7 @@
 #pragma once
 
 #include "../common/mask.cuh"
-#include "../common/scheduler.cuh"
+#include "../schedule/scheduler.cuh"
 #include "roles.cuh"
 
 namespace attention {

@@ -4,7 +4,7 @@
 #include <vortex/barrier.cuh>
 #include <vortex/tma.cuh>
 
-#include "../common/scheduler.cuh"
+#include "../schedule/scheduler.cuh"
 
 namespace attention {
 
@@ -18,7 +18,7 @@ constexpr int kThreads = 128 * kGroups;
 // pages takes the loaders more than the minimum.
 constexpr int kProducerRegisters = kConsumerGroups > 2                 ? 32
                                    : kConsumerGroups == 1 && FP8_CACHE ? 128
-                                   : MASK || PAGED                     ? 40
+                                   : MASK || Problem::kScattered       ? 40
                                                                        : 24;
 constexpr int kBlockRegisters = 65536 / kThreads / 8 * 8 * kGroups;
 constexpr int kConsumerRegisters =

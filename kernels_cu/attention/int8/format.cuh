@@ -11,7 +11,7 @@
 #include <vortex/numeric.cuh>
 #include <vortex/tile.cuh>
 
-#include "../common/problem.cuh"
+#include "../keys/source.cuh"
 
 namespace attention {
 

@@ -6,7 +6,6 @@
 
 #include <vortex/wgmma.cuh>
 
-#include "../common/problem.cuh"
 #include "../hopper/kernel.cuh"
 #include "prepass.cuh"
 #include "softmax.cuh"

@@ -3,7 +3,6 @@
 //
 // Q arrives in 16 bits, and each warp quantises its rows in place.
 
-#include "../common/problem.cuh"
 #include "../portable/kernel.cuh"
 #include "prepass.cuh"
 #include "softmax.cuh"

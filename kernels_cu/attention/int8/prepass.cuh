@@ -6,7 +6,7 @@
 #pragma once
 
 #include "../common/mask.cuh"
-#include "../common/varlen.cuh"
+#include "../keys/source.cuh"
 #include "format.cuh"
 
 namespace attention {
@@ -112,7 +112,7 @@ static __global__ void __launch_bounds__(32 * kSamplingWarps)
   constexpr int kRows = kSamples / kSamplingWarps;
   vortex::allow_next_kernel();
   Tile tile;
-  set_sequence(p.problem, blockIdx.x / p.workspace.kv_heads, tile);
+  p.problem.locate(blockIdx.x / p.workspace.kv_heads, tile);
   tile.kv_head = blockIdx.x % p.workspace.kv_heads;
   const Range band = p.band(tile);
   const int column = 8 * vortex::lane_index(), group = p.problem.heads_per_kv_head;
@@ -272,13 +272,12 @@ static __global__ void __launch_bounds__(kQuantisingThreads)
   int block;
   if constexpr (VARLEN) {
     const int slot = index % workspace.slots;
-    set_sequence(p.problem, owner_of_slot<kScaledKeys>(slot, p.problem.key_starts, p.problem.batch),
-                 tile);
+    p.problem.locate(owner_of_slot<kScaledKeys>(slot, p.problem.key_starts, p.problem.batch), tile);
     tile.kv_head = index / workspace.slots;
     block = slot - first_slot<kScaledKeys>(tile.sequence, tile.key_start);
   } else {
     const unsigned head = index / workspace.slots_per_sequence;
-    set_sequence(p.problem, head / workspace.kv_heads, tile);
+    p.problem.locate(head / workspace.kv_heads, tile);
     tile.kv_head = head % workspace.kv_heads;
     block = index % workspace.slots_per_sequence;
   }
@@ -314,8 +313,8 @@ struct Rounds {
   cudaError_t quantise(cudaStream_t stream) const {
     Prepass round;
     VORTEX_TRY(describe(round, 0));
-    VORTEX_TRY(launch_offset_check(whole.problem, stream));
-    return launch_quantisers(round, stream);
+    return launch_on_source(whole.problem, stream,
+                            [&] { return launch_quantisers(round, stream); });
   }
 
   // `launch(round)` launches the attention kernel.

@@ -4,7 +4,6 @@
 // K and V are read as they lie, or from a cache of pages. Both products are in bf16 or fp16. MLA's
 // two parts of K first meet in the tile.
 
-#include "../common/problem.cuh"
 #include "kernel.cuh"
 
 namespace attention {
@@ -63,8 +62,8 @@ static __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
   run_tile<ExactWarp>(parameters);
 }
 
-VORTEX_ENTRY cudaError_t attend(ATTENTION_PARAMETERS, PAGE_PARAMETERS cudaStream_t stream) {
-  const Parameters parameters = {SOURCE_PROBLEM, q, k, k_rope, v};
+VORTEX_ENTRY cudaError_t attend(ATTENTION_PARAMETERS, cudaStream_t stream) {
+  const Parameters parameters = {ATTENTION_PROBLEM, q, k, k_rope, v};
   return launch_on_source(parameters.problem, stream, [&] {
     return launch_tiles<portable_attention, ExactWarp>(parameters, stream);
   });

@@ -15,10 +15,9 @@
 
 #include "../common/dropout.cuh"
 #include "../common/epilogue.cuh"
-#include "../common/scheduler.cuh"
 #include "../common/score_step.cuh"
-#include "../common/source.cuh"
-#include "../paged/widen.cuh"
+#include "../keys/source.cuh"
+#include "../schedule/scheduler.cuh"
 #include "loads.cuh"
 
 namespace attention {
@@ -179,7 +178,7 @@ template <auto Kernel, typename Warp, typename Parameters>
 cudaError_t launch_tiles(const Parameters& parameters, cudaStream_t stream) {
   constexpr int kBytes = sizeof(typename Warp::Memory);
   static_assert(kBytes <= vortex::kMostSharedBytes, "these tiles do not fit in shared memory");
-  return vortex::launch<Kernel>({dim3(unit_count(parameters.problem)), kThreads, kBytes}, stream,
+  return vortex::launch<Kernel>({dim3(parameters.problem.units()), kThreads, kBytes}, stream,
                                 parameters);
 }
 

@@ -3,8 +3,7 @@
 
 #include <vortex/async_copy.cuh>
 
-#include "../common/problem.cuh"
-#include "../paged/pages.cuh"
+#include "../keys/source.cuh"
 
 namespace attention {
 
@@ -17,9 +16,10 @@ extern __shared__ __align__(1024) unsigned char shared_memory[];
 __device__ inline int first_warp_row() { return threadIdx.x / 32 * WARP_ROWS; }
 __device__ inline int first_thread_row() { return first_warp_row() + vortex::lane_index() / 4; }
 
-// A block of one head in a cache of pages, from some column.
-struct PagedRows {
-  PagedBlock pages;
+// A block of one head of scattered keys, from some column.
+template <typename KeyBlock>
+struct ScatteredRows {
+  KeyBlock found;
   const Input& cache;
   int head, column;
 };
@@ -27,12 +27,13 @@ struct PagedRows {
 // Fills the columns of `to` from First to End, with zeros past `columns` of each row.
 template <int First, int End, typename To, typename Rows>
 __device__ void load_columns(To& to, const Rows& rows, int columns) {
-  if constexpr (std::is_same_v<Rows, PagedRows>) {
-    rows.pages.template copy<kThreads, First, End>(to, rows.cache, rows.head, rows.column, columns,
-                                                   threadIdx.x);
-  } else {
-    vortex::copy_rows<kThreads, First, End>(to, rows, columns);
-  }
+  vortex::copy_rows<kThreads, First, End>(to, rows, columns);
+}
+
+template <int First, int End, typename To, typename KeyBlock>
+__device__ void load_columns(To& to, const ScatteredRows<KeyBlock>& rows, int columns) {
+  rows.found.template copy<kThreads, First, End>(to, rows.cache, rows.head, rows.column, columns,
+                                                 threadIdx.x);
 }
 
 // Fills all of `to`.
@@ -78,14 +79,16 @@ class KeyRows {
   int keys_;
 };
 
-// The same in a cache of pages.
-class PagedKeyRows {
+// One head of scattered K or V, in a tile's sequence.
+template <typename Tile>
+class ScatteredKeyRows {
  public:
-  __device__ PagedKeyRows(const Input& cache, const Tile& tile, int head)
+  __device__ ScatteredKeyRows(const Input& cache, const Tile& tile, int head)
       : cache_(cache), tile_(tile), head_(warp_uniform(head)) {}
 
-  __device__ PagedRows of(int block, int column = 0) const {
-    return {PagedBlock(tile_, block), cache_, head_, column};
+  __device__ auto of(int block, int column = 0) const {
+    return ScatteredRows<decltype(block_of(tile_, 0))>{block_of(tile_, block), cache_, head_,
+                                                       column};
   }
 
  private:
@@ -94,6 +97,6 @@ class PagedKeyRows {
   int head_;
 };
 
-using SourceRows = std::conditional_t<PAGED, PagedKeyRows, KeyRows>;
+using SourceRows = std::conditional_t<Problem::kScattered, ScatteredKeyRows<Tile>, KeyRows>;
 
 }  // namespace attention

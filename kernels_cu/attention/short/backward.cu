@@ -12,7 +12,6 @@
 // after. That also tells the first warp which stages are free.
 
 #include "../backward/rows.cuh"
-#include "../common/problem.cuh"
 #include "../hopper/output.cuh"
 #include "tiles.cuh"
 

@@ -9,7 +9,6 @@
 // Barriers. One mbarrier for each stage's arrival. Warpgroups never wait for each other.
 
 #include "../common/dropout.cuh"
-#include "../common/problem.cuh"
 #include "../hopper/output.cuh"
 #include "tiles.cuh"
 

@@ -5,10 +5,10 @@
 // blocks take the tiles in rotation, neighbouring heads side by side, and every warp computes.
 #pragma once
 
-#include "../common/scheduler.cuh"
 #include "../common/score_step.cuh"
 #include "../hopper/boxes.cuh"
 #include "../hopper/products.cuh"
+#include "../schedule/scheduler.cuh"
 
 namespace attention {
 
@@ -29,13 +29,13 @@ extern __shared__ __align__(1024) unsigned char shared_memory[];
 __device__ inline int unit_in(int turn) { return blockIdx.x + turn * gridDim.x; }
 
 __device__ inline bool has_turn(const Problem& problem, int turn) {
-  return unit_in(turn) < unit_count(problem);
+  return unit_in(turn) < problem.units();
 }
 
 __device__ inline Tile tile_in(const Problem& problem, int turn) {
   const unsigned unit = unit_in(turn), outer = unit / problem.heads;
   Tile tile = {};
-  set_sequence(problem, outer / kRowTiles, tile);
+  problem.locate(outer / kRowTiles, tile);
   tile.first_query = outer % kRowTiles * TILE_ROWS;
   tile.head = unit % problem.heads;
   tile.kv_head = static_cast<unsigned>(tile.head) / problem.heads_per_kv_head;
@@ -62,7 +62,7 @@ cudaError_t launch_in_rotation(const Parameters& parameters, const Problem& prob
                 "these tiles do not fit in shared memory");
   int workers = problem.multiprocessors * RESIDENT_BLOCKS;
   if (STAGED_BIAS) workers = max(1, workers / problem.heads) * problem.heads;
-  const dim3 grid(min(workers, unit_count(problem)));
+  const dim3 grid(min(workers, problem.units()));
   return vortex::launch<Kernel>({grid, kThreads, sizeof(Shared), /*overlap_previous=*/true}, stream,
                                 parameters);
 }

@@ -3,7 +3,7 @@
 
 #include <vortex/numeric.cuh>
 
-#include "../common/output_range.cuh"
+#include "../common/elements.cuh"
 #include "../common/run.cuh"
 
 namespace attention {

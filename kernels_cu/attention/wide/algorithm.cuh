@@ -13,10 +13,10 @@
 
 #include "../common/dropout.cuh"
 #include "../common/epilogue.cuh"
-#include "../common/scheduler.cuh"
 #include "../common/score_step.cuh"
 #include "../common/softmax.cuh"
-#include "../common/source.cuh"
+#include "../keys/source.cuh"
+#include "../schedule/scheduler.cuh"
 
 namespace attention {
 
@@ -124,7 +124,7 @@ cudaError_t launch_wide(const Parameters& parameters, int threads, bool overlap_
                         cudaStream_t stream) {
   static_assert(sizeof(Shared) <= vortex::kMostSharedBytes, "these tiles do not fit");
   const Problem& problem = parameters.problem;
-  const int workers = min(unit_count(problem), problem.multiprocessors);
+  const int workers = min(problem.units(), problem.multiprocessors);
   const bool parks = !kOutputInRegisters && problem.key_len > SPAN * TILE_KEYS;
   if (parks &&
       parameters.extras.parking.size[0] < int64_t{workers} * TILE_ROWS * kChunks * VALUE_CHUNK) {

@@ -7,8 +7,6 @@
 
 #include <vortex/wgmma.cuh>
 
-#include "../common/problem.cuh"
-#include "../common/varlen.cuh"
 #include "../hopper/boxes.cuh"
 #include "../hopper/roles.cuh"
 #include "cutting.cuh"

@@ -8,9 +8,8 @@
 #include <vortex/fragments.cuh>
 #include <vortex/mma.cuh>
 
-#include "../common/problem.cuh"
-#include "../common/scheduler.cuh"
 #include "../portable/loads.cuh"
+#include "../schedule/scheduler.cuh"
 #include "algorithm.cuh"
 
 namespace attention {
@@ -142,9 +141,9 @@ static __global__ void __launch_bounds__(kThreads, 1)
   }
 }
 
-VORTEX_ENTRY cudaError_t attend(WIDE_PARAMETERS, PAGE_PARAMETERS cudaStream_t stream) {
+VORTEX_ENTRY cudaError_t attend(WIDE_PARAMETERS, cudaStream_t stream) {
   const Parameters parameters = {
-      SOURCE_PROBLEM, q, k, v, {parking, query_factors, key_factors, has_factors.data}};
+      ATTENTION_PROBLEM, q, k, v, {parking, query_factors, key_factors, has_factors.data}};
   return launch_wide<portable_wide_attention, Shared>(parameters, kThreads,
                                                       /*overlap_previous=*/false, stream);
 }

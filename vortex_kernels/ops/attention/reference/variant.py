@@ -13,7 +13,7 @@ from vortex_kernels.ops.attention.variants.bounds import guarded
 from vortex_kernels.ops.attention.variants.program import Blocks, FlexProgram, Variant
 
 # As in kernels_cu/attention/common/block_kind.cuh.
-HIDDEN, FULL, PARTIAL = 0, 1, 3
+FULL, PARTIAL = 1, 3
 
 
 class Part:

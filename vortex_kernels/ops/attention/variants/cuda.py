@@ -1,4 +1,4 @@
-"""Writes a FlexProgram as the struct that kernels_cu/attention/flex/variant.cuh describes.
+"""Writes a FlexProgram as the struct that kernels_cu/attention/common/variant.cuh describes.
 
 Indices are int64, as in torch, but 64-bit arithmetic is slow. So the range of every integer is
 worked out, and those that fit are held in 32 bits.

@@ -13,7 +13,7 @@ from vortex_kernels.ops.attention.variants.program import Blocks
 
 SOURCE = "attention/steps/mask_summary.cu"
 BLOCKS_SOURCE = "attention/steps/block_summary.cu"
-ORDER_SOURCE = "attention/steps/tile_order.cu"
+ORDER_SOURCE = "attention/schedule/tile_order.cu"
 # Tiles are sorted between these lengths. Its time grows with the square of their number.
 _SHORTEST_SORTED, _LONGEST_SORTED = 4096, 2**21
 

@@ -1,12 +1,10 @@
-// The warps that bring a cache of pages to a Hopper kernel.
+// The warps that bring scattered keys, such as a cache of pages, to a Hopper kernel.
 //
-// TMA takes a box for each run of keys that share a page. It cannot gather fewer than eight rows,
+// TMA takes a box for each run of keys that lie together. It cannot gather fewer than eight rows,
 // or leave out those past a sequence's end, so there all the lanes of a loading warp copy with
 // cp.async. FP8 then goes to a further warpgroup, which widens it.
 #pragma once
 
-#include "../paged/pages.cuh"
-#include "../paged/widen.cuh"
 #include "boxes.cuh"
 #include "producer.cuh"
 #include "shared.cuh"
@@ -15,12 +13,12 @@ namespace attention {
 
 // Some columns of a cache, for the same columns of a tile. First is the start of a panel.
 template <typename To, int First = 0, int End = To::kColumns>
-class PagedColumns {
+class ScatteredColumns {
  public:
   cudaError_t init(const Input& cache) {
     cache_ = cache;
     cache_.data += First;
-    return kBoxed ? map_.init(rows_of(cache_, 1, kRunKeys)) : cudaSuccess;
+    return kBoxed ? map_.init(rows_of(cache_, 1, Problem::kRunKeys)) : cudaSuccess;
   }
 
   __device__ void prefetch() const {
@@ -28,14 +26,15 @@ class PagedColumns {
   }
 
   // A whole warp calls this, and gives `arrived` one arrival.
-  __device__ void copy(To& to, const PagedBlock& pages, int head, vortex::Barrier& arrived) const {
-    const bool boxed = kBoxed && vortex::warp_uniform(pages.is_whole());
+  template <typename KeyBlock>
+  __device__ void copy(To& to, const KeyBlock& found, int head, vortex::Barrier& arrived) const {
+    const bool boxed = kBoxed && vortex::warp_uniform(found.is_whole());
     if (boxed) {
-      pages.for_each_run([&](int row, int slot, int page) {
+      found.for_each_run([&](int row, int slot, int page) {
         map_.template load_rows<vortex::Reuse::kNormal>(to, row, {head, slot, page}, arrived);
       });
     } else {
-      pages.copy<32, First, End>(to, cache_, head, 0, End - First, vortex::lane_index());
+      found.template copy<32, First, End>(to, cache_, head, 0, End - First, vortex::lane_index());
       arrived.expect_copies();
     }
     __syncwarp();
@@ -43,7 +42,7 @@ class PagedColumns {
   }
 
  private:
-  static constexpr bool kBoxed = kRunKeys % 8 == 0;
+  static constexpr bool kBoxed = Problem::kRunKeys % 8 == 0;
   static constexpr int kStored = stored(End - First);
 
   vortex::TileMap<To, First, kStored> map_;
@@ -51,22 +50,22 @@ class PagedColumns {
 };
 
 template <bool IsKeys, typename Keys>
-__device__ void copy_pages(const Parameters<Keys>& parameters, Shared<Keys>& shared) {
+__device__ void copy_scattered(const Parameters<Keys>& parameters, Shared<Keys>& shared) {
   vortex::Ring<STAGES>& ring = IsKeys ? shared.key_ring : shared.value_ring;
   walk_blocks<IsKeys, STAGES>(
-      parameters.problem, shared, [&](const Tile& tile, const BlockWalk& walk, auto at) {
-        const PagedBlock pages(tile, walk.block());  // The table is read under the wait.
+      parameters.problem, shared, [&](const auto& tile, const BlockWalk& walk, auto at) {
+        const auto found = block_of(tile, walk.block());  // The table is read under the wait.
         ring.wait_empty(at);
         vortex::Barrier& arrived =
             FP8_CACHE ? shared.stored[2 * at.stage + !IsKeys] : ring.full[at.stage];
-        parameters.keys.template copy<IsKeys>(shared.blocks, at.stage, pages, tile.kv_head,
+        parameters.keys.template copy<IsKeys>(shared.blocks, at.stage, found, tile.kv_head,
                                               arrived);
       });
   vortex::wait_for_copies();
 }
 
 template <typename Keys>
-__device__ void widen_pages(const Problem& problem, Shared<Keys>& shared) {
+__device__ void widen_blocks(const Problem& problem, Shared<Keys>& shared) {
   const auto pass_on = [](auto& block, vortex::Barrier& full) {
     widen<128, true>(block, threadIdx.x % 128);
     vortex::publish_shared_writes();

@@ -4,7 +4,7 @@
 // last SM would end. The best writes the Divisions. The result depends on the lengths alone.
 #pragma once
 
-#include "../common/scheduler.cuh"
+#include "problem.cuh"
 
 namespace attention {
 
@@ -16,11 +16,11 @@ constexpr float kStartKeys = 128, kPartialRowKeys = 3;
 // The work of one sequence and one tile's worth of heads.
 struct Work {
   int queries, tiles;
-  int first_blocks, last_blocks;  // of its first and its last tile
+  int first_blocks, last_blocks;  // The blocks of its first tile, and of its last.
 
-  __device__ Work(const Problem& problem, int sequence) {
-    Tile tile;
-    set_sequence(problem, sequence, tile);
+  __device__ Work(const PagedProblem& problem, int sequence) {
+    PagedTile tile;
+    problem.locate(sequence, tile);
     queries = tile.query_len;
     tiles = ceil_div(queries, kTileQueries);
     const auto blocks_from = [&](int query) {
@@ -38,17 +38,17 @@ struct Work {
 };
 
 // The first warp splits nothing. The others go down from twice a worker's share, to a sixteenth.
-__device__ inline int limit_to_try(const Problem& problem, int warp) {
+__device__ inline int limit_to_try(const PagedProblem& problem, int warp) {
   float keys = 0;
   for (int s = vortex::lane_index(); s < problem.batch; s += 32) keys += Work(problem, s).keys();
   const float share =
-      vortex::sum_over_warp(keys) * (problem.heads / PACKED_HEADS) / problem.pages->workers;
+      vortex::sum_over_warp(keys) * (problem.heads / PACKED_HEADS) / problem.workers;
   const float blocks = warp ? share / TILE_KEYS * exp2f((7 - warp) / 6.f) : vortex::kInfinity;
   return max(kFewestSplitBlocks, __float2int_ru(fminf(blocks, 0x1p29f)));
 }
 
-// In keys. Infinite if the partial results would not fit.
-__device__ inline float estimate_time(const Problem& problem, int limit) {
+// Returns the time in keys, which is infinite if the partial results would not fit.
+__device__ inline float estimate_time(const PagedProblem& problem, int limit) {
   float units = 0, split_tiles = 0, total = 0, longest = 0;
   for (int s = vortex::lane_index(); s < problem.batch; s += 32) {
     const Work work(problem, s);
@@ -60,11 +60,11 @@ __device__ inline float estimate_time(const Problem& problem, int limit) {
     total += work.keys() + own * extra;
     longest = fmaxf(longest, ceil_div(work.most_blocks(), splits) * TILE_KEYS + extra);
   }
-  if (vortex::sum_over_warp(split_tiles) > most_split_tiles(problem)) return vortex::kInfinity;
+  if (vortex::sum_over_warp(split_tiles) > problem.most_split_tiles()) return vortex::kInfinity;
   units = fmaxf(1, vortex::sum_over_warp(units));
   longest = vortex::over_warp(longest, [](float a, float b) { return fmaxf(a, b); });
   const float mean = vortex::sum_over_warp(total) / units;
-  const float waves = ceilf(units * (problem.heads / PACKED_HEADS) / problem.pages->workers);
+  const float waves = ceilf(units * (problem.heads / PACKED_HEADS) / problem.workers);
   return fmaxf(longest, waves * mean + (longest - mean) / 2);
 }
 
@@ -80,7 +80,7 @@ __device__ inline int running_sum(int own, int& total) {
   return before;
 }
 
-__device__ inline void write_divisions(const Problem& problem, int limit) {
+__device__ inline void write_divisions(const PagedProblem& problem, int limit) {
   Division totals = {};
   for (int first = 0; first <= problem.batch; first += 32) {
     const int s = first + vortex::lane_index();
@@ -92,12 +92,12 @@ __device__ inline void write_divisions(const Problem& problem, int limit) {
         running_sum(problem.heads / PACKED_HEADS * work.tiles * splits, totals.first_unit),
         running_sum(merged * splits, totals.first_partial),
         running_sum(merged, totals.first_merged)};
-    if (s <= problem.batch) problem.pages->divisions[s] = own;
+    if (s <= problem.batch) problem.divisions[s] = own;
   }
 }
 
 // All kPlanThreads of a thread block call this.
-__device__ inline void divide_work(const Problem& problem) {
+__device__ inline void divide_work(const PagedProblem& problem) {
   __shared__ float times[32];
   const int warp = threadIdx.x / 32, limit = limit_to_try(problem, warp);
   const float time = estimate_time(problem, limit);

@@ -5,7 +5,7 @@
 
 namespace attention {
 
-// The last of `sequences` whose `first(sequence)` is at most `index`. Those must not fall.
+// Returns the last of `sequences` whose `first(sequence)` is at most `index`. Those must not fall.
 template <typename First>
 __device__ int owner_of(int index, int sequences, const First& first) {
   int low = 0;
@@ -14,6 +14,18 @@ __device__ int owner_of(int index, int sequences, const First& first) {
     (first(middle) <= index ? low : high) = middle;
   }
   return low;
+}
+
+// Packed sequences are cut into runs of Tokens. Each owns the slots from its first_slot to the next
+// one's: never too few, at most one of them empty, and found with no prefix sum.
+template <int Tokens>
+__host__ __device__ int first_slot(int sequence, unsigned start) {
+  return start / Tokens + sequence;
+}
+
+template <int Tokens>
+__device__ int owner_of_slot(int slot, const int32_t* starts, int sequences) {
+  return owner_of(slot, sequences, [&](int s) { return first_slot<Tokens>(s, starts[s]); });
 }
 
 // The tokens that belong to no packed sequence: those before the first offset, and from the last.

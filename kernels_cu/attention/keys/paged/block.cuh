@@ -4,34 +4,25 @@
 // page that its row of the table gives at n / PAGE_SIZE. Keys past its length, and those that its
 // window has left behind, may hold anything: they arrive as zeros, and their entries are not read.
 //
-// FP8 arrives as it is stored, in the first half of each row, for paged/widen.cuh.
+// FP8 arrives as it is stored, in the first half of each row, for keys/fp8.cuh.
 #pragma once
 
 #include <vortex/async_copy.cuh>
 
-#include "../common/mask.cuh"
+#include "../fp8.cuh"
+#include "problem.cuh"
 
 namespace attention {
-
-// The 16-bit elements that hold this many columns of a cache.
-__host__ __device__ constexpr int stored(int columns) { return FP8_CACHE ? columns / 2 : columns; }
-
-// Every block is made of runs of this many keys that share a page.
-constexpr int kRunKeys = [] {
-  int keys = TILE_KEYS;
-  while (PAGE_SIZE % keys || TILE_KEYS % keys) --keys;
-  return keys;
-}();
 
 // The pages of one block of keys. A whole warp makes it, and each lane holds a few.
 class PagedBlock {
  public:
-  __device__ PagedBlock(const Tile& tile, int block)
-      : first_(block * TILE_KEYS), held_{tile.paged->first_key, tile.key_len} {
+  __device__ PagedBlock(const PagedTile& tile, int block)
+      : first_(block * TILE_KEYS), held_{tile.first_key, tile.key_len} {
 #pragma unroll
     for (int row = 0; row < TILE_KEYS; row += 32) {
       const unsigned key = min(max(first_ + row + vortex::lane_index(), begin()), held_.end - 1);
-      pages_[row / 32] = PAGE_SIZE ? __ldg(tile.paged->table + key / kPageSize) : tile.sequence;
+      pages_[row / 32] = PAGE_SIZE ? __ldg(tile.table + key / kPageSize) : tile.sequence;
     }
   }
 
@@ -80,6 +71,7 @@ class PagedBlock {
   }
 
  private:
+  static constexpr int kRunKeys = PagedProblem::kRunKeys;
   static constexpr unsigned kPageSize = PAGE_SIZE ? PAGE_SIZE : 1u << 31;
 
   __device__ int begin() const { return LEFT_BOUND ? held_.begin : 0; }
@@ -88,5 +80,7 @@ class PagedBlock {
   Range held_;
   int pages_[ceil_div(TILE_KEYS, 32)];
 };
+
+__device__ inline PagedBlock block_of(const PagedTile& tile, int block) { return {tile, block}; }
 
 }  // namespace attention

@@ -1,18 +1,18 @@
 // What a score function and a mask function are to the kernels.
 //
-// ops/attention/flex/cuda.py writes them as a struct Variant, which goes before a kernel's source.
-// It derives from one of the two structs here, and hides what it has its own version of.
+// ops/attention/variants/cuda.py writes them as a struct Variant, which goes before a kernel's
+// source. It derives from one of the two structs here, and hides what it has its own version of.
 #pragma once
 
 #include <type_traits>
 
 #include <vortex/view.cuh>
 
-#include "../common/block_kind.cuh"
+#include "block_kind.cuh"
 
 namespace attention {
 
-// Of one score. In the padding of a tile, it lies past the end of the sequence.
+// The place of one score. In the padding of a tile, it lies past the end of the sequence.
 struct Place {
   int batch, head, query, key;
 };

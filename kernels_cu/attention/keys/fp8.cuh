@@ -8,7 +8,10 @@
 
 namespace attention {
 
-// The low or the high two bytes of `four`. The Native conversion needs sm_89.
+// Returns the 16-bit elements that hold this many columns of a cache.
+__host__ __device__ constexpr int stored(int columns) { return FP8_CACHE ? columns / 2 : columns; }
+
+// Widens the low or the high two bytes of `four`. The Native conversion needs sm_89.
 template <bool Native>
 __device__ uint32_t widen_pair(uint32_t four, bool high) {
   uint32_t halves;
@@ -26,7 +29,8 @@ __device__ uint32_t widen_pair(uint32_t four, bool high) {
   return __byte_perm(__float_as_uint(pair.x), __float_as_uint(pair.y), 0x7632);
 }
 
-// `block` is as PagedBlock leaves it. `thread` is one of Threads, in whole warps.
+// The first half of each of `block`'s rows holds its FP8. `thread` is one of Threads, in whole
+// warps.
 template <int Threads, bool Native, typename To>
 __device__ void widen(To& block, unsigned thread) {
   constexpr int kStep = Threads / 8, kInRow = ceil_div(To::kColumns, 64);
