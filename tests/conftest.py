@@ -1,13 +1,16 @@
 import contextlib
+import functools
 import gc
 import math
 import os
+import random
+import subprocess
 import zlib
 
 import pytest
 import torch
 
-from tests.support import DEVICES, Guarded
+from tests.support import DEVICES, ROOT, Guarded
 from vortex_kernels import tracing
 from vortex_kernels.jit import target
 from vortex_kernels.jit.binding import launcher
@@ -15,22 +18,48 @@ from vortex_kernels.jit.tuning import records
 from vortex_kernels.ops.attention.planning.plans import PLANS
 from vortex_kernels.ops.attention.planning.selection import verdicts
 
+SLOW_SHARE = 8  # A run has one in so many of the `thorough` and `large` cases.
+
 
 def pytest_addoption(parser):
     parser.addoption("--every-case", action="store_true", help="also run what slow tests leave out")
+    parser.addoption("--case-seed", help="chooses the slow cases that run (default: the commit)")
+
+
+@functools.cache
+def case_seed(config):
+    if config.getoption("case_seed") or not (ROOT / ".git").exists():
+        return config.getoption("case_seed") or "0"
+    return subprocess.check_output(["git", "rev-parse", "HEAD"], cwd=ROOT, text=True)[:7]
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    if not config.getoption("every_case"):
+        terminalreporter.write_line(
+            f"The slow cases were chosen by --case-seed {case_seed(config)}"
+        )
 
 
 def pytest_collection_modifyitems(config, items):
-    """Of a `halved` test's cases, keeps those on one colour of a checkerboard. So each value of
-    each parameter still runs, with half the values of the others."""
+    """Leaves out slow cases, and others at the next commit.
+
+    A `halved` test keeps its cases on one colour of a checkerboard. So each value of each parameter
+    still runs, with half the values of the others.
+    """
+
+    def draw(name):
+        return random.Random(f"{case_seed(config)} {name}").getrandbits(16)
+
     places, kept, left_out = {}, [], []
     for item in items:
         colour, marks = 0, {mark.name for mark in item.iter_markers()}
         if "halved" in marks:
+            colour = draw(item.originalname)
             for name, value in item.callspec.params.items():
                 seen = places.setdefault((item.function, name), {})
                 colour += seen.setdefault(repr(value), len(seen))
-        waits = colour % 2 or "thorough" in marks or ("large" in marks and "gpu" not in marks)
+        slow = "thorough" in marks or ("large" in marks and "gpu" not in marks)
+        waits = colour % 2 or (slow and draw(item.nodeid) % SLOW_SHARE)
         (left_out if waits and not config.getoption("every_case") else kept).append(item)
     config.hook.pytest_deselected(items=left_out)
     items[:] = sorted(kept, key=place_in_the_run)

@@ -1,11 +1,14 @@
 """Imports point one way, and importing does no work."""
 
 import ast
+import collections
 import graphlib
+import re
 
 import pytest
 
 from tests.support import ROOT, run_python
+from vortex_kernels.ops import attention
 
 PACKAGE = ROOT / "vortex_kernels"
 LAYERS = [
@@ -24,6 +27,9 @@ LAYERS = [
     "errors",
     "_version",
 ]
+
+ATTENTION, CUDA = PACKAGE / "ops/attention", ROOT / "kernels_cu/attention"
+ATTENTION_LAYERS = ["api", "operators", "planning", "kernels", "reference", "call", "variants"]
 
 
 def imported(path):
@@ -52,6 +58,32 @@ def test_every_module_is_in_a_layer():
 def test_imports_point_down(layer):
     for path in [*PACKAGE.glob(f"{layer}/**/*.py"), *PACKAGE.glob(f"{layer}.py")]:
         assert set(imported_layers(path)) <= set(LAYERS[LAYERS.index(layer) :]), path
+
+
+def imported_from_attention(path):
+    return {name.split(".")[3] for name in imported(path) if ".ops.attention." in name}
+
+
+def test_attentions_imports_point_down():
+    files = [path for path in ATTENTION.rglob("*.py") if path != ATTENTION / "__init__.py"]
+    for path in files:
+        own = ATTENTION_LAYERS.index(path.relative_to(ATTENTION).parts[0])
+        assert imported_from_attention(path) <= set(ATTENTION_LAYERS[own:]), path
+
+
+def test_integrations_know_attention_by_its_api_alone():
+    for path in PACKAGE.glob("integrations/**/*.py"):
+        assert imported_from_attention(path) <= {"api", *attention.__all__}, path
+
+
+def test_no_folder_of_attentions_passes_12_files():
+    files = [*ATTENTION.rglob("*.py"), *CUDA.rglob("*.cu*")]
+    assert max(collections.Counter(path.parent for path in files).values()) <= 12
+
+
+def test_the_common_cuda_knows_no_source_of_keys():
+    for path in (CUDA / "common").iterdir():
+        assert not re.search(r'PAGED|#include "\w*[./]*/', path.read_text()), path
 
 
 def test_there_is_no_import_circle():

@@ -20,7 +20,7 @@ _FLUSH_MS = 0.1
 
 @dataclass(frozen=True)
 class Time:
-    """Of one call, in milliseconds: the median over the rounds, and the best and worst of them."""
+    """The time of one call in milliseconds: the median, the best and the worst of the rounds."""
 
     median: float
     low: float

@@ -26,7 +26,7 @@ enum Kind {
 };
 enum Refusal {
   kAccepted,
-  // Of the call. The detail is a parameter, a device, or the entry point's status.
+  // Faults of the call. The detail is a parameter, a device, or the entry point's status.
   kCount,
   kGeometry,
   kSharedBytes,
@@ -36,7 +36,7 @@ enum Refusal {
   kDevice,
   kArch,
   kFailed,
-  // Of the parameter that the detail names.
+  // Faults of the parameter that the detail names.
   kValue,
   kOverflow,
   kClass,
@@ -70,7 +70,7 @@ struct Function {
   const Parameter* parameters;
   int64_t fixed_words;
   uint64_t devices;            // one bit for each that has the architecture
-  int64_t latest[kHeadWords];  // of the last call that got as far as the entry point
+  int64_t latest[kHeadWords];  // The head of the last call that reached the entry point.
 };
 
 inline bool read_integer(PyObject* value, int64_t lowest, uint64_t highest, int64_t& word) {

@@ -55,9 +55,11 @@ inline bool needs_gradient(PyObject* tensor) {
 inline bool write_types(PyObject* tuple, int64_t*& word, const int64_t* end) {
   for (int i = 0, count = PyTuple_Size(tuple); i < count; ++i) {
     PyObject* const value = PyTuple_GetItem(tuple, i);
-    const Owned type(PyObject_Type(value));
     if (word == end) return false;
-    *word++ = reinterpret_cast<int64_t>(static_cast<PyObject*>(type));
+    *word++ = 0;
+    if (value == given.none || value == given.no) continue;  // Most are, and this saves two calls.
+    const Owned type(PyObject_Type(value));
+    word[-1] = reinterpret_cast<int64_t>(static_cast<PyObject*>(type));
     if (type == given.tuple_class && !write_types(value, word, end)) return false;
   }
   return true;

@@ -49,7 +49,7 @@ class Object {
     return object;
   }
 
-  Object item(int64_t at) const;  // of a tuple
+  Object item(int64_t at) const;  // The object must be a tuple.
   bool truth() const;
   int64_t integer() const;
   double real() const;

@@ -16,7 +16,7 @@ constexpr int NOPE_DIM = 128;
 constexpr int ROPE_DIM = 64;
 using FROM_T = uint8_t;  // A plain copy ignores these two, and takes any dtype of ELEMENT_BYTES.
 using TO_T = uint8_t;
-constexpr int ELEMENT_BYTES = 2;  // of the output
+constexpr int ELEMENT_BYTES = 2;  // The output's elements have so many.
 constexpr int UNIT = 8;           // Above 1 only where rows are contiguous and aligned.
 #endif
 

@@ -40,7 +40,7 @@ def test_both_passes_take_the_tensors_device_and_its_stream(index, compiled):
         attend(*qkv).sum().backward()
         assert torch.cuda.current_device() == 1 - index
     assert len(found := launches()) == 4  # The backward pass has a small kernel on each side.
-    assert {launch[1:] for launch in found} == {(index, stream.cuda_stream)}
+    assert {launch[1:3] for launch in found} == {(index, stream.cuda_stream)}
 
 
 @pytest.mark.filterwarnings("ignore:This process .* is multi-threaded")

@@ -128,7 +128,7 @@ def test_gqa_never_reaches_torchs_math_path(monkeypatch, sizes):
 
 def test_decoding_while_the_kernel_is_built_takes_no_back_end_that_plans(monkeypatch):
     monkeypatch.setattr(shipped, "are_built", lambda *_: False)
-    monkeypatch.setattr(fallback, "attend", None)
+    monkeypatch.setattr(fallback, "in_torch", None)
     with vk.override_sdpa(wait=False) as report:
         out = vk.sdpa(*blank_qkv(kv_heads=2, queries=1, keys=999), enable_gqa=True)
     assert report.calls == {("torch", "its kernel is being built"): 1}

@@ -11,6 +11,7 @@
 #include <atomic>
 #include <cstdlib>
 #include <cstring>
+#include <iomanip>
 #include <map>
 #include <mutex>
 #include <sstream>
@@ -20,6 +21,9 @@
 namespace {
 
 constexpr int kDevices = 2, kMostSharedBytes = 227 * 1024, kSharedBytesUnasked = 48 * 1024;
+// The size of a kernel's first argument is not known here. It lies on the stack, so more can be
+// read.
+constexpr int kLoggedBytes = 2048;
 constexpr size_t kMemoryBytes = size_t{80} << 30;
 
 thread_local int current_device = 0;
@@ -62,7 +66,7 @@ bool is_torchs(const void* kernel) {
 }
 
 // Refuses what a real GPU would: another device's stream, or shared memory that was not asked for.
-cudaError_t launch(const void* kernel, size_t shared_bytes, cudaStream_t stream) {
+cudaError_t launch(const void* kernel, void** arguments, size_t shared_bytes, cudaStream_t stream) {
   use_device();
   if (is_torchs(kernel)) return cudaSuccess;
   Registry& all = registry();
@@ -73,8 +77,12 @@ cudaError_t launch(const void* kernel, size_t shared_bytes, cudaStream_t stream)
     return cudaErrorInvalidValue;
   }
   std::ostringstream line;
-  line << all.names[kernel] << ' ' << current_device << ' ' << uintptr_t(stream) << '\n';
-  all.log += line.str();
+  line << all.names[kernel] << ' ' << current_device << ' ' << uintptr_t(stream) << ' ';
+  line << std::hex << std::setfill('0');
+  for (int i = 0; i < kLoggedBytes; ++i) {
+    line << std::setw(2) << (arguments ? +static_cast<const unsigned char*>(arguments[0])[i] : 0);
+  }
+  all.log += line.str() + '\n';
   return cudaSuccess;
 }
 
@@ -84,7 +92,8 @@ int do_nothing() { return 0; }
 
 extern "C" {
 
-// For the tests. The log has a line for each launch since the last call: kernel, device, stream.
+// For the tests. The log has a line for each launch since the last call: kernel, device, stream,
+// and the bytes from its first argument on.
 const char* fake_take_log() {
   static std::string taken;
   const std::lock_guard lock(registry().mutex);
@@ -229,16 +238,17 @@ cudaError_t __cudaPopCallConfiguration(dim3* grid, dim3* block, size_t* bytes,
   *grid = pushed.grid, *block = pushed.block, *bytes = pushed.shared_bytes;
   return give(stream, pushed.stream);
 }
-cudaError_t cudaLaunchKernel(const void* kernel, dim3, dim3, void**, size_t bytes,
+cudaError_t cudaLaunchKernel(const void* kernel, dim3, dim3, void** arguments, size_t bytes,
                              cudaStream_t stream) {
-  return launch(kernel, bytes, stream);
+  return launch(kernel, arguments, bytes, stream);
 }
-cudaError_t __cudaLaunchKernel(const void* kernel, dim3, dim3, void**, size_t bytes,
+cudaError_t __cudaLaunchKernel(const void* kernel, dim3, dim3, void** arguments, size_t bytes,
                                cudaStream_t stream) {
-  return launch(kernel, bytes, stream);
+  return launch(kernel, arguments, bytes, stream);
 }
-cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel, void**) {
-  return launch(kernel, config->dynamicSmemBytes, config->stream);
+cudaError_t cudaLaunchKernelExC(const cudaLaunchConfig_t* config, const void* kernel,
+                                void** arguments) {
+  return launch(kernel, arguments, config->dynamicSmemBytes, config->stream);
 }
 
 }  // extern "C"

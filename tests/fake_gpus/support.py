@@ -15,12 +15,13 @@ class Launch(NamedTuple):
     kernel: str
     device: int
     stream: int
+    argument: bytes  # The first, and what follows it in memory.
 
 
 def launches():
     """Those of our kernels since the last call."""
     lines = (line.split() for line in _runtime.fake_take_log().decode().splitlines())
-    return [Launch(kernel, int(device), int(stream)) for kernel, device, stream in lines]
+    return [Launch(name, int(at), int(stream), bytes.fromhex(x)) for name, at, stream, x in lines]
 
 
 def blank_qkv(batch=2, heads=4, kv_heads=None, queries=200, keys=None, dim=64, **options):

@@ -49,7 +49,7 @@ def program(module):
         (module.copy, {"to": buffer, "from": rest, "factor": 2.0, "offset": 0}),
         (module.copy, {"to": out, "from": buffer, "factor": 1.0, "offset": offset}),
     ]
-    return Program(calls, [None, out], torch.device("cpu"))
+    return Program(calls, [None, out], torch.device("cpu")).run
 
 
 @pytest.mark.parametrize(("rows", "columns"), [(5, 3), (30, 9), (2, 1)])

@@ -23,13 +23,13 @@ class AttentionShape:
 
     @property
     def flops(self) -> int:
-        """Of both matrix products, halved when causal."""
+        """The operations of both matrix products, halved when causal."""
         scores = self.batch * self.heads * (self.query_len or self.length) * self.length
         return scores * (self.head_dim + (self.value_dim or self.head_dim)) * (2 - self.causal)
 
     @property
     def sizes(self) -> list[tuple[int, int, int, int]]:
-        """Of q, k and v."""
+        """The shapes of q, k and v."""
         return [
             (self.batch, self.heads, self.query_len or self.length, self.head_dim),
             (self.batch, self.kv_heads, self.length, self.head_dim),
@@ -89,7 +89,7 @@ LENGTHS = {
 
 
 def document_lengths(tokens: int, seed: int = 0) -> list[int]:
-    """Of documents that fill `tokens`, drawn evenly from 1 to 1,023."""
+    """Returns the lengths of documents that fill `tokens`, drawn evenly from 1 to 1,023."""
     draw, lengths = random.Random(seed), []
     while tokens:
         lengths.append(min(tokens, draw.randint(1, 1023)))

@@ -9,7 +9,7 @@ from torch import Tensor
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.integrations.adapting import longest, number, renamed, switch
 from vortex_kernels.ops.attention.api import backend
-from vortex_kernels.ops.attention.api.backend import TOKENS_FIRST, Call, Packed, Request, Tensors
+from vortex_kernels.ops.attention.api.backend import TOKENS_FIRST, Packed, Request, Tensors
 
 __all__ = ["sageattn", "sageattn_varlen"]
 
@@ -42,9 +42,9 @@ def sageattn(
     if scale is not None and sm_scale is not None:
         raise UnsupportedInput("scale and sm_scale are both given; accepted: one of them")
     scale, with_lse = sm_scale if scale is None else scale, switch("return_lse", return_lse)
-    request = _request(is_causal, scale, smooth_k, others, return_lse=with_lse, dropout_p=dropout_p)
+    request = _request(is_causal, scale, smooth_k, others, with_lse, dropout_p)
     tensors = Tensors(q, k, v, attn_mask)
-    return _run(Call(tensors, request, TOKENS_FIRST if tensor_layout == "NHD" else backend.BATCHED))
+    return _run(tensors, request, TOKENS_FIRST if tensor_layout == "NHD" else backend.BATCHED)
 
 
 def sageattn_varlen(
@@ -63,22 +63,27 @@ def sageattn_varlen(
     """`attention_varlen` in 8 bits."""
     tensors = Tensors(q, k, v, None, None, cu_seqlens_q, cu_seqlens_k)
     keys = Packed(longest(max_seqlen_q, q), longest(max_seqlen_k, k))
-    return _run(Call(tensors, _request(is_causal, sm_scale, smooth_k, others), keys))
+    return _run(tensors, _request(is_causal, sm_scale, smooth_k, others), keys)
 
 
 def _request(
-    is_causal: Any, scale: Any, smooth_k: Any, others: dict[str, Any], **own: Any
+    is_causal: Any,
+    scale: Any,
+    smooth_k: Any,
+    others: dict[str, Any],
+    return_lse: bool = False,
+    dropout_p: float = 0.0,
 ) -> Request:
     if others:
         raise UnsupportedInput(f"our 8-bit kernel has no option {', '.join(others)}; leave it out")
     if not switch("smooth_k", smooth_k):
         raise UnsupportedInput("smooth_k is False; accepted: True, as K's mean is always taken out")
     causal: Any = "top_left" if switch("is_causal", is_causal) else False
-    return Request(causal, number(scale), precision="int8", **own)
+    return Request(causal, number(scale), None, None, "int8", return_lse, False, None, dropout_p)
 
 
-def _run(call: Call) -> Any:
+def _run(*call: Any) -> Any:
     try:
-        return backend.run(call)
+        return backend.run(*call)
     except UnsupportedInput as error:
         raise renamed(error, _NAMES) from None

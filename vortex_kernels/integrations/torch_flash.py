@@ -237,7 +237,7 @@ def _from_cache(call: Call, max_q: int, max_k: int, lengths: Any, table: Any) ->
             k, v = k[:, None], v[:, None]
             table = starts[:-1, None] + torch.arange(max_k, dtype=torch.int32, device=k.device)
     cache = tensors._replace(k=k, v=v, key_starts=None, page_table=table, key_lengths=lengths)
-    return backend.run(Call(cache, request, backend.Paged(max_q)))
+    return backend.run(cache, request, backend.Paged(max_q))
 
 
 _FORWARD_KERNELS: dict[str, Any] = {

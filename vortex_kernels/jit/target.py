@@ -53,7 +53,7 @@ def require_gpu(command: str) -> None:
 
 
 def device_index(device: torch.device | str | int | None) -> int:
-    """Of `device`, which must be a GPU of this machine, or else of the current one."""
+    """Returns the index of `device`, which must be a GPU here, or else of the current one."""
     if device is None:
         return torch.cuda.current_device()
     kind, index = "cuda", device

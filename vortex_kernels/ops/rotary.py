@@ -26,7 +26,7 @@ class Inputs(NamedTuple):
     k: Tensor
     rotary_cos: Tensor
     rotary_sin: Tensor
-    first_positions: Tensor  # of each sequence's new tokens
+    first_positions: Tensor  # Where each sequence's new tokens begin.
 
 
 _Run = Callable[[Inputs], tuple[Tensor, Tensor]]

@@ -4,7 +4,8 @@ from __future__ import annotations
 
 import functools
 import hashlib
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import torch
 
@@ -16,6 +17,8 @@ from vortex_kernels.jit.constants import Constant
 # The include guards of headers that are slow to parse, and that attention does without: the 16-bit
 # types (see kernels_cu/attention/common/elements.cuh) and C++17's special functions.
 _SKIPPED_HEADERS = ("-D__CUDA_BF16_H__", "-D__CUDA_FP16_H__", "-D_GLIBCXX_BITS_SPECFUN_H")
+
+Launch = Callable[[tuple[Any, ...]], Any]  # It takes the inputs, and returns the outputs.
 
 _loaded: set[tuple[str, str, str]] = set()
 
@@ -55,7 +58,7 @@ def are_built(steps: Sequence[Step], device: torch.device) -> bool:
     return background.are_built(requests(steps, target.current_arch(_gpu(device))))
 
 
-def bind(steps: Sequence[Step], outputs: Sequence[View | None], device: torch.device) -> Program:
+def bind(steps: Sequence[Step], outputs: Sequence[View | None], device: torch.device) -> Launch:
     """Compiles what is missing side by side. For a device that is no GPU, nothing can launch."""
     gpu = _gpu(device)
     wanted = requests(steps, target.current_arch(gpu))
@@ -64,7 +67,8 @@ def bind(steps: Sequence[Step], outputs: Sequence[View | None], device: torch.de
     modules = [shipped_module(step.source, gpu, step.header, **step.constants) for step in steps]
     _loaded.update(request.identity for request in new)
     calls = zip(modules, steps, strict=True)
-    return Program([(getattr(m, s.entry_point), s.arguments) for m, s in calls], outputs, device)
+    functions = [(getattr(module, step.entry_point), step.arguments) for module, step in calls]
+    return Program(functions, outputs, device).run
 
 
 def _gpu(device: torch.device) -> torch.device | None:

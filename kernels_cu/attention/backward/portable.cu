@@ -23,7 +23,7 @@ using Terms = RowTerms<false>;
 static_assert(WARP_ROWS == 16 && STAGES <= 2 && (!SUMS_QUERIES || TILE_ROWS % kSlotRows == 0));
 constexpr bool kFewRegisters =
     SOFTCAP || Variant::kSloped || FIRST_GRADIENT * HEAD_DIM + SECOND_GRADIENT * VALUE_DIM > 256;
-constexpr int kSumColumns = HEAD_DIM > 64 && !kFewRegisters ? 64 : 32;  // of dQ in one product
+constexpr int kSumColumns = HEAD_DIM > 64 && !kFewRegisters ? 64 : 32;  // dQ's, in one product
 
 struct Parameters {
   Pass pass;

@@ -11,7 +11,7 @@ enum BlockKind : uint8_t {
   kNeedsMask = 2,   // some score is hidden or biased
 };
 
-// Of a block in which some score counts, or is hidden or biased, or both.
+// Returns the kind of a block in which some score counts, or is hidden or biased, or both.
 __host__ __device__ inline uint8_t block_kind(bool visible, bool changed) {
   return !visible ? kHidden : changed ? kHasVisible | kNeedsMask : kHasVisible;
 }

@@ -7,8 +7,8 @@
 
 // The problem.
 using T = __nv_bfloat16;        // or fp16; or, in the wide kernels, float
-constexpr int HEAD_DIM = 128;   // of Q and K; a multiple of 8
-constexpr int VALUE_DIM = 128;  // of V and the output; a multiple of 8
+constexpr int HEAD_DIM = 128;   // the width of Q and K; a multiple of 8
+constexpr int VALUE_DIM = 128;  // the width of V and the output; a multiple of 8
 constexpr int ROPE_DIM = 0;  // the last columns of K, where they lie apart and all heads share them
 constexpr int QUERY_LEN = 0;  // 0: known at run time
 constexpr int KEY_LEN = 0;

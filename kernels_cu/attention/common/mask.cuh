@@ -101,7 +101,7 @@ constexpr bool kBandHasEdges = LEFT_BOUND || RIGHT_BOUND || !KEY_LEN || KEY_LEN 
 struct Block {
   int index;
   bool needs_mask;
-  bool on_edge;  // of the band
+  bool on_edge;  // It crosses the edge of the band.
 };
 
 // The blocks of one tile that some of its rows need. The band may leave them fewer than the tile

@@ -10,7 +10,7 @@
 
 namespace attention {
 
-// Of two neighbouring floats.
+// The parts of two neighbouring floats.
 struct PairOfParts {
   uint32_t large, small;
 };

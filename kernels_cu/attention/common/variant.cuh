@@ -29,14 +29,14 @@ __device__ bool is_negative(Number number) {
   return false;
 }
 
-// An index as a count from the start. A negative one counts from the end.
+// Returns an index as a count from the start. A negative one counts from the end.
 template <typename Index>
 __device__ auto from_start(Index index, int64_t size) {
   using Unsigned = std::make_unsigned_t<Index>;
   return Unsigned(index) + (is_negative(index) ? Unsigned(size) : 0);
 }
 
-// An index out of range becomes that of the last element, so that any read is safe.
+// Returns the index, or if it is out of range that of the last element, so that any read is safe.
 template <typename Index>
 __device__ auto within(Index index, int64_t size) {
   return min(from_start(index, size), std::make_unsigned_t<Index>(size - 1));
@@ -65,7 +65,7 @@ struct NoVariant {
   __device__ int kind_at(const Place&) const { return kHasVisible; }
 };
 
-// With a BlockMask, whose blocks have this size.
+// A variant with a BlockMask, whose blocks have this size.
 template <int Queries, int Keys>
 struct BlockVariant : NoVariant {
   static constexpr int kBlockQueries = Queries, kBlockKeys = Keys;
@@ -78,7 +78,8 @@ struct BlockVariant : NoVariant {
   }
 };
 
-// The mask function only counts in the blocks that are listed as partial.
+// Returns whether a score is shown. The mask function only counts in the blocks that are listed as
+// partial.
 template <typename AnyVariant>
 __device__ bool is_visible(const AnyVariant& variant, const Place& at) {
   const int kind = variant.kind_at(at);

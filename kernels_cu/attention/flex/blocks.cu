@@ -98,7 +98,7 @@ VORTEX_ENTRY cudaError_t list(vortex::View<int32_t, 3> counts, vortex::View<int3
 static __global__ void __launch_bounds__(32 * kWarps)
     find_live_kernel(vortex::View<bool, 3> live, const __grid_constant__ Variant variant, int group,
                      int queries) {
-  constexpr int kRun = BLOCK_KEYS % 32 ? 1 : 32;  // of keys that share their blocks
+  constexpr int kRun = BLOCK_KEYS % 32 ? 1 : 32;  // So many keys share their blocks.
   vortex::Digits digits = warp_number();
   const int keys = live.size[2], first_key = digits.take(ceil_div(keys, kRun)) * kRun;
   const int kv_head = digits.take(live.size[1]), batch = digits.rest;

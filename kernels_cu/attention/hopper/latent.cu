@@ -31,7 +31,7 @@ struct LatentKeys {
   struct Buffers {
     RowTile rows[STAGES];
     uint4 weights[kSteps][128];
-    float2 factors[128];  // of the output so far
+    float2 factors[128];  // The output so far is multiplied by these.
   };
 
   __device__ void prefetch() const {

@@ -5,6 +5,8 @@
 // cp.async. FP8 then goes to a further warpgroup, which widens it.
 #pragma once
 
+#include <vortex/async_copy.cuh>
+
 #include "boxes.cuh"
 #include "producer.cuh"
 #include "shared.cuh"

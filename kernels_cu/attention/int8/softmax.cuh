@@ -229,7 +229,7 @@ class ByteSoftmax {
   float query_scale_[2] = {0, 0};
   float mean_logit_[2] = {0, 0};
   float least_key_scale_ = 0;
-  float nats_per_unit_[2];  // of the current block
+  float nats_per_unit_[2];  // They hold for the current block.
   float block_top_[2];
   float reference_[2] = {-FLT_MAX, -FLT_MAX};
   float sum_[2] = {0, 0};

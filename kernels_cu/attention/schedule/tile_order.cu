@@ -21,7 +21,7 @@ __device__ inline RowSpan& span_of(const Spans& spans, int batch, int row) {
   return reinterpret_cast<RowSpan&>(spans(batch, row, 0));
 }
 
-// In both kernels, a warp takes each row. This returns false for a warp that has none.
+// Finds a warp's row, as each takes one in both kernels. Returns false for a warp that has none.
 __device__ inline bool begin(const Spans& spans, int& batch, int& row) {
   vortex::allow_next_kernel();
   vortex::wait_for_previous_kernel();
@@ -45,7 +45,7 @@ static __global__ void __launch_bounds__(32 * kWarps)
     }
     if (count != before) first = min(first, column), end = column + 1;
   }
-  constexpr int kDroppedBits = 21;  // of a float's 23, which leaves four classes to a doubling
+  constexpr int kDroppedBits = 21;  // A float has 23, so this leaves four classes to a doubling.
   const int cost = __float_as_int(__reduce_add_sync(kWholeWarp, count)) >> kDroppedBits;
   const RowSpan span = {row, int(__reduce_min_sync(kWholeWarp, first)),
                         int(__reduce_max_sync(kWholeWarp, end)), cost};

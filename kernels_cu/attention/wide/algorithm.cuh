@@ -23,12 +23,12 @@ namespace attention {
 static_assert(ROPE_DIM == 0);
 
 constexpr int kParts = std::is_same_v<T, float> ? 2 : 1;
-using ScoreOperand = std::conditional_t<kParts == 2, __half, T>;  // of Q and K
+using ScoreOperand = std::conditional_t<kParts == 2, __half, T>;  // Q's and K's element
 constexpr int kPanelWidth = 64;
 constexpr int kPanelDims = kPanelWidth / kParts;
 constexpr int kPanels = ceil_div(HEAD_DIM, kPanelDims);
 constexpr int kChunks = ceil_div(VALUE_DIM, VALUE_CHUNK);
-// Of the rows in memory, in 16-bit elements.
+// The widths of the rows in memory, in 16-bit elements.
 constexpr int kKeyWidth = kParts == 1 ? HEAD_DIM : kPanels * kPanelWidth;
 constexpr int kQueryWidth = CUTS_QUERIES ? 2 * HEAD_DIM : kKeyWidth;
 constexpr int kValueWidth = kParts == 1 ? VALUE_DIM : kChunks * kParts * VALUE_CHUNK;
@@ -182,8 +182,8 @@ class WideRows {
   struct Span {
     int blocks;
     Weights weights[SPAN];
-    float shrink[SPAN][2];  // of the output, before each block joins it
-    float factor[2];        // of the last span: what normalises the output
+    float shrink[SPAN][2];  // The output is multiplied by it before each block joins.
+    float factor[2];        // In the last span, it normalises the output.
   };
 
   __device__ int row() const { return 16 * warp_ + vortex::lane_index() / 4; }

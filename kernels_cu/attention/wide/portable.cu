@@ -95,7 +95,7 @@ class WarpEngine {
     return shared_.stages[free_];
   }
 
-  // Of the Step columns from `first`, in rows that are Width wide.
+  // Returns how many of the Step columns from `first` exist, in rows that are Width wide.
   template <int Width, int Step>
   __device__ static int present(int first) {
     return Width % Step == 0 ? Step : Width - first;

@@ -28,8 +28,8 @@ struct Description {
   int element_bytes;  // 0 for any. For a vector or a struct, all of its bytes.
   int rank;
   int writable;
-  int lanes;      // of a vector type, or else 1
-  int alignment;  // of a pointer to a vector type, or else 1
+  int lanes;      // A vector type has several, and any other 1.
+  int alignment;  // A pointer to a vector type has one, and any other 1.
 };
 
 template <typename Type>

@@ -14,7 +14,7 @@ from tests.ops.attention.paged.caches import Batch
 from tests.support import same_bits
 from vortex_kernels.integrations import flash_attn
 from vortex_kernels.integrations.flash_attn import flash_attn_func, flash_attn_varlen_func
-from vortex_kernels.ops.attention.api import dispatch
+from vortex_kernels.ops.attention.api import backend
 
 SCORES = "softmax_scale=None causal=False window_size=(-1,-1) softcap=0.0"
 OPTIONS = f"dropout_p=0.0 {SCORES} alibi_slopes=None deterministic=False return_attn_probs=False"
@@ -115,8 +115,8 @@ def test_the_joined_forms_pass_every_option_on_and_copy_nothing(
         return out, *torch.autograd.grad(out.square().sum(), whole)
 
     expected = run(f"flash_attn_{varlen}func", q, k, v, *lengths)
-    seen, plan_for = [], dispatch.plan_for
-    monkeypatch.setattr(dispatch, "plan_for", lambda x: seen.append(x) or plan_for(x))
+    seen, real = [], backend.run
+    monkeypatch.setattr(backend, "run", lambda *x: seen.append(x) or real(*x))
     assert all(map(same_bits, run(f"flash_attn_{varlen}{joined}packed_func", *given), expected))
     tensors, request, _ = seen[0]
     assert [x.data_ptr() for x in tensors[:3]] == [x.data_ptr() for x in (q, k, v)]

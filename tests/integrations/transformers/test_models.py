@@ -8,7 +8,7 @@ from tests.ops.attention.oracle import error
 from tests.support import thorough
 from vortex_kernels.integrations.transformers import register
 from vortex_kernels.ops import shipped
-from vortex_kernels.ops.attention.planning.selection import cost_model
+from vortex_kernels.ops.attention.kernels import Kernel
 
 transformers = pytest.importorskip("transformers")
 
@@ -44,7 +44,7 @@ def registered():
 @pytest.fixture
 def fastest_tiles(monkeypatch):
     """An eager model keeps one tile for all short prompts, and other tiles round otherwise."""
-    monkeypatch.setattr(cost_model, "_SCORES_WORTH_A_KERNEL", 0)
+    monkeypatch.setattr(Kernel, "costs", Kernel.costs._replace(compile=0))
 
 
 def pretrained(kind, name, **options):

@@ -36,7 +36,7 @@ def all_to_all(call: Call, shards: Shards, transport: Transport) -> Result:
     sinks = None if inputs.sinks is None else inputs.sinks.chunk(ranks)[rank]
     # Ranks are often seeded alike, and their heads would then all drop the same weights.
     seed = backend.new_seed(q.device) + rank if request.dropout_p else None
-    result = backend.run(Call(Tensors(q, k, v, sinks=sinks, seed=seed), request))
+    result = backend.run(Tensors(q, k, v, sinks=sinks, seed=seed), request)
     if not request.return_lse:
         return by_tokens(result), None
     out, lse = result
@@ -64,7 +64,7 @@ def ring(call: Call, shards: Shards, transport: Transport) -> Result:
         if seen or total is None:
             keys, values = held[:, :, :seen].split([k.shape[3], v.shape[3]], -1)
             own = call.with_tensors(Tensors(q, keys, values, sinks=None if step else sinks))
-            out, lse = backend.run(own.with_options(causal=False, window=window, return_lse=True))
+            out, lse = backend.run(*own.with_options(causal=False, window=window, return_lse=True))
             # In 16 bits, the sum would be rounded once for each rank.
             out = out.to(backend.wide_dtype(q))
             total = (

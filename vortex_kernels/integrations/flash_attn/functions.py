@@ -11,7 +11,7 @@ from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.integrations.adapting import longest, renamed, switch
 from vortex_kernels.integrations.flash_attn.options import NAMES, request_of
 from vortex_kernels.ops.attention.api import backend
-from vortex_kernels.ops.attention.api.backend import TOKENS_FIRST, Call, Packed, Paged, Tensors
+from vortex_kernels.ops.attention.api.backend import TOKENS_FIRST, Packed, Paged, Tensors
 from vortex_kernels.ops.checks import check_rank
 
 _PAGED_NAMES = NAMES | {"k_cache": "k", "v_cache": "v", "key_lengths": "cu_seqlens_k"}
@@ -31,13 +31,13 @@ def flash_attn_func(
     return_attn_probs: bool = False,
 ) -> Any:
     """`attention` on `[B, S, H, D]` tensors. The LSE is `[B, H, S]`."""
-    with_lse = switch("return_attn_probs", return_attn_probs)
-    scores = softmax_scale, causal, window_size, softcap
-    request = request_of(*scores, with_lse, dropout_p, deterministic)
+    lse = switch("return_attn_probs", return_attn_probs)
+    request = request_of(softmax_scale, causal, window_size, softcap, lse, dropout_p, deterministic)
+    tensors = (
+        Tensors(q, k, v) if alibi_slopes is None else Tensors(q, k, v, alibi_slopes=alibi_slopes)
+    )
     try:
-        result = backend.run(
-            Call(Tensors(q, k, v, alibi_slopes=alibi_slopes), request, TOKENS_FIRST)
-        )
+        result = backend.run(tensors, request, TOKENS_FIRST)
     except UnsupportedInput as error:
         raise renamed(error, NAMES) from None
     return (*result, q.new_empty(0)) if return_attn_probs else result
@@ -66,14 +66,13 @@ def flash_attn_varlen_func(
     With `block_table` it is `paged_attention`: k and v are caches of pages, and the differences
     of `cu_seqlens_k` are the lengths. There is then no dropout and no gradient.
     """
-    with_lse = switch("return_attn_probs", return_attn_probs)
-    scores = softmax_scale, causal, window_size, softcap
-    request = request_of(*scores, with_lse, dropout_p, deterministic)
+    lse = switch("return_attn_probs", return_attn_probs)
+    request = request_of(softmax_scale, causal, window_size, softcap, lse, dropout_p, deterministic)
     tensors = Tensors(q, k, v, None, None, cu_seqlens_q, cu_seqlens_k, alibi_slopes=alibi_slopes)
     try:
         if block_table is None:
             keys = Packed(longest(max_seqlen_q, q), longest(max_seqlen_k, k))
-            result = backend.run(Call(tensors, request, keys))
+            result = backend.run(tensors, request, keys)
         elif dropout_p:
             raise UnsupportedInput(f"dropout_p is {dropout_p!r}; accepted with block_table: 0")
         else:
@@ -82,7 +81,7 @@ def flash_attn_varlen_func(
             lengths = cu_seqlens_k.diff()
             tensors = tensors._replace(key_starts=None, page_table=block_table, key_lengths=lengths)
             request = request._replace(deterministic=None)  # There is no backward pass to order.
-            result = backend.run(Call(tensors, request, Paged(longest(max_seqlen_q, q))))
+            result = backend.run(tensors, request, Paged(longest(max_seqlen_q, q)))
     except UnsupportedInput as error:
         raise renamed(error, NAMES if block_table is None else _PAGED_NAMES) from None
     return (result[0], result[1].T.contiguous(), q.new_empty(0)) if return_attn_probs else result

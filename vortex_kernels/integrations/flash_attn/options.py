@@ -34,6 +34,8 @@ def request_of(
         )
     softcap = number(softcap)
     softcap = None if isinstance(softcap, (int, float)) and softcap <= 0 else softcap
-    scores = switch("causal", causal), number(softmax_scale), window_of(window_size), softcap
-    training = number(dropout_p), switch("deterministic", deterministic) or None
-    return Request(*scores, "exact", return_lse, False, None, *training)
+    causal, scale, window = switch("causal", causal), number(softmax_scale), window_of(window_size)
+    chance, ordered = number(dropout_p), switch("deterministic", deterministic) or None
+    return Request(
+        causal, scale, window, softcap, "exact", return_lse, False, None, chance, ordered
+    )

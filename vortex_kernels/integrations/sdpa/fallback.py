@@ -12,7 +12,7 @@ from vortex_kernels.ops import checks
 from vortex_kernels.ops.attention.api import backend
 from vortex_kernels.ops.attention.api.backend import Request, Tensors
 
-_BIAS_ALIGNMENT = 16  # of the rows, in elements, for torch's memory-efficient kernel
+_BIAS_ALIGNMENT = 16  # torch's memory-efficient kernel needs rows at multiples of this.
 
 
 def in_torch(call: SdpaCall) -> torch.Tensor:

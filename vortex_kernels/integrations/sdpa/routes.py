@@ -33,16 +33,17 @@ def run(call: SdpaCall, request: Request, by_name: bool, ours: bool = False) -> 
     `request` holds what the caller adds to SDPA's arguments. `by_name` is as in `rule.stays_ours`,
     and with `ours` that has already said yes.
     """
-    as_given = Call(Tensors(*call[:4]), request)
-    numbers = *call[4:], by_name, ours
-    keyed = call.attn_mask is None or not call.has_causal_bias  # A key would not tell its kind.
+    query, key, value, mask, dropout_p, is_causal, scale, enable_gqa = call
+    as_given = Tensors(query, key, value, mask), request, backend.BATCHED
+    numbers = dropout_p, is_causal, scale, enable_gqa, by_name, ours
+    keyed = mask is None or not call.has_causal_bias  # A key would not tell its kind.
     route = PLANS.look_up(PLANS.routes, as_given, (), numbers)[1] if keyed else None
     if route is None:
         route = _choose(call, call.with_options(request), by_name, ours)
         if keyed and route.lasting:
-            key, _ = PLANS.look_up(PLANS.routes, as_given, (), numbers)
-            plans.remember(PLANS.routes, key, route)
-    out = route.run(call, as_given.tensors)
+            filed_under, _ = PLANS.look_up(PLANS.routes, as_given, (), numbers)
+            plans.remember(PLANS.routes, filed_under, route)
+    out = route.run(call, as_given[0])
     scopes.count(route.kernel, route.reason)
     return out
 

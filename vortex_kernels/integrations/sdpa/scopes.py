@@ -60,8 +60,8 @@ class _Thread(threading.local):
 lock = threading.RLock()  # For all that threads share, here and in torch.
 _counting = threading.Lock()
 _own = _Thread()
-_open: list[Block] = []  # of all threads
-_shared: list[Block] = []  # those with all_threads
+_open: list[Block] = []  # The blocks of all threads.
+_shared: list[Block] = []  # Those of them with all_threads.
 
 
 @contextlib.contextmanager

@@ -96,7 +96,7 @@ def _defined_in(module: types.ModuleType) -> list[Any]:
 
 
 def _code_of(definitions: list[Any]) -> set[types.CodeType]:
-    """Of functions and of classes' methods. A notebook's classes have no source to read."""
+    """Returns the code of functions and of methods. A notebook's classes have no source."""
     waiting = [
         getattr(member, "fget", None) or getattr(member, "__func__", member)
         for each in definitions

@@ -17,7 +17,7 @@ _MOST_BUFFERS = 16  # As in kernels_cu/launcher/program.cuh, which describes the
 
 
 class Program:
-    """Call it with a tuple of the tensors that `View.of_input` counts. It returns the outputs."""
+    """Launches that `run` makes in one call, on the tensors that `View.of_input` counts."""
 
     def __init__(
         self,
@@ -41,7 +41,7 @@ class Program:
         words = [index, len(self._places), len(calls), len(outputs), most, *self._values, *words]
         self._code = struct.pack(f"{len(words)}q", *words)
 
-    def __call__(self, tensors: tuple[Any, ...]) -> Any:
+    def run(self, tensors: tuple[Any, ...]) -> Any:
         result = launcher.run(self._code, tensors, torch.empty_strided)
         if type(result) is list:
             raise self._functions[result[0]]._failure(result[1])

@@ -79,13 +79,13 @@ class Job:
         return {path: edited(file.scan.text, edits) for (path, file), edits in pairs}
 
     def key(self) -> str:
-        """Of the cache entry."""
+        """The key of the job's cache entry."""
         return digest(
             self.code_key(), self.snapshot.prelude_digest, self.unit(), platform.machine()
         )
 
     def code_key(self) -> str:
-        """Of the user's code alone, whatever the loader's version and the CPU.
+        """A key for the user's code alone, whatever the loader's version and the CPU.
 
         The names of custom operators hold it, and exported programs hold those: it must not change.
         """

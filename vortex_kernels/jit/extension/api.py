@@ -146,6 +146,6 @@ def _build(job: Job, use_pch: bool) -> Path:
 
 
 def _arches() -> tuple[str, ...]:
-    """Of every GPU, since a function runs wherever its tensors are."""
+    """Returns every GPU's architecture, since a function runs wherever its tensors are."""
     devices = range(torch.cuda.device_count()) if target.has_gpu() else [None]
     return tuple(sorted(set(map(target.current_arch, devices))))

@@ -34,7 +34,7 @@ class Request:
 
     @cached_property
     def snapshot(self) -> Snapshot:
-        """Of the C++ and then the CUDA, as one text."""
+        """The snapshot of the C++ and then the CUDA, as one text."""
         text = _joined(self.cpp_sources) + _joined(self.cuda_sources)
         return Snapshot(text, self.name, self.folder, self.include_dirs, macro_includes=True)
 

@@ -117,7 +117,7 @@ def _plan_keys(k: torch.Tensor, k_nope: torch.Tensor, k_rope: torch.Tensor, scal
     join: _Join = in_pytorch
     if _needs_a_kernel(k):
         step = _step(View.of_input(2, 3, k.dtype), k, k_nope, k_rope, scale)
-        join = shipped.bind([step], [], k.device).__call__  # Quicker to call than the object.
+        join = shipped.bind([step], [], k.device)
     if not any(isinstance(x, torch.Tensor) and overlap.meet(k, x) for x in (k_nope, k_rope, scale)):
         return join
 

@@ -37,7 +37,8 @@ struct Work {
   __device__ int splits(int limit) const { return max(1, ceil_div(most_blocks(), limit)); }
 };
 
-// The first warp splits nothing. The others go down from twice a worker's share, to a sixteenth.
+// Returns a warp's limit on the blocks of a unit. The first warp splits nothing. The others go down
+// from twice a worker's share, to a sixteenth.
 __device__ inline int limit_to_try(const PagedProblem& problem, int warp) {
   float keys = 0;
   for (int s = vortex::lane_index(); s < problem.batch; s += 32) keys += Work(problem, s).keys();
@@ -96,7 +97,7 @@ __device__ inline void write_divisions(const PagedProblem& problem, int limit) {
   }
 }
 
-// All kPlanThreads of a thread block call this.
+// Writes the Divisions. All kPlanThreads of a thread block call this.
 __device__ inline void divide_work(const PagedProblem& problem) {
   __shared__ float times[32];
   const int warp = threadIdx.x / 32, limit = limit_to_try(problem, warp);

@@ -11,7 +11,8 @@ from tests.ops.attention.oracle import random_qkv
 from tests.ops.attention.problems import backward_steps, variant_of
 from tests.support import DEVICES
 from vortex_kernels.ops import shipped
-from vortex_kernels.ops.attention.variants import block_lists, functions
+from vortex_kernels.ops.attention.planning import block_lists
+from vortex_kernels.ops.attention.variants import functions
 
 pytest.importorskip("attn_gym", reason="needs attn-gym, from the test extra")
 

@@ -86,7 +86,7 @@ def _reads(directive: Directive) -> list[re.Match[str]]:
 
 def _evaluated_names(files: Sequence[File]) -> set[str]:
     """The names that conditions read, directly or through macros."""
-    bodies: dict[str, set[str]] = {}  # of each macro, and under "" of all conditions
+    bodies: dict[str, set[str]] = {}  # The names in each macro, and under "" in all conditions.
     for file in files:
         for directive in file.scan.directives:
             macro = _MACRO.match(directive.rest) if directive.word == "define" else None

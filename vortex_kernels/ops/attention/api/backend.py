@@ -1,6 +1,6 @@
 """All of attention that integrations may use, beside its public functions.
 
-An integration states a `Call`, and gives it to `run`. To count or to route it, it takes the steps
+An integration gives the fields of a `Call` to `run`. To count or to route it, it takes the steps
 of `run` itself: `record` where something traces, and otherwise `plan_for`.
 """
 

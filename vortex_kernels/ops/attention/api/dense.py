@@ -9,7 +9,6 @@ from typing_extensions import Unpack
 
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.ops.attention.api.dispatch import run
-from vortex_kernels.ops.attention.call.call import Call
 from vortex_kernels.ops.attention.call.keys.dense import ONE_SEQUENCE
 from vortex_kernels.ops.attention.call.keys.packed import Packed
 from vortex_kernels.ops.attention.call.options import Causal, KernelName, Precision, Request, Window
@@ -76,7 +75,7 @@ def attention(
     dropout_p: float = 0.0,
     deterministic: bool | None = None,
 ) -> Tensor | Pair:
-    """`softmax(scale * q @ k.mT) @ v`. CUDA tensors run our kernel; CPU tensors run plain PyTorch.
+    """Returns `softmax(scale * q @ k.mT) @ v`, by our kernel on CUDA and by PyTorch on the CPU.
 
     Args:
         q: `[B, H, Sq, D]` in bf16, fp16 or fp32, with any strides.
@@ -107,9 +106,19 @@ def attention(
     Raises:
         UnsupportedInput: For a bad argument, or where "int8" is asked for a gradient.
     """
-    scores = causal, scale, window, softcap
-    request = Request(*scores, precision, return_lse, static, kernel, dropout_p, deterministic)
-    return run(Call(Tensors(q, k, v, mask, sinks), request))
+    request = Request(
+        causal,
+        scale,
+        window,
+        softcap,
+        precision,
+        return_lse,
+        static,
+        kernel,
+        dropout_p,
+        deterministic,
+    )
+    return run(Tensors(q, k, v, mask, sinks), request)
 
 
 @overload
@@ -192,7 +201,7 @@ def attention_varlen(
     tensors = Tensors(q, k, v, mask, sinks, cu_seqlens_q, cu_seqlens_k)
     scores = causal, scale, window, softcap
     request = Request(*scores, precision, return_lse, static, kernel, dropout_p, deterministic)
-    return run(Call(tensors, request, Packed(max_seqlen_q, max_seqlen_k)))
+    return run(tensors, request, Packed(max_seqlen_q, max_seqlen_k))
 
 
 @overload
@@ -272,4 +281,4 @@ def mla_attention(
     keys = Packed(max_seqlen_q, max_seqlen_k) if packed else ONE_SEQUENCE
     scores = causal, scale, window, softcap
     request = Request(*scores, precision, return_lse, static, kernel, dropout_p, deterministic)
-    return run(Call(tensors, request, keys))
+    return run(tensors, request, keys)

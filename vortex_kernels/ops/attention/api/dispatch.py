@@ -10,18 +10,25 @@ from torch import Tensor
 
 from vortex_kernels import tracing
 from vortex_kernels.ops.attention.call.call import Call
-from vortex_kernels.ops.attention.call.tensors import Result
+from vortex_kernels.ops.attention.call.keys.base import Keys
+from vortex_kernels.ops.attention.call.keys.dense import BATCHED
+from vortex_kernels.ops.attention.call.options import Request
+from vortex_kernels.ops.attention.call.tensors import Result, Tensors
 from vortex_kernels.ops.attention.operators import adapter
 from vortex_kernels.ops.attention.planning import append
 from vortex_kernels.ops.attention.planning.forward import plan_for
+from vortex_kernels.ops.attention.planning.plans import PLANS
 
 
-def run(call: Call) -> Any:
-    """Returns a call's output, or with `return_lse` its output and its LSE."""
-    request = call.request
+def run(tensors: Tensors, request: Request, keys: Keys = BATCHED) -> Any:
+    """Returns the output of the call with these fields, and with `return_lse` its LSE too."""
     if type(request.window) is list:  # A key cannot hold one.
-        call = call.with_options(window=tuple(request.window))
-    result = adapter.record(call) if tracing.is_traced() else plan_for(call).run(call.tensors)
+        request = request._replace(window=tuple(request.window))
+    call = tensors, request, keys  # A warm call saves the time that it takes to make a `Call`.
+    if tracing.is_traced():
+        result = adapter.record(Call(*call))
+    else:
+        result = (PLANS.look_up(PLANS.forward, call)[1] or plan_for(Call(*call))).run(tensors)
     return result if request.return_lse else result[0]
 
 

@@ -162,7 +162,7 @@ def create_block_mask(
 
 
 def flex_source(score_mod: ScoreMod | None = None, mask_mod: MaskMod | None = None) -> str:
-    """The CUDA that these functions become, with the derivatives. It needs no GPU."""
+    """Returns the CUDA that these functions become, with the derivatives. It needs no GPU."""
     traced = program.parse(program_of(score_mod, mask_mod, torch.empty(0))[0])
     return cuda.header(traced, None, tuple(range(len(traced.tensors))))
 

@@ -19,7 +19,7 @@ Parts = Sequence[torch.Tensor] | torch.Tensor
 
 
 def merge_attention(outputs: Parts, lses: Parts) -> tuple[torch.Tensor, torch.Tensor]:
-    """The `(output, lse)` of attention over the union of the parts' keys.
+    """Returns the `(output, lse)` of attention over the union of the parts' keys.
 
     Args:
         outputs: Each part's output, `[B, H, S, D]` or `[tokens, H, D]`: a sequence of them, or one

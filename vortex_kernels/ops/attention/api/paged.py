@@ -117,7 +117,7 @@ def paged_attention(
     places = cu_seqlens_q, page_table, key_lengths
     tensors, scales = _cache(q, k_cache, v_cache, sinks, *places, k_scale, v_scale)
     request = Request(causal, scale, window, softcap, "exact", return_lse, False, kernel)
-    return run(Call(tensors, request, Paged(max_seqlen_q, *scales)))
+    return run(tensors, request, Paged(max_seqlen_q, *scales))
 
 
 @overload
@@ -182,7 +182,7 @@ def mla_decode(
         raise UnsupportedInput("scale is None; accepted: the model's own, as a number")
     tensors, _ = _cache(q, cache, None, sinks, cu_seqlens_q, page_table, key_lengths, None, None)
     request = Request(causal, scale, window, softcap, "exact", return_lse, False, kernel)
-    return run(Call(tensors, request, Latent(max_seqlen_q, None, None, value_dim)))
+    return run(tensors, request, Latent(max_seqlen_q, None, None, value_dim))
 
 
 def append_to_cache(

@@ -13,7 +13,7 @@ OLDEST = "sm_80 (A100, RTX 30 series) or newer"
 # As in vortex::kMostSharedBytes. Any other GPU gets the tiles of the RTX cards, the smallest.
 _SHARED_KIB = {80: 163, 90: 227, 100: 227}
 _LEAST_SHARED_KIB = 99
-_RESERVED_BYTES = 1024  # of an SM's shared memory, for each thread block
+_RESERVED_BYTES = 1024  # Each thread block takes so much more of an SM's shared memory.
 
 
 class Gpu(NamedTuple):
@@ -34,12 +34,12 @@ class Gpu(NamedTuple):
 
     @property
     def has_fp8_mma(self) -> bool:
-        """On sm_90 and sm_100, the compiler emulates it with 16-bit products."""
+        """Whether `mma.sync` takes FP8. On sm_90 and sm_100, the compiler only emulates that."""
         return self.capability == 89 or self.capability // 10 == 12
 
     @property
     def shared_bytes(self) -> int:
-        """The most that one thread block can have."""
+        """The most shared memory that one thread block can have."""
         return 1024 * _SHARED_KIB.get(self.capability, _LEAST_SHARED_KIB)
 
     def blocks_that_fit(self, shared_bytes: int) -> int:

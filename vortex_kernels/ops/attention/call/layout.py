@@ -11,7 +11,7 @@ from vortex_kernels.ops.attention.call.tensors import Sizes, Tensors
 from vortex_kernels.ops.buffers import empty_in_order
 
 WIDEST_ON_CHIP = 256  # Past this head dim, the wide kernels take over.
-_TMA_STRIDE_LIMIT = 2**39  # elements; kernels_cu/launcher/signature.cuh has it too
+_TMA_STRIDE_LIMIT = 2**39  # It counts elements. kernels_cu/launcher/signature.cuh has it too.
 
 
 def empty_output(q: torch.Tensor, value_dim: int) -> torch.Tensor:
@@ -49,12 +49,12 @@ def has_aligned_rows(tensor: torch.Tensor, elements: int) -> bool:
 
 
 def without_broadcast(tensor: torch.Tensor, axes: int | None = None) -> torch.Tensor:
-    """A view in which each expanded axis, among the first `axes`, has size 1."""
+    """Returns a view in which each expanded axis, among the first `axes`, has size 1."""
     return tensor[tuple(slice(None) if step else slice(1) for step in tensor.stride()[:axes])]
 
 
 def compact_mask(mask: torch.Tensor) -> torch.Tensor:
-    """The mask on four axes, of size 1 wherever it is broadcast."""
+    """Returns the mask on four axes, of size 1 wherever it is broadcast."""
     return without_broadcast(four_axes(mask))
 
 
@@ -73,7 +73,7 @@ def widened(sizes: Sizes) -> Sizes:
 
 
 def readable(tensors: Tensors, precision: str = "exact") -> Tensors:
-    """The same inputs, with a copy in place of each that the kernel cannot read as it lies."""
+    """Returns the inputs, with a copy in place of each that the kernel cannot read as it lies."""
     if tensors.k_rope is not None and not _parts_fill_panels(tensors):
         tensors = tensors.with_whole_keys()
     if precision == "int8" and tensors.q.dtype == torch.float32:

@@ -56,11 +56,11 @@ class Options:
             raise UnsupportedInput(f"{taker} does not take {', '.join(sorted(others))}")
 
     def diagonal(self, query_len: int, key_len: int) -> int:
-        """The key that lines up with the first query."""
+        """Returns the key that lines up with the first query."""
         return 0 if self.top_left else key_len - query_len
 
     def band(self, query_len: int, key_len: int) -> range:
-        """The keys that causality and the window show to at least one query."""
+        """Returns the keys that causality and the window show to at least one query."""
         diagonal = self.diagonal(query_len, key_len)
         begin = 0 if self.left is None else max(0, diagonal - self.left)
         end = key_len if self.right is None else min(key_len, query_len + diagonal + self.right)

@@ -27,7 +27,7 @@ HOPPER, ANY_GPU = "sm_90a", "sm_*"
 # What the shared score step and epilogue give to every kernel, and what the scheduler adds.
 SCORE_FEATURES = frozenset("left right top_left softcap return_lse static mask sinks".split())
 SHARED_FEATURES = SCORE_FEATURES | {"packed", "variant"}
-EXACT_FEATURES = SHARED_FEATURES | {"exact", "dropout_p", "ALiBi"}
+EXACT_FEATURES = SHARED_FEATURES | {"exact", "dropout_p", *(extra.feature for extra in EXTRAS)}
 BARRIER_BYTES = 1024  # The shared memory that barriers and the queue of tiles take.
 # Below this, folding the scale into the exponent would overflow the softmax's slack.
 _SMALLEST_FOLDED_SCALE = 1e-30

@@ -67,7 +67,7 @@ FIELDS = {name: _fields_of(schema) for name, schema in SCHEMAS.items()}
 def arguments_of(operator: str, call: Call, others: Named) -> list[Any]:
     """Returns an operator's arguments for a call. `others` are those that it has no field for."""
     tensors, request, keys = call
-    named = request._asdict() | tensors._asdict()
+    named = request._asdict() | tensors._asdict()  # `variant` is the tensors', not the request's.
     for field, default in (Request._field_defaults | Tensors._field_defaults).items():
         left_out = field not in FIELDS[operator] and field not in _NOT_CARRIED
         if (

@@ -10,7 +10,6 @@ import torch
 import torch.nn.functional as F
 
 from vortex_kernels import tracing
-from vortex_kernels.jit.binding.program import Program
 from vortex_kernels.jit.binding.steps import Step, View, ceil_div
 from vortex_kernels.ops import shipped
 from vortex_kernels.ops.attention.call import gpus, limits
@@ -28,7 +27,7 @@ _SCORES_AT_ONCE = 2**22
 def block_lists(
     scores: torch.Tensor, tensors: list[torch.Tensor], text: str, block_size: list[int]
 ) -> list[torch.Tensor]:
-    """The eight tensors of a BlockMask, in its order. `scores` gives the shape and the device."""
+    """Returns a BlockMask's eight tensors in order. `scores` gives the shape and the device."""
     build = _operator if tracing.is_traced() else _build
     return build(scores, [x.detach() for x in tensors], text, block_size)
 
@@ -45,7 +44,7 @@ def joined(*counts_and_lists: torch.Tensor) -> list[torch.Tensor]:
 def steps_of(
     text: str, queries: int, keys: int, checks: Checks = "all"
 ) -> tuple[list[Step], list[View]]:
-    """With the results. The first input has the shape of the scores."""
+    """Returns the steps and their results. The first input has the shape of the scores."""
     program, scores = parse(text), View.of_input(0, 4, torch.bool).sizes
     shape = *scores[:2], ceil_div(scores[2], queries), ceil_div(scores[3], keys)
     kinds, results = View.of_buffer(shape, torch.uint8), []
@@ -76,7 +75,9 @@ def _build(
 
 
 @functools.lru_cache(maxsize=1024)
-def _launches(text: str, queries: int, keys: int, checks: Checks, device: torch.device) -> Program:
+def _launches(
+    text: str, queries: int, keys: int, checks: Checks, device: torch.device
+) -> shipped.Launch:
     limits.check_gpu(gpus.describe(device))
     return shipped.bind(*steps_of(text, queries, keys, checks), device)
 

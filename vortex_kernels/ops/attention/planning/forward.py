@@ -108,7 +108,9 @@ def _choose(call: Call, sizes: Sizes, options: Options) -> Choice:
     q = call.tensors.q
     PLANS.tuned |= saved.lengths(model := records.gpu_model(q.device))
     tuned = q.dim() == 4 and (sizes.query_len, sizes.key_len) in PLANS.tuned
-    problem = call.describe(sizes, options, gpus.describe(q.device), tuned or keeps_lengths(call))
+    problem = call.describe(
+        sizes, options, gpus.describe(q.device), tuned or keeps_lengths(*call[:2])
+    )
     choice = choose(problem, model if tuned else None)
     logger.debug("%s on %s: %s with %s", choice.problem.title, sizes, choice.kernel, choice.configs)
     return choice

@@ -99,7 +99,7 @@ def _plan_kernels(
     copied = layout.any_copied(call.tensors + upstream, copies + own_upstream)
     call = call.with_tensors(copies)
     backward = Backward(
-        call.describe(padded, options, gpus.describe(device), keeps_lengths(call)),
+        call.describe(padded, options, gpus.describe(device), keeps_lengths(*call[:2])),
         wanted._replace(mask_gradient=wanted.mask_gradient and copies.mask is not None),
         orders=(memory_order(copies.k), memory_order(copies.v)),
         lse_gradient=upstream.grad_lse is not None,

@@ -6,21 +6,22 @@ from collections.abc import Hashable
 from typing import Any
 
 from vortex_kernels.jit.binding import launcher
-from vortex_kernels.ops.attention.call.call import Call
 from vortex_kernels.ops.attention.call.gradients import Upstream
+from vortex_kernels.ops.attention.call.keys.base import Keys
+from vortex_kernels.ops.attention.call.options import Request
 from vortex_kernels.ops.attention.call.problem import broad_class
-from vortex_kernels.ops.attention.call.tensors import SINGLE
+from vortex_kernels.ops.attention.call.tensors import SINGLE, Tensors
 
 Memo = dict[Hashable, Any]
+Fields = tuple[Tensors, Request, Keys]  # A `Call`, or a plain tuple of its fields.
 
 
-def keeps_lengths(call: Call) -> bool:
+def keeps_lengths(tensors: Tensors, request: Request) -> bool:
     """Returns whether a call's kernels rest on its exact lengths, so that no other can share them.
 
     They are baked in, or are the strides of a mask on packed sequences.
     """
-    tensors = call.tensors
-    return call.request.static is True or not (tensors.mask is None or tensors.query_starts is None)
+    return request.static is True or not (tensors.mask is None or tensors.query_starts is None)
 
 
 class Plans:
@@ -36,14 +37,14 @@ class Plans:
         self.baked: set[tuple[int, ...]] = set()
 
     def look_up(
-        self, memo: Memo, call: Call, others: tuple[Any, ...] = (), numbers: tuple[Any, ...] = ()
+        self, memo: Memo, call: Fields, others: tuple[Any, ...] = (), numbers: tuple[Any, ...] = ()
     ) -> tuple[Hashable, Any]:
         """Returns a call's key, and what the memo has under it. Either may be None.
 
         `others` and `numbers` are further tensors and options that the plan depends on.
         """
         tensors, request, keys = call
-        axes = None if keeps_lengths(call) else keys.live_axes
+        axes = None if keeps_lengths(tensors, request) else keys.live_axes
         found, lengths = launcher.signature(tensors[:SINGLE] + others, axes, request, numbers)
         if found is None:
             return None, None

@@ -15,7 +15,7 @@ def new(device: torch.device) -> torch.Tensor:
 
 
 def kept(device: torch.device) -> torch.Tensor:
-    """A zero that no kernel running at the same time shares. The kernel leaves it at zero."""
+    """Returns a zero that no kernel running at the same time shares. Kernels leave it at zero."""
     stream = torch_private.raw_stream(device.index)
     # The default stream cannot be captured. A graph may be replayed on any stream.
     if stream and target.is_capturing(device):

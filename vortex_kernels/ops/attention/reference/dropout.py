@@ -8,28 +8,28 @@ from typing import Any
 import torch
 
 _WORD = 2**32 - 1
-_LEVELS = 2**16  # of the random number that each weight gets
+_LEVELS = 2**16  # Each weight's random number has so many values.
 
 
 def new_seed(device: torch.device) -> torch.Tensor:
-    """From torch's generator, and left on the device, so that a CUDA graph draws it anew."""
+    """Returns a seed from torch's generator. It is on the device, so a graph draws it anew."""
     return torch.randint(2**62, (1,), device=device)
 
 
 def threshold(dropout_p: float) -> int:
-    """A weight is kept if its random number, as the upper half of a word, reaches this."""
+    """Returns what a weight's random number, as a word's upper half, must reach to be kept."""
     return min(round(dropout_p * _LEVELS), _LEVELS - 1) * _LEVELS
 
 
 def scale(dropout_p: float) -> float:
-    """Of the weights that are kept."""
+    """Returns what the weights that are kept are multiplied by."""
     return 0.0 if dropout_p == 1 else 1 / (1 - dropout_p)
 
 
 def draw(
     like: torch.Tensor, seed: torch.Tensor | None, dropout_p: float, first: tuple[int, int, int]
 ) -> Callable[[torch.Tensor], torch.Tensor]:
-    """Dropout for a `[B, H, queries, keys]` that begins at the `first` sequence, query and key."""
+    """Returns dropout for `[B, H, queries, keys]`, from the `first` sequence, query and key."""
     if seed is None:
         return lambda weights: weights
     sequence, head, query, key = (

@@ -59,7 +59,7 @@ def apply_masks(logits: torch.Tensor, tensors: Tensors, centre: int, options: Op
 
 
 def weights_and_lse(logits: torch.Tensor, axis: int) -> tuple[torch.Tensor, torch.Tensor]:
-    """A softmax that gives zeros, not NaN, where every logit is -inf."""
+    """Returns the softmax and the LSE, with zeros and not NaN where every logit is -inf."""
     lse = logits.logsumexp(axis)
     return logits.softmax(axis).masked_fill((lse == -math.inf).unsqueeze(axis), 0), lse
 

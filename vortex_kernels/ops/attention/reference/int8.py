@@ -33,7 +33,7 @@ class Rounded(NamedTuple):
     fp8: bool  # P and V are e4m3
 
     def logits(self, rows: slice, scale: float) -> torch.Tensor:
-        """Without the mean's part. For FP8, the scores are negated and lose their low byte."""
+        """Returns logits without the mean's part. For FP8, negated scores lose their low byte."""
         negated = self.q[:, :, rows] @ self.k.mT * -math.copysign(1, scale)
         steps = self.query_steps[:, :, rows] * (256 * abs(scale)) * self.key_steps.mT
         return (-0.5 - (negated / 256).floor() if self.fp8 else -negated / 256) * steps
@@ -71,7 +71,7 @@ def round_inputs(
 
 
 def round_logits(logits: torch.Tensor) -> torch.Tensor:
-    """The logits whose exponentials are the weights that the kernel multiplies V by."""
+    """Returns the logits whose exponentials are the weights that the kernel multiplies V by."""
     keys = logits.shape[-1]
     padded = torch.nn.functional.pad(logits, (0, -keys % BLOCK_KEYS), value=-math.inf)
     blocks = padded.unflatten(-1, (-1, BLOCK_KEYS))
@@ -85,7 +85,7 @@ def round_logits(logits: torch.Tensor) -> torch.Tensor:
 def _measure_channels(
     q: torch.Tensor, k: torch.Tensor, live: torch.Tensor, band: range
 ) -> tuple[torch.Tensor, torch.Tensor]:
-    """K's mean, and the factor that gives each column the same peak in K as in Q."""
+    """Returns K's mean, and the factor that gives each column the same peak in K as in Q."""
     samples = torch.arange(_SAMPLES, device=q.device)
     bounds = band.start + len(band) * torch.arange(_SAMPLES + 1, device=q.device) // _SAMPLES
     # Each sample is the first live key in its share of the band. An attention sink is usually one.

@@ -86,7 +86,7 @@ class Applied:
         return (kinds == FULL) | ((kinds == PARTIAL) & inside)
 
     def logits(self, part: Part, scores: torch.Tensor) -> torch.Tensor:
-        """A new tensor."""
+        """Returns the scores after the score function and the mask, as a new tensor."""
         part.inputs["score"] = scores
         logits = scores if self._program.score is None else part.value(self._program.score)
         logits, shown = logits.expand_as(scores), self.shown(part)
@@ -99,7 +99,7 @@ class Applied:
         return logits
 
     def backward(self, part: Part, grad_logits: torch.Tensor) -> torch.Tensor:
-        """After `logits`. Returns the gradient of the scores, and adds to the sums."""
+        """Returns the gradient of the scores, and adds to the sums. Call `logits` first."""
 
         def times(slope: int) -> torch.Tensor:
             return torch.where(grad_logits == 0, 0, grad_logits * part.value(slope))
@@ -126,7 +126,7 @@ class Applied:
 
 
 def _kinds(blocks: Blocks, lists: Sequence[torch.Tensor], columns: int) -> torch.Tensor:
-    """Of each of a BlockMask's blocks."""
+    """Returns the kind of each of a BlockMask's blocks."""
     kinds = lists[0].new_zeros((*lists[0].shape, columns + 1))
     for i, kind in enumerate((PARTIAL, FULL)[: 1 + blocks.has_full]):
         counts, listed = lists[2 * i][..., None], lists[2 * i + 1].long()

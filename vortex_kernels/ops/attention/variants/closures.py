@@ -32,11 +32,11 @@ class Unknown(Exception):
 
 
 class Closure:
-    """`key` leaves out the values and the sizes of the `tensors`."""
+    """All that some functions can read. Its `key` leaves out the `tensors`' values and sizes."""
 
     def __init__(self, *functions: Any) -> None:
         self.tensors: list[torch.Tensor] = []
-        self.slots: dict[int, int] = {}  # of the tensors, by their ids
+        self.slots: dict[int, int] = {}  # The place of each tensor, by its id.
         self._under_way: list[Any] = []
         self.key = self._key_of(functions)
 
@@ -92,7 +92,7 @@ class Closure:
 
 
 def _followed(value: Any, attributes: tuple[str, ...]) -> Any:
-    """Only as far as a tensor, whose own attributes are seen when the function runs."""
+    """Follows attributes as far as a tensor, whose own are seen when the function runs."""
     for name in attributes:
         if isinstance(value, torch.Tensor):
             break

@@ -27,7 +27,7 @@ from vortex_kernels.ops.attention.variants.program import (
     Node,
 )
 
-Range = tuple[int, int]  # with both ends
+Range = tuple[int, int]  # It includes both ends.
 
 _POSITIONS = 0, 2**29 + 2**10  # Lengths are under 2^29, and a tile may reach past the end.
 _BATCHES = 0, 2**30
@@ -142,7 +142,7 @@ class _Writer:
         return f"v{place}"
 
     def _type(self, *places: int) -> str:
-        """The C++ type that holds all of these."""
+        """Returns the C++ type that holds all of these."""
         dtype = self._nodes[places[0]].dtype
         if dtype not in INTEGERS:
             return "float" if dtype in HALVES else C_TYPES[dtype].name
@@ -210,7 +210,7 @@ class _Writer:
         return between.join(f"{unsigned}({self._name(x)})" for x in operands)
 
     def _indices(self, load: Node) -> str:
-        """One that is known not to be negative is unsigned."""
+        """Returns a load's indices in C++. One that is known not to be negative is unsigned."""
         each = (
             self._name(x) if self._ranges[x][0] < 0 else self._unsigned(self._type(x), "", [x])
             for x in load.operands
@@ -218,7 +218,7 @@ class _Writer:
         return ", ".join(each) or "0u"
 
     def _range_of(self, node: Node, ranges: list[Range]) -> Range | None:
-        """Before any wrapping round. None stands for any."""
+        """Returns the range of a node's values before any wrapping round, or None for any."""
         name = node.operation
         if name in INPUTS:
             return _POSITIONS if name in ("query", "key") else _BATCHES

@@ -25,15 +25,15 @@ from vortex_kernels.ops.attention.variants.translation import Functions, dtype_o
 ScoreMod = Callable[..., torch.Tensor]
 MaskMod = Callable[..., torch.Tensor]
 
-_MOST_BAKED = 2  # sets of Python numbers for one function. Then those that vary become arguments.
+_MOST_BAKED = 2  # A function's Python numbers are baked in so often, and then become arguments.
 _NOT_THE_USERS = Path(torch.__file__).parent, Path(__file__).parent
 
 
 class _Known(NamedTuple):
     text: str
-    slots: tuple[int, ...]  # of the captured tensors, among those of the closure
-    arguments: tuple[Any, ...]  # the numbers that are not baked in
-    shapes: list[torch.Size] | None  # of the closure's tensors, if the functions read any
+    slots: tuple[int, ...]  # The places of the captured tensors among the closure's.
+    arguments: tuple[Any, ...]  # The numbers that are not baked in.
+    shapes: list[torch.Size] | None  # The closure's tensors' shapes, if the functions read any.
 
 
 _by_closure: dict[Hashable, _Known] = {}
@@ -43,7 +43,7 @@ _baked: dict[Hashable, list[tuple[str, ...]]] = {}
 def program_of(
     score_mod: ScoreMod | None, mask_mod: MaskMod | None, like: torch.Tensor
 ) -> tuple[str, list[torch.Tensor]]:
-    """Its text, and the tensors that it reads. `like` is the query, or any tensor on its device."""
+    """Returns the FlexProgram's text and the tensors that it reads. `like` is as in `Notes`."""
     device, wide = like.device, like.dtype == torch.float64
     closure = None if tracing.is_traced() else _closure_of(score_mod, mask_mod)
     known = closure and _by_closure.get((closure.key, wide, device))
@@ -65,7 +65,7 @@ def program_of(
 
 
 def _moved(scalar: torch.Tensor, device: torch.device) -> torch.Tensor:
-    """As anywhere in torch, it may be on the CPU. A copy from there would wait for the GPU."""
+    """Returns a CPU scalar on the device, without a copy, which would wait for the GPU."""
     if not scalar.is_cpu:
         return scalar
     if tracing.is_traced() or scalar.requires_grad:
@@ -112,7 +112,7 @@ def _refusal(name: str, function: Any, error: Exception) -> str:
 
 
 def _settled(functions: Functions, numbers: Sequence[Any]) -> tuple[Any, ...]:
-    """Each number's text where it is baked in, and its dtype where it is an argument."""
+    """Returns each number's text where it is baked in, and its dtype where it is an argument."""
     if tracing.is_traced():  # torch has its own way to tell which vary.
         from torch.fx.experimental.symbolic_shapes import has_static_value
 

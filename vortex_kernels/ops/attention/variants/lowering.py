@@ -39,11 +39,11 @@ _SMALL_POWERS = (1, 2, 3, 4)
 
 
 class Untranslatable(Exception):
-    """It says why. The user's line is added further up."""
+    """Says why a function cannot become CUDA. The user's line is added further up."""
 
 
 def knows(operator: Any) -> bool:
-    """torch decomposes any other."""
+    """Returns whether we translate an operator. torch decomposes any other."""
     name = _name_of(operator)
     if name == "round" and "decimals" in str(operator):
         return False
@@ -56,12 +56,12 @@ def _name_of(operator: Any) -> str:
 
 
 class Lowering:
-    """Call it on a graph's node to get the place of its result among `nodes`."""
+    """Turns a traced graph into `nodes`. Calling it on a graph's node gives its result's place."""
 
     def __init__(
         self, leaves: Mapping[fx.Node, tuple[Node, Sequence[Any]]], numbers: Iterable[Any] = ()
     ) -> None:
-        """Each input of the graph stands for a node, whose operands are also given.
+        """Takes the node that each input of the graph stands for, with its operands.
 
         `numbers` are the inputs that stand for Python numbers.
         """
@@ -76,7 +76,7 @@ class Lowering:
         return self._lowered[traced]
 
     def cast(self, given: Any, dtype: torch.dtype) -> int:
-        """`given` is a graph's node or a number."""
+        """Returns the place of a graph's node or of a number, in that dtype."""
         if isinstance(given, fx.Node):
             return self._converted(self(given), dtype)
         exact = torch.float64 if isinstance(given, float) else torch.int64

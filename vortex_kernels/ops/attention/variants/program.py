@@ -34,7 +34,7 @@ Checks = Literal["all", "computed", "none"]
 
 
 class Node(NamedTuple):
-    """`operands` are places of earlier nodes.
+    """One operation of a FlexProgram. Its `operands` are places of earlier nodes.
 
     A "constant" has a `value`. A "load" reads the captured tensor whose slot is its `value`, at its
     operands. There are also the INPUTS, "cast" and the OPERATIONS.
@@ -47,8 +47,9 @@ class Node(NamedTuple):
 
 
 class FlexProgram(NamedTuple):
-    """`score` and `mask` are the places of the results, or None where there is no such function.
+    """A score function and a mask function, as one list of operations.
 
+    `score` and `mask` are the places of the results, or None where there is no such function.
     `slope` is the derivative of the new score by the old. `load_slopes` pairs each load that the
     new score depends on with the derivative by that.
     """
@@ -67,7 +68,7 @@ class FlexProgram(NamedTuple):
         return slope is not None and (slope.operation, slope.value) != ("constant", 1)
 
     def needed_for(self, *results: int) -> list[int]:
-        """The places of the nodes that these results come of, in order."""
+        """Returns the places of the nodes that these results come of, in order."""
         needed = set(results)
         for place in reversed(range(len(self.nodes))):
             if place in needed:
@@ -80,7 +81,7 @@ class FlexProgram(NamedTuple):
 
 @functools.lru_cache(maxsize=1024)
 def parse(text: str) -> FlexProgram:
-    """Only known names and numbers come out, as they go on into CUDA source."""
+    """Returns the text's program. Only known names and numbers pass, as they go into CUDA."""
     fields = json.loads(text)
     if fields["version"] > VERSION:
         raise UnsupportedInput("a later vortex_kernels traced this function; upgrade to run it")
@@ -97,11 +98,11 @@ def parse(text: str) -> FlexProgram:
 
 
 class Blocks(NamedTuple):
-    """Of a BlockMask: the size of a block, and what its lists are like."""
+    """The size of a BlockMask's blocks, and what its lists are like."""
 
     queries: int
     keys: int
-    broadcast: tuple[bool, bool]  # along the batch and the heads
+    broadcast: tuple[bool, bool]  # One set of lists serves the batch, or the heads.
     has_full: bool  # It lists the blocks that need no mask function.
 
 
@@ -111,7 +112,7 @@ class Variant(NamedTuple):
     Its tensors are the captured ones, and then the BlockMask's counts and lists.
     """
 
-    text: str  # of its FlexProgram
+    text: str  # The text of its FlexProgram.
     blocks: Blocks | None = None
     learned: tuple[int, ...] = ()  # The slots of the captured tensors that need a gradient.
     checks: Checks = "all"

@@ -19,7 +19,7 @@ from vortex_kernels import torch_private
 from vortex_kernels.ops.attention.variants import translation, vectors
 from vortex_kernels.ops.attention.variants.lowering import Untranslatable
 from vortex_kernels.ops.attention.variants.program import DTYPES, INPUTS, INTEGERS
-from vortex_kernels.ops.attention.variants.translation import Call, Functions
+from vortex_kernels.ops.attention.variants.translation import Functions, TorchCall
 
 _META, _ALL = torch.device("meta"), slice(None)
 # These take a tensor wherever they take a number, so their numbers can become arguments.
@@ -32,17 +32,17 @@ _ASK_FOR_SIZES = frozenset(["__get__", "__len__", "size", "dim", "numel"])
 
 
 class Notes(TorchFunctionMode):
-    """`tensors` are the captured ones, and `numbers` the Python numbers, in the order of use."""
+    """Records the calls that functions make, with the `tensors` and `numbers` that they use."""
 
     def __init__(self, like: torch.Tensor) -> None:
-        """`like` is the query, or any tensor on its device."""
+        """Takes the query, or any tensor on its device."""
         super().__init__()
         self.tensors: list[torch.Tensor] = []
         self.numbers: list[Any] = []
         self.did_more = False  # It also called torch on something else.
         self.read_sizes = False  # What it does depends on the size of a captured tensor.
         self._device, self._grad_enabled = like.device, torch.is_grad_enabled()
-        self._calls: list[Call] = []
+        self._calls: list[TorchCall] = []
         # Each with the place of its value. One that still has axes has a list of its elements, or
         # its captured tensor and the place of each axis's index, with None for those that are left.
         self._stand_ins: list[tuple[torch.Tensor, Any]] = []
@@ -52,7 +52,7 @@ class Notes(TorchFunctionMode):
             self._add("input", (name, self._score_dtype if name == "score" else torch.int64))
 
     def result_of(self, function: Callable[..., Any], is_mask: bool) -> int:
-        """The place of what the function returns."""
+        """Returns the place of what the function returns."""
         indices = [self._stand_in(place, _blank(torch.int64)) for place in range(1, len(INPUTS))]
         score = _blank(self._score_dtype)
         if torch.compiler.is_dynamo_compiling() and self._like.requires_grad:
@@ -170,7 +170,7 @@ class Notes(TorchFunctionMode):
         return self._stand_in(self._add(*call), result)
 
     def _argument(self, given: Any, free: bool) -> tuple[Any, Any]:
-        """As a Call holds it, and as `translation.outcome` takes it."""
+        """Returns an argument as a TorchCall holds it, and as `translation.outcome` takes it."""
         if isinstance(given, torch.Tensor):
             return self._place(given), given.dtype
         constant: tuple[Any, ...]
@@ -244,7 +244,9 @@ class Notes(TorchFunctionMode):
         return len(self.tensors) - 1
 
     def _number(self, number: Any) -> int:
-        self.numbers.append(float(number) if isinstance(number, float) else number)  # or NumPy's
+        self.numbers.append(
+            float(number) if isinstance(number, float) else number
+        )  # It may be NumPy's.
         return self._add("number", ())
 
     def _add(self, function: Any, arguments: Any, keywords: Any = ()) -> int:
@@ -260,7 +262,7 @@ class Notes(TorchFunctionMode):
 
 
 def _blank(dtype: torch.dtype, shape: Sequence[int] = ()) -> torch.Tensor:
-    """It cannot be written to, as torch.compile shows no mode a call such as `torch.relu_(x)`."""
+    """Returns a stand-in that is read-only, as torch.compile hides `torch.relu_(x)` from modes."""
     return torch_private.immutable_zeros(shape, dtype=dtype, device=_META)
 
 
@@ -270,5 +272,5 @@ def _describe(function: Any) -> tuple[str, bool]:
 
 
 @torch_private.constant_when_compiled
-def _outcome(call: Call) -> torch.dtype | str | None:
+def _outcome(call: TorchCall) -> torch.dtype | str | None:
     return translation.outcome(call)

@@ -23,21 +23,21 @@ from vortex_kernels.ops.attention.variants.program import INPUTS, FlexProgram, N
 
 # A function of torch's, its arguments and its keywords. An int there is the place of an earlier
 # call, and a tuple starts with a constant. The function may also be "input", "number" or "load".
-Call = tuple[Any, tuple[Any, ...], tuple[tuple[str, Any], ...]]
+TorchCall = tuple[Any, tuple[Any, ...], tuple[tuple[str, Any], ...]]
 _Result = TypeVar("_Result")
 
 
 class Functions(NamedTuple):
     """A score function and a mask function, as they were noted. It holds none of their numbers."""
 
-    calls: tuple[Call, ...]
+    calls: tuple[TorchCall, ...]
     tensors: tuple[tuple[torch.dtype, int], ...]
     score: int | None
     mask: int | None
 
 
 def _in_own_thread(function: Callable[..., _Result]) -> Callable[..., _Result]:
-    """That has none of the caller's modes: no autocast, no hooks, and no other tracer."""
+    """Moves a function to a thread with none of the caller's modes: autocast, hooks or tracers."""
 
     @functools.wraps(function)
     def call(*arguments: Any) -> _Result:
@@ -48,7 +48,7 @@ def _in_own_thread(function: Callable[..., _Result]) -> Callable[..., _Result]:
 
 @functools.cache
 def _thread(process: int) -> ThreadPoolExecutor:
-    """It stays, because torch 2.11 can keep a pointer into a thread that has used fake tensors."""
+    """Returns the tracer's thread. It stays, as torch 2.11 can keep a pointer into it."""
     return ThreadPoolExecutor(1, "vortex_kernels tracer")
 
 
@@ -56,7 +56,7 @@ def _thread(process: int) -> ThreadPoolExecutor:
 def translate(functions: Functions, numbers: Sequence[Any]) -> FlexProgram:
     """Where `numbers` has a dtype, that number is an argument: one more captured tensor."""
     tensors, given = list(functions.tensors), iter(numbers)
-    leaves: dict[int, tuple[Node, tuple[int, ...]]] = {}  # each with the places of its indices
+    leaves: dict[int, tuple[Node, tuple[int, ...]]] = {}  # Each has the places of its indices.
     for place, (function, arguments, _) in enumerate(functions.calls):
         if function == "input":
             leaves[place] = Node(*arguments), ()
@@ -104,8 +104,8 @@ def translate(functions: Functions, numbers: Sequence[Any]) -> FlexProgram:
 
 @functools.lru_cache(maxsize=4096)
 @_in_own_thread
-def outcome(call: Call) -> torch.dtype | str | None:
-    """Of one call that has dtypes for places: the dtype of its result, or why it is refused.
+def outcome(call: TorchCall) -> torch.dtype | str | None:
+    """Returns the dtype of a call's result, or why it is refused. Dtypes stand for its tensors.
 
     It is None where the result is no tensor.
     """
@@ -153,7 +153,7 @@ def _derivatives(result: torch.Tensor, leaves: dict[int, torch.Tensor]) -> dict[
 
 
 def _replayed(
-    call: Call, known: dict[Any, Any], numbers: Sequence[int], passes_ties: bool = True
+    call: TorchCall, known: dict[Any, Any], numbers: Sequence[int], passes_ties: bool = True
 ) -> Any:
     """Returns a call's result. `numbers` has the places of the Python numbers.
 

@@ -11,7 +11,7 @@ from vortex_kernels.jit.constants import Constant
 from vortex_kernels.ops.attention.kernels.steps.operands import Operands
 
 SOURCE = "attention/steps/fp32_parts.cu"
-GAIN = 64  # of Q and of K. With it, fp16 suits rows whose largest is from 2^-9 to 2^9.
+GAIN = 64  # Q and K are multiplied by it, so fp16 suits rows whose largest is 2^-9 to 2^9.
 
 
 def constants(group: int, halves: bool) -> dict[str, Constant]:
@@ -22,7 +22,7 @@ def constants(group: int, halves: bool) -> dict[str, Constant]:
 def steps(
     operands: Operands, key_group: int, value_group: int, scale: float, whole_queries: bool
 ) -> tuple[list[Step], dict[str, Argument]]:
-    """With the kernel's arguments. Each group of columns becomes twice as many."""
+    """Returns the passes that cut, and the kernel's arguments. Each group of columns doubles."""
     flag = View.of_buffer([1], torch.bool)
     cut_v, v, _ = _cut(operands.v, operands.broadcast[2], value_group, False, flag)
     cut_k, k, key_factors = _cut(operands.k, operands.broadcast[1], key_group, True, flag)
@@ -36,7 +36,7 @@ def steps(
 
 
 def _as_pairs(floats: View) -> View:
-    """The same memory, with each float as two 16-bit elements."""
+    """Returns the same memory, with each float as two 16-bit elements."""
     sizes, strides = (*floats.sizes[:3], 2 * floats.sizes[3]), floats.strides[:3]
     return View(floats.address, sizes, (*(2 * stride for stride in strides), 1), torch.bfloat16)
 

@@ -37,7 +37,7 @@ class Summaries:
             self.steps.append(_on_blocks("spread", own))
 
     def arguments(self, tiling: Tiling, transposed: bool = False) -> dict[str, Argument]:
-        """Those of a kernel for the mask. Transposed, its tiles are of keys."""
+        """Returns a kernel's arguments for the mask. Transposed, its tiles are of keys."""
         problem, operands = self._problem, self._operands
         axes, mask = (0, 1, 3, 2) if transposed else range(4), None
         if problem.mask and operands.mask:

@@ -11,13 +11,13 @@ from vortex_kernels.ops.attention.variants import cuda
 from vortex_kernels.ops.attention.variants.program import FlexProgram, Variant
 
 SOURCE = "attention/flex/blocks.cu"
-_LISTS = {"counts": 3, "lists": 4, "full_counts": 3, "full_lists": 4}  # with their ranks
+_LISTS = {"counts": 3, "lists": 4, "full_counts": 3, "full_lists": 4}  # Each has its rank.
 
 
 def header_and_arguments(
     variant: Variant | None, operands: Operands, backward: bool = False, learns: bool = False
 ) -> tuple[str, dict[str, Argument]]:
-    """One launch `learns`: it adds to the fp32 sums that follow the variant's own tensors."""
+    """Returns a variant's CUDA and arguments. A launch that `learns` adds to the fp32 sums."""
     if variant is None:
         return "", {}
     program, learned = variant.program, variant.learned if learns else ()

@@ -30,7 +30,7 @@ def int8_is_faster(problem: Problem) -> bool:
     scores = sizes.heads * queries * keys_per_query
     queries_per_key = scores / (sizes.kv_heads * sizes.key_len * shrink)
 
-    ratio = 0.8 if 128 < sizes.value_dim < 256 else 0.7  # in the limit of long sequences
+    ratio = 0.8 if 128 < sizes.value_dim < 256 else 0.7  # This holds for long sequences.
     per_score = mask is not None and (mask.is_bias or mask.per_query)
     if per_score or problem.options.softcap is not None:
         ratio += 0.25 if sizes.value_dim < 128 else 0.15
