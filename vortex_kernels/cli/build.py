@@ -96,7 +96,10 @@ def _attention(
     q, k, v = (element.expand(size) for size in shape.sizes)
     sizes = BATCHED.check(tensors := Tensors(q, k, v))
     limits.check_supported(tensors, sizes, options.precision, gpu)
-    call, padded = Call(layout.readable(tensors, options.precision)), layout.widened(sizes)
+    call, padded = (
+        Call(layout.readable(tensors, options.precision), Request(), BATCHED),
+        layout.widened(sizes),
+    )
     for static in {False, options.static}:
         training = Request(shape.causal, static=static).check(sizes.head_dim)
         inference = dataclasses.replace(training, precision=options.precision)

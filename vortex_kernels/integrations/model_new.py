@@ -7,7 +7,7 @@ import torch
 from vortex_kernels.errors import CompileError
 from vortex_kernels.integrations.sdpa import SdpaCall, route
 from vortex_kernels.ops.attention.api.backend import (
-    Call,
+    BATCHED,
     Precision,
     Tensors,
     check_precision,
@@ -35,8 +35,7 @@ class ModelNew(torch.nn.Module):
             return route(call, self.precision, by_name=True)
         except (TypeError, IndexError, RuntimeError) as error:
             if not isinstance(error, CompileError | torch.OutOfMemoryError):
-                ours = Call(Tensors(Q, K, V))
-                ours.keys.check(ours.tensors)  # Names the argument, where torch has refused one.
+                BATCHED.check(Tensors(Q, K, V))  # Names the argument, where torch has refused one.
             raise
 
     def extra_repr(self) -> str:

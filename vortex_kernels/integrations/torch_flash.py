@@ -21,6 +21,7 @@ from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.integrations.adapting import window_of
 from vortex_kernels.ops.attention.api import backend
 from vortex_kernels.ops.attention.api.backend import (
+    BATCHED,
     WIDEST_ON_CHIP,
     Call,
     Packed,
@@ -205,7 +206,7 @@ def _call(
     seed = state.view(torch.int64)[:1] if request.dropout_p else None
     tensors = Tensors(q, k, v, None, None, query_starts, key_starts, seed=seed)
     if query_starts is None and key_starts is None:
-        return Call(tensors, request).heads_first()
+        return Call(tensors, request, BATCHED).heads_first()
     return Call(tensors, request, packed)
 
 

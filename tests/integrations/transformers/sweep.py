@@ -147,9 +147,9 @@ def _packed(model, inputs, **offsets):
     tokens = inputs["input_ids"]
     positions = torch.arange(tokens.shape[1], device=tokens.device).repeat(1, len(tokens))
     row = {"input_ids": tokens.view(1, -1), "position_ids": positions, **offsets}
-    if hasattr(model.config, "index_topk"):  # Its indexer only finds them by their positions.
-        row["use_cache"] = False
-    elif model.config._attn_implementation != "eager":
+    if model.config._attn_implementation != "eager":
+        if hasattr(model.config, "index_topk"):  # Its indexer only finds them by their positions.
+            return _forward(model, row | {"use_cache": False})[:1]
         return _forward(model, row | {"attention_mask": torch.ones_like(positions)})[:1]
     found, apart = (_forward(model, x | {"use_cache": False})[:1] for x in (row, inputs))
     torch.testing.assert_close(_flat(found), _flat(apart))  # Or the model cannot be packed.

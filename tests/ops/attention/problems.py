@@ -13,6 +13,7 @@ from vortex_kernels.jit.build.folder import CUDA_UNIT, Folder
 from vortex_kernels.ops.attention.call import gpus
 from vortex_kernels.ops.attention.call.call import Call
 from vortex_kernels.ops.attention.call.gradients import Backward, Wanted
+from vortex_kernels.ops.attention.call.keys.dense import BATCHED
 from vortex_kernels.ops.attention.call.keys.pages import Pages
 from vortex_kernels.ops.attention.call.options import Options, Request
 from vortex_kernels.ops.attention.call.problem import Mask, Problem
@@ -81,7 +82,7 @@ def variant_of(score_mod=None, mask_mod=None, block_size=(128, 128), learned=())
 
 def problem_of(q, k, v, mask=None, gpu=None, exact=True, **keywords):
     """`keywords` are those of `attention`."""
-    call = Call(Tensors(q, k, v, mask), Request(**keywords))
+    call = Call(Tensors(q, k, v, mask), Request(**keywords), BATCHED)
     return call.describe(*call.check(), gpu or gpus.describe(q.device), exact)
 
 

@@ -21,6 +21,8 @@ from tests.ops.attention.derivatives import (
 from tests.ops.attention.oracle import error, exact, offsets, random_qkv
 from tests.support import needs_gpu_memory, same_bits
 from vortex_kernels.ops.attention.call.call import Call
+from vortex_kernels.ops.attention.call.keys.dense import BATCHED
+from vortex_kernels.ops.attention.call.options import Request
 from vortex_kernels.ops.attention.call.tensors import Tensors
 from vortex_kernels.ops.attention.operators import adapter
 from vortex_kernels.ops.attention.planning import gradients as planning
@@ -350,7 +352,10 @@ def test_other_gradients_are_never_silently_zero(device):
     with forward_ad.dual_level(), pytest.raises(vk.UnsupportedInput, match="v has a tangent"):
         vk.attention(q, k, forward_ad.make_dual(v, k))
     q.requires_grad_()
-    for attend in (vk.attention, lambda *x: adapter.record(Call(Tensors(*x)))[0]):
+    for attend in (
+        vk.attention,
+        lambda *x: adapter.record(Call(Tensors(*x), Request(), BATCHED))[0],
+    ):
         (first,) = torch.autograd.grad(attend(q, k, v).sum(), q, create_graph=True)
         with pytest.raises(RuntimeError, match=r"second derivative|no autograd formula"):
             (first + q).sum().backward()

@@ -13,6 +13,8 @@ from tests.support import same_bits
 from vortex_kernels.jit import target
 from vortex_kernels.jit.binding import launcher
 from vortex_kernels.ops.attention.call.call import Call
+from vortex_kernels.ops.attention.call.keys.dense import BATCHED
+from vortex_kernels.ops.attention.call.options import Request
 from vortex_kernels.ops.attention.call.tensors import Tensors
 from vortex_kernels.ops.attention.planning import forward
 from vortex_kernels.ops.attention.planning.plans import PLANS
@@ -40,7 +42,7 @@ def step(device, queries, keys, masked=False, **kind):
 @pytest.mark.parametrize(("queries", "other_queries"), [(1, 1), (130, 150)])
 def test_a_key_spans_lengths_and_nothing_else(queries, other_queries):
     def key(tensors):
-        return PLANS.look_up({}, Call(tensors))[0]
+        return PLANS.look_up({}, Call(tensors, Request(), BATCHED))[0]
 
     first, (q, k, v, mask, *_) = (
         step("cpu", queries, 281, True),

@@ -14,6 +14,7 @@ from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.integrations.distributed import methods
 from vortex_kernels.integrations.distributed.transport import Transport
 from vortex_kernels.ops.attention.api.backend import (
+    BATCHED,
     Call,
     Causal,
     Pair,
@@ -103,7 +104,7 @@ def sequence_parallel_attention(
         )
     inputs = Tensors(q, k, v, sinks=sinks)
     request = Request(causal, scale, window, softcap, precision, return_lse)
-    call = Call(inputs, request._replace(dropout_p=dropout_p, deterministic=deterministic))
+    call = Call(inputs, request._replace(dropout_p=dropout_p, deterministic=deterministic), BATCHED)
     transport = Transport(group, q.device if isinstance(q, torch.Tensor) else torch.device("cpu"))
 
     # A rank that raised alone would leave the others waiting.

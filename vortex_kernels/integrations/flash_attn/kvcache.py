@@ -14,7 +14,7 @@ from vortex_kernels.integrations.adapting import renamed, switch
 from vortex_kernels.integrations.flash_attn.options import NAMES, request_of
 from vortex_kernels.ops import checks, rotary
 from vortex_kernels.ops.attention.api import backend
-from vortex_kernels.ops.attention.api.backend import Call, Paged, Tensors
+from vortex_kernels.ops.attention.api.backend import Call, Paged, Request, Tensors
 
 _AXES, _PAGED = backend.TOKENS_FIRST.axes, Paged()
 
@@ -84,7 +84,7 @@ def flash_attn_with_kvcache(
         # What is refused must not have been appended.
         attend = backend.prepare(Call(seen, request, _PAGED))
         if k is not None and v is not None:
-            cache = Call(_cache(None, k_cache, v_cache, table, lengths), keys=_PAGED)
+            cache = Call(_cache(None, k_cache, v_cache, table, lengths), Request(), _PAGED)
             backend.write(cache, k.flatten(0, 1), v.flatten(0, 1), zero_pads=False)
         out, lse = attend()
     except UnsupportedInput as error:

@@ -13,7 +13,7 @@ from vortex_kernels.integrations.sdpa import fallback, rule, scopes
 from vortex_kernels.integrations.sdpa.call import SdpaCall
 from vortex_kernels.ops import plans
 from vortex_kernels.ops.attention.api import backend
-from vortex_kernels.ops.attention.api.backend import PLANS, Call, Request, Tensors
+from vortex_kernels.ops.attention.api.backend import BATCHED, PLANS, Call, Request, Tensors
 
 _BY_RULE, _BY_TUNING = "the rule prefers it", "tune measured it as faster"
 # The planner's names for what serves in place of a kernel, and why each does.
@@ -34,7 +34,7 @@ def run(call: SdpaCall, request: Request, by_name: bool, ours: bool = False) -> 
     and with `ours` that has already said yes.
     """
     query, key, value, mask, dropout_p, is_causal, scale, enable_gqa = call
-    as_given = Tensors(query, key, value, mask), request, backend.BATCHED
+    as_given = Tensors(query, key, value, mask), request, BATCHED
     numbers = dropout_p, is_causal, scale, enable_gqa, by_name, ours
     keyed = mask is None or not call.has_causal_bias  # A key would not tell its kind.
     route = PLANS.look_up(PLANS.routes, as_given, (), numbers)[1] if keyed else None
@@ -57,7 +57,7 @@ def _choose(call: SdpaCall, request: Request, by_name: bool, ours: bool) -> _Rou
     precision = request.precision
     if reason := rule.obstacle(call, precision, request.wait):
         return _in_torch(reason)
-    own = Call(call.on_four_axes(), request)
+    own = Call(call.on_four_axes(), request, BATCHED)
     try:
         sizes, options = own.check()
     except UnsupportedInput as error:
@@ -95,7 +95,7 @@ def _ours(call: SdpaCall, own: Call, reason: str) -> _Route:
     def reshaped(call: SdpaCall, _: Tensors) -> torch.Tensor:
         """Looks the plan up anew, as exact strides decide whether reshaping copies."""
         tensors = call.on_four_axes()
-        return call.shaped(backend.plan_for(Call(tensors, request)).run(tensors)[0])
+        return call.shaped(backend.plan_for(Call(tensors, request, BATCHED)).run(tensors)[0])
 
     return _Route(reshaped, kernel, reason, lasting)
 

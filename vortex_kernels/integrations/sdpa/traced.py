@@ -14,7 +14,7 @@ from vortex_kernels import tracing
 from vortex_kernels.integrations.sdpa import fallback, routes, rule, scopes
 from vortex_kernels.integrations.sdpa.call import SdpaCall
 from vortex_kernels.ops.attention.api import backend
-from vortex_kernels.ops.attention.api.backend import Call, Request
+from vortex_kernels.ops.attention.api.backend import BATCHED, Call, Request
 
 
 def run(call: SdpaCall, precision: str, wait: bool, may_bake: bool, by_name: bool) -> torch.Tensor:
@@ -31,7 +31,7 @@ def run(call: SdpaCall, precision: str, wait: bool, may_bake: bool, by_name: boo
     tensors = call.on_four_axes()
     if call.is_training or call.has_causal_bias:
         request = Request(precision=precision, static=static, wait=wait, counted=True)
-        return call.shaped(backend.record(Call(tensors, call.with_options(request)))[0])
+        return call.shaped(backend.record(Call(tensors, call.with_options(request), BATCHED))[0])
     options = call.is_causal, call.scale, precision, False, wait, ours
     return call.shaped(_sdpa(*tensors[:4], *options))
 

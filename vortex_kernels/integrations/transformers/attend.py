@@ -16,7 +16,7 @@ from vortex_kernels.integrations.transformers import conventions
 from vortex_kernels.integrations.transformers.documents import Documents
 from vortex_kernels.integrations.transformers.masks import EagerMask
 from vortex_kernels.ops.attention.api import backend
-from vortex_kernels.ops.attention.api.backend import Call, Packed, Request, Result, Tensors
+from vortex_kernels.ops.attention.api.backend import BATCHED, Call, Packed, Request, Result, Tensors
 
 # Models pass these where they expect the implementation to weigh heads, pick blocks or page keys.
 _REFUSED = ("head_mask", "block_indices", "cache")
@@ -100,9 +100,9 @@ def _batched(
     tensors = call.after_autocast().on_four_axes()
     request = call.with_options(request)
     if sinks is None or sinks.dim() != 4:
-        return _counted(Call(tensors._replace(sinks=sinks), request), settings)[0]
+        return _counted(Call(tensors._replace(sinks=sinks), request, BATCHED), settings)[0]
     # Each query has its own sinks.
-    out, lse = _counted(Call(tensors, request._replace(return_lse=True)), settings)
+    out, lse = _counted(Call(tensors, request._replace(return_lse=True), BATCHED), settings)
     return (out * torch.sigmoid(lse[..., None] - sinks)).to(out.dtype)
 
 

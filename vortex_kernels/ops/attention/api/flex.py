@@ -13,6 +13,7 @@ from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.jit import target
 from vortex_kernels.ops import checks
 from vortex_kernels.ops.attention.call.call import Call
+from vortex_kernels.ops.attention.call.keys.dense import BATCHED
 from vortex_kernels.ops.attention.call.limits import MAX_TOKENS
 from vortex_kernels.ops.attention.call.options import KernelName, Request, check_switches
 from vortex_kernels.ops.attention.call.tensors import Tensors
@@ -85,7 +86,9 @@ def flex_attention(
     )
     with_lse = return_lse or (return_aux is not None and return_aux.lse)
     request = Request(scale=scale, precision=precision, return_lse=with_lse, kernel=kernel)
-    call = Call(Tensors(query, key, value, variant=tuple(tensors + lists) or None), request)
+    call = Call(
+        Tensors(query, key, value, variant=tuple(tensors + lists) or None), request, BATCHED
+    )
     if tracing.is_traced():
         out, lse = adapter.record(call, program=text, block_size=block_size)
     else:

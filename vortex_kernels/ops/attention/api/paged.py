@@ -213,7 +213,7 @@ def append_to_cache(
     """
     places = cu_seqlens, page_table, key_lengths
     tensors, scales = _cache(None, k_cache, v_cache, None, *places, k_scale, v_scale)
-    write(Call(tensors, keys=(Latent if v_cache is None else Paged)(None, *scales)), k, v)
+    write(Call(tensors, Request(), (Latent if v_cache is None else Paged)(None, *scales)), k, v)
 
 
 def _cache(*arguments: Any) -> tuple[Tensors, tuple[Any, Any]]:

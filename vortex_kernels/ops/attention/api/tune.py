@@ -16,6 +16,7 @@ from vortex_kernels.jit.tuning.search import Candidate, search
 from vortex_kernels.ops import shipped
 from vortex_kernels.ops.attention.call import gpus, layout
 from vortex_kernels.ops.attention.call.call import Call
+from vortex_kernels.ops.attention.call.keys.dense import BATCHED
 from vortex_kernels.ops.attention.call.options import Causal, Precision, Request, Window
 from vortex_kernels.ops.attention.call.tensors import Tensors
 from vortex_kernels.ops.attention.planning import forward
@@ -49,7 +50,9 @@ def tune_attention(
     checked against the untuned kernel, which wins unless it is beaten by 2%. The winner is then
     timed against torch, which `sdpa` goes by.
     """
-    call = Call(Tensors(q, k, v, mask, sinks), Request(causal, scale, window, softcap, precision))
+    call = Call(
+        Tensors(q, k, v, mask, sinks), Request(causal, scale, window, softcap, precision), BATCHED
+    )
     sizes, options = call.check()
     if not q.is_cuda:
         raise UnsupportedInput(f"q is on {q.device}; accepted for tuning: a CUDA GPU")

@@ -17,8 +17,8 @@ class Call(NamedTuple):
     """A call's arguments, as the caller gave them. Until `check` passes, they may be anything."""
 
     tensors: Tensors
-    request: Request = Request()
-    keys: Keys = BATCHED
+    request: Request
+    keys: Keys  # It has no default, which torch.compile could not follow in torch 2.11.
 
     def with_options(self, **options: Any) -> Call:
         return Call(self.tensors, self.request._replace(**options), self.keys)
@@ -30,7 +30,7 @@ class Call(NamedTuple):
         """Returns a call with `TokensFirst` keys as one on `[B, H, S, D]` views."""
         for name, x in zip("qkv", self.tensors, strict=False):
             checks.check_rank(name, x, TokensFirst.axes)
-        return Call(TokensFirst.transposed(self.tensors), self.request)
+        return Call(TokensFirst.transposed(self.tensors), self.request, BATCHED)
 
     def check(self) -> tuple[Sizes, Options]:
         """Returns the sizes and the checked options, or raises `UnsupportedInput`."""
