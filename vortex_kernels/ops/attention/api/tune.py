@@ -83,7 +83,8 @@ def tune_attention(
     key = saved.key(usual.problem)
     tuning = Tuning("attention", key, records.gpu_model(q.device), best.constants, trials, True)
     records.remember(key, tuning)
-    PLANS.forget()
+    PLANS.forget()  # So the verdict is on the winner.
     if verdicts.can_measure(problem := call.describe(sizes, options, gpu, exact=True)):
         verdicts.measure(problem, call.tensors, forward.plan_for(call).run)
+    PLANS.forget()
     return tuning
