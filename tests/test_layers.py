@@ -15,6 +15,8 @@ LAYERS = [
     "cli",
     "bench",
     "integrations",
+    "evaluation",
+    "inspection",
     "probes",
     "ops",
     "jit",

@@ -4,6 +4,8 @@ from vortex_kernels import probes
 from vortex_kernels._version import __version__
 from vortex_kernels.checking.comparison import compare
 from vortex_kernels.errors import CompileError, UnsupportedInput
+from vortex_kernels.evaluation import evaluate
+from vortex_kernels.inspection import profile, sanitize
 from vortex_kernels.integrations import notebook as _notebook
 from vortex_kernels.integrations import torch_flash as _torch_flash
 from vortex_kernels.integrations.distributed import sequence_parallel_attention
@@ -42,6 +44,7 @@ __all__ = [
     "concat_mla_absorb_q",
     "concat_mla_k",
     "create_block_mask",
+    "evaluate",
     "flex_attention",
     "flex_source",
     "load_inline",
@@ -52,6 +55,8 @@ __all__ = [
     "override_sdpa",
     "paged_attention",
     "probes",
+    "profile",
+    "sanitize",
     "sdpa",
     "sequence_parallel_attention",
     "tune_attention",

@@ -54,6 +54,11 @@ def duration(ms: float) -> str:
     return f"{ms:.2f} ms" if ms < 1000 else f"{ms / 1e3:.2f} s"
 
 
+def l2_flush() -> Work:
+    """Returns what clears the current GPU's L2 cache."""
+    return torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda").zero_
+
+
 def race(
     works: Sequence[Work],
     rounds: int = ROUNDS,
@@ -66,13 +71,13 @@ def race(
     A round goes through the works and back, as in A B B A, so that drift hits them all alike.
     Before each call, `reset` runs and L2 is flushed, and neither is timed.
     """
-    flush = torch.empty(_FLUSH_BYTES, dtype=torch.uint8, device="cuda") if on_gpu else None
+    flush = l2_flush() if on_gpu else None
 
     def prepare() -> None:
         if reset:
             reset()
-        if flush is not None:
-            flush.zero_()
+        if flush:
+            flush()
 
     def median_ms(work: Work, calls: int) -> float:
         return statistics.median((_gpu_ms if on_gpu else _cpu_ms)(work, calls, prepare))

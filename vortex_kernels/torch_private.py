@@ -37,10 +37,11 @@ NATIVE = {
 }
 NATIVE_MODULES = "torch._C._nn", "torch._C._special"  # Some public functions come from these.
 
-# Devices and streams. A torch without CUDA lacks the last two.
+# Devices and streams. A torch without CUDA lacks the two from `getattr`.
 exchange_device, restore_device = torch.cuda._exchange_device, torch.cuda._maybe_exchange_device
 current_device: Any = getattr(_C, "_cuda_getDevice", None)
 raw_stream: Any = getattr(_C, "_cuda_getCurrentRawStream", None)
+spin = torch.cuda._sleep  # It keeps the current stream busy for so many cycles.
 
 # Modes and transforms.
 TorchDispatchMode = _python_dispatch.TorchDispatchMode
@@ -53,6 +54,7 @@ function_modes = torch.overrides._get_current_function_mode_stack
 are_function_modes_on = _C._is_torch_function_mode_enabled
 without_overrides, without_subclasses = _C.DisableTorchFunction, _C.DisableTorchFunctionSubclass
 is_any_autocast_on, is_jit_tracing = _C._is_any_autocast_enabled, _C._is_tracing
+is_profiling = torch.autograd._profiler_enabled
 is_transforming = _C._are_functorch_transforms_active
 is_transformed = _C._functorch.is_functorch_wrapped_tensor
 

@@ -10,6 +10,7 @@ import pytest
 
 from tests.jit.support import ECHO, ENDLESS, compilers, eventually
 from tests.support import ROOT, environment
+from vortex_kernels.inspection import launch
 
 jupyter_client = pytest.importorskip(
     "jupyter_client", reason="needs ipykernel, from the test extra"
@@ -188,6 +189,18 @@ def test_the_example(gpu, tmp_path_factory, monkeypatch):
         assert shown["image/png"]
     else:
         assert "no kernel will run" in shown["stdout"]
+
+
+@pytest.mark.parametrize("gpu", [False, pytest.param(True, marks=pytest.mark.gpu)])
+def test_the_notebook_on_debugging(gpu, tmp_path_factory, monkeypatch):
+    if not gpu:
+        monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
+    elif not launch.find_tool("compute-sanitizer"):
+        pytest.skip("needs compute-sanitizer")
+    shown = run_notebook("debug_a_kernel.ipynb", tmp_path_factory.mktemp("nb"))["text/plain"]
+    steps = "line 13: const float total", "racecheck found nothing", "occupancy", "winner"
+    steps += "model_new matches model", "WRONG: output is wrong"
+    assert all(words in shown for words in (steps if gpu else ["fixed(THREADS=256)"]))
 
 
 def test_the_notebook_on_variants(tmp_path_factory):

@@ -1,6 +1,7 @@
-"""Checks one function against another, on copies of their inputs and on poisoned memory."""
+"""Checks one function against another, on guarded copies of their inputs and on new values."""
 
-from vortex_kernels.checking.referee import Referee, Verdict
+from vortex_kernels.checking.distance import Tolerances
+from vortex_kernels.checking.referee import Referee
 from vortex_kernels.checking.workspace import Workspace
 
-__all__ = ["Referee", "Verdict", "Workspace"]
+__all__ = ["Referee", "Tolerances", "Workspace"]

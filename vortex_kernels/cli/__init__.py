@@ -7,7 +7,7 @@ import sys
 from collections.abc import Sequence
 
 from vortex_kernels._version import __version__
-from vortex_kernels.cli import bench, build, cache, demo, info, probe, tune
+from vortex_kernels.cli import bench, build, cache, demo, eval, info, probe, tune
 from vortex_kernels.errors import CompileError, UnsupportedInput, WrongResult
 
 
@@ -17,7 +17,7 @@ def main(arguments: Sequence[str] | None = None) -> int:
     )
     parser.add_argument("--version", action="version", version=f"%(prog)s {__version__}")
     commands = parser.add_subparsers(title="commands", required=True, metavar="COMMAND")
-    for command in (demo, info, build, cache, probe, bench, tune):
+    for command in (demo, info, build, cache, probe, bench, tune, eval):
         name = command.__name__.rpartition(".")[2]
         subparser = commands.add_parser(name, help=command.__doc__, description=command.__doc__)
         subparser.set_defaults(run=command.run)

@@ -45,7 +45,7 @@ class _Builds:
                     stdout=subprocess.DEVNULL,
                     pass_fds=[written],
                     bufsize=0,
-                    env=os.environ | _settings(),
+                    env=lookup.environment(),
                     start_new_session=True,  # Ctrl-C is for the user's program to act on.
                 )
             finally:
@@ -131,13 +131,6 @@ def serve(pipe: int) -> None:
             pool.submit(build, pickle.load(sys.stdin.buffer))
     stop.set()
     pool.shutdown(cancel_futures=True)
-
-
-def _settings() -> dict[str, str]:
-    return {
-        "PYTHONPATH": os.pathsep.join(sys.path),
-        "VORTEX_CACHE_DIR": str(lookup.writable_root()),
-    }
 
 
 def _forget_in_child() -> None:

@@ -8,6 +8,7 @@ import errno
 import functools
 import hashlib
 import os
+import sys
 import tempfile
 import threading
 import time
@@ -117,6 +118,12 @@ def writable_root() -> Path:
     root = entries.cache_root()
     nearest = next(folder for folder in (root, *root.parents) if folder.exists())
     return root if os.access(nearest, os.W_OK) else _stand_in_for(root)
+
+
+def environment(**variables: str) -> dict[str, str]:
+    """Returns the environment for a child Python that has the same modules and the same cache."""
+    path = os.pathsep.join(map(os.path.abspath, sys.path))
+    return {**os.environ, "PYTHONPATH": path, "VORTEX_CACHE_DIR": str(writable_root()), **variables}
 
 
 @contextlib.contextmanager

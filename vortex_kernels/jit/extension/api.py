@@ -9,7 +9,7 @@ import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
@@ -23,6 +23,17 @@ from vortex_kernels.jit.extension.lean import obstacle
 
 _lock = threading.Lock()
 _overrides = 0
+
+
+class Made(NamedTuple):
+    """How an extension was made, so that another process can make it again."""
+
+    arguments: dict[str, Any]
+    folder: Path  # The current one at the time.
+    request: request.Request
+
+
+made: dict[Any, Made] = {}  # Each is under what `load_inline` returned.
 
 
 def load_inline(
@@ -62,6 +73,7 @@ def load_inline(
         CompileError: The sources do not compile, or the result cannot be stored or loaded.
         UnsupportedInput: An argument is refused.
     """
+    arguments = dict(locals())
     if sycl_sources or extra_sycl_cflags or with_sycl:
         raise UnsupportedInput("SYCL is not supported; use torch's load_inline for it")
     if cuda_sources and with_cuda is not None and not with_cuda:
@@ -106,7 +118,9 @@ def load_inline(
             *(library.with_name(x).read_text("utf-8") for x in (entries.COMMAND, entries.REPORT)),
             sep="\n",
         )
-    return loading.load(name, library, bool(is_python_module))
+    loaded = loading.load(name, library, bool(is_python_module))
+    made[loaded] = Made(arguments, Path.cwd(), asked)
+    return loaded
 
 
 @contextlib.contextmanager

@@ -11,7 +11,7 @@ import math
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
-from vortex_kernels.checking import Referee, Workspace
+from vortex_kernels.checking import Referee, Tolerances, Workspace
 from vortex_kernels.checking.workspace import Inputs
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.jit import batch, target
@@ -78,7 +78,7 @@ def autotune(
     with workspace.entered():
         referee = None
         if reference is not None:
-            referee = Referee(reference, workspace, rtol, atol, drop_in=False)
+            referee = Referee(reference, workspace, Tolerances(rtol, atol), drop_in=False)
         tuning = None if force else records.recall(gpu, filed_as)
         if (
             tuning is None

@@ -39,7 +39,7 @@ def search(
     """The trials, fastest first. At least one has a time. Use it inside `workspace.entered()`."""
     requests = {r.identity: r for candidate in candidates for r in candidate.builds}
     built = dict(zip(requests, batch.try_all(requests.values()), strict=True))
-    trials, works, written = [], {}, set[Copy]()
+    trials, functions, written = [], {}, set[Copy]()
     errors: list[Exception] = []
     for index, candidate in enumerate(candidates):
         outcomes = [built[request.identity] for request in candidate.builds]
@@ -50,22 +50,36 @@ def search(
                     raise outcome
             function = candidate.load()
             written.update(try_out(candidate, function, workspace, referee))
-            works[index] = functools.partial(function, *workspace.arguments)
+            functions[index] = function
         except BrokenContext:
             raise
         except Exception as error:
             errors.append(error)
             trial = dataclasses.replace(trial, dropped=_reason(error))
         trials.append(trial)
-    if not works:
+    if not functions:
         raise _none_left(trials, errors) from errors[0]
 
     workspace.restore()
     reset = functools.partial(workspace.restore, written)
-    times = timing.race(list(works.values()), _ROUNDS, reset, workspace.gpu is not None, _SLOT_MS)
-    for index, rounds in zip(works, times, strict=True):
+    works = [functools.partial(each, *workspace.arguments) for each in functions.values()]
+    times = timing.race(works, _ROUNDS, reset, workspace.gpu is not None, _SLOT_MS)
+    for index, rounds in zip(functions, times, strict=True):
         trials[index] = dataclasses.replace(trials[index], time=timing.Time.of(rounds))
-    return tuple(sorted(trials, key=lambda trial: trial.time.median if trial.time else math.inf))
+    # The winner must still be right, after all the calls that were timed.
+    for index in sorted(functions, key=lambda index: _median(trials[index])):
+        try:
+            try_out(candidates[index], functions[index], workspace, referee)
+        except WrongResult as error:
+            errors.append(error)
+            trials[index] = dataclasses.replace(trials[index], time=None, dropped=_reason(error))
+        else:
+            return tuple(sorted(trials, key=_median))
+    raise _none_left(trials, errors) from errors[0]
+
+
+def _median(trial: Trial) -> float:
+    return trial.time.median if trial.time else math.inf
 
 
 class BrokenContext(RuntimeError):
@@ -81,7 +95,7 @@ def try_out(
     """Returns the inputs that it writes, or raises why it must be dropped."""
     try:
         if referee is None:
-            return workspace.run(function)[1]
+            return workspace.run_watched(function)[1]
         verdict = referee.judge(function)
     except Exception as error:
         if workspace.gpu is not None:
@@ -93,8 +107,8 @@ def try_out(
                     "cannot go on in this process. Fix it or leave it out, and restart Python."
                 ) from error
         raise
-    if verdict.problems:
-        raise WrongResult("; ".join(verdict.problems))
+    if verdict.finding.problems:
+        raise WrongResult("; ".join(verdict.finding.problems))
     return verdict.written
 
 

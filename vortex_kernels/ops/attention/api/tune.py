@@ -7,7 +7,7 @@ from collections.abc import Callable
 
 import torch
 
-from vortex_kernels.checking import Referee, Workspace
+from vortex_kernels.checking import Referee, Tolerances, Workspace
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.jit import target
 from vortex_kernels.jit.tuning import records
@@ -75,7 +75,7 @@ def tune_attention(
         )
     tolerance = _INT8_TOLERANCE if usual.problem.options.precision == "int8" else None
     with workspace.entered():
-        referee = Referee(candidates[0].load(), workspace, tolerance, None, drop_in=True)
+        referee = Referee(candidates[0].load(), workspace, Tolerances(tolerance), drop_in=True)
         trials = search(candidates, workspace, referee)
     best, untuned = trials[0], next(t for t in trials if t.constants == candidates[0].constants)
     if best.time and untuned.time and untuned.time.median < _WORTHWHILE_GAIN * best.time.median:

@@ -5,13 +5,7 @@ import pytest
 import torch
 
 import vortex_kernels as vk
-from vortex_kernels import timing
-
-
-@pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])
-def x(request, monkeypatch):
-    monkeypatch.setattr(timing.race, "__defaults__", (3, None, True, 0.2))
-    return torch.randn(20, 30, device=request.param)
+from vortex_kernels.checking import stopwatch
 
 
 def double(x):
@@ -40,15 +34,12 @@ def test_the_errors_and_the_tolerances(x):
 
 
 def test_speedup_is_the_models_time_over_the_new_ones(x, monkeypatch):
-    ran = []
+    def clock(referee, function, *rest):
+        return 6.0 if function is double else 2.0, timed(referee, function, *rest)[1]
 
-    def clock(work, calls, prepare):
-        work()
-        return [ran.pop()] * calls
-
-    for name in ("_cpu_ms", "_gpu_ms"):
-        monkeypatch.setattr(timing, name, clock)
-    found = vk.compare(lambda x: (ran.append(6.0), x)[1], lambda x: (ran.append(2.0), x)[1], x)
+    timed = stopwatch._timed
+    monkeypatch.setattr(stopwatch, "_timed", clock)
+    found = vk.compare(double, lambda x: x + x, x)
     assert (found.model_time.median, found.model_new_time.median, found.speedup) == (6, 2, 3)
 
 
@@ -69,7 +60,7 @@ def writes_through_a_pointer(x):
 
 
 WRONG = {
-    "output is unwritten in 30 of 600 elements": with_a_hole,
+    "output is unwritten in 30 of 600 elements, in the last row": with_a_hole,
     "output is unwritten in 600 of 600": torch.empty_like,
     "depends on memory that was never written": reads_scratch,
     "inputs[0] was changed": writes_through_a_pointer,
@@ -124,12 +115,12 @@ def test_a_model_that_works_in_place(x):
     assert "inputs[0] is wrong" in vk.compare(model, lambda out, x: None, (2 * x, x)).problems[0]
 
 
-def test_every_call_gets_the_inputs_as_they_were_given(x):
+def test_every_call_gets_fresh_inputs_with_their_strides_and_aliasing(x):
     def model(view, parts):
         assert (view.stride(), view.storage_offset()) == ((1, 30), 1)
-        assert torch.equal(parts["whole"], x) and parts["count"] == 3
-        view += 1
-        assert not torch.equal(parts["whole"], x)
+        assert parts["whole"].abs().le(8 * x.abs()).all() and parts["count"] == 3
+        view += 100
+        assert parts["whole"][0, 1] > 50
 
     assert vk.compare(model, model, (x.T[1:], {"whole": x, "count": 3}))
 
@@ -157,6 +148,8 @@ def test_under_inference_mode_and_torch_compile(x):
         ({"model_new": torch.nn.ReLU}, "model_new is <class"),
         ({"inputs": {"x": 1}}, "inputs is a dict"),
         ({"inputs": [torch.eye(2).to_sparse()]}, r"inputs\[0\] is not a plain"),
+        ({"strict": 1}, "strict is 1"),
+        ({"backward": True, "model": torch.Tensor.argmax}, "no output of model has a gradient"),
         ({"rtol": math.nan}, "rtol is nan"),
         ({"model": lambda x: "text"}, "nothing to check against"),
         ({"model": lambda x: x * math.nan}, "nothing to check against"),

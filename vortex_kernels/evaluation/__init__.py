@@ -1,0 +1,5 @@
+"""Judges KernelBench answers, each in a process of its own."""
+
+from vortex_kernels.evaluation.api import evaluate
+
+__all__ = ["evaluate"]
