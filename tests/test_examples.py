@@ -51,7 +51,7 @@ def test_kernelbench_answers(name, dtype, device):
         out = answer(*inputs)
     assert report.kernels == {"exact" if device == "cuda" else "torch": 1}
     tolerance, theirs = runner["TOLERANCES"][dtype], model(*inputs)
-    if (name, dtype) == runner["TOO_COARSE"]:
+    if (name, dtype) == ("vision", torch.bfloat16):  # The Model's own rounding is too coarse.
         finer = model.float()(inputs[0].float())
         assert (out - finer).norm() < (theirs - finer).norm()
     else:

@@ -50,6 +50,8 @@ def test_tensors_and_operators():
 def test_devices_and_streams():
     with torch.cuda.stream(stream := torch.cuda.Stream()):
         assert private.raw_stream(private.current_device()) == stream.cuda_stream
+        private.spin(10**8)
+        assert not stream.query()
     assert private.restore_device(private.exchange_device(0)) == 0
 
 
@@ -61,6 +63,7 @@ def test_modes_and_transforms():
             "autocast": private.is_any_autocast_on(),
             "tangents": private.has_tangents(),
             "hooks": private.has_saved_tensors_hooks(),
+            "profiler": private.is_profiling(),
         }
 
     contexts = {
@@ -69,6 +72,7 @@ def test_modes_and_transforms():
         "autocast": torch.autocast("cpu"),
         "tangents": forward_ad.dual_level(),
         "hooks": torch.autograd.graph.save_on_cpu(),
+        "profiler": torch.autograd.profiler.profile(),
     }
     for name, context in contexts.items():
         with context:

@@ -10,7 +10,6 @@ import vortex_kernels as vk
 SMALL = {"sdpa": {"batch": 1}, "mingpt": {"batch": 1}, "vision": {"side": 16}}
 OWN_CUDA = ("rms_norm", "linear_gelu")  # These need a GPU.
 TOLERANCES = {torch.float32: 1e-4, torch.bfloat16: 1e-2}
-TOO_COARSE = "vision", torch.bfloat16  # The Model's own rounding exceeds the tolerance.
 
 
 def load(name, dtype, device):
@@ -34,7 +33,7 @@ def main():
             times = f"{found.model_time.median:.2f} ms to {found.model_new_time.median:.2f} ms"
             verdict = f"passes, {times}, {found.speedup:.2f}x" if found.ok else "does not pass."
             print(f"{name}, {dtype} on {device}: {verdict}", *found.problems)
-            failures += not found.ok and (name, dtype) != TOO_COARSE
+            failures += not found.ok
     return failures
 
 

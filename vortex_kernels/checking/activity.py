@@ -25,7 +25,7 @@ def watch(work: Callable[[], object]) -> Activity | None:
     """Runs the work between two marks on the current stream. Returns None if CUPTI is not there."""
     if torch_private.is_profiling():
         return None
-    with torch.autograd.profiler.profile(use_device="cuda") as trace:
+    with torch.autograd.profiler.profile(use_device="cuda", use_kineto=True) as trace:
         torch_private.spin(_DELAY_CYCLES)
         work()
         torch_private.spin(1)

@@ -65,19 +65,18 @@ def _timed(
     workspace = referee.workspace
     referee.put_back()
     workspace.seed()
-    if flush is None:
+    if flush:
+        flush()
+    if is_unsettled or not flush:
+        workspace.synchronize()
         started = time.perf_counter()
         with workspace.settling() if is_unsettled else contextlib.nullcontext():
             result = function(*workspace.arguments)
         workspace.synchronize()
         return (time.perf_counter() - started) * 1e3, referee.snapshot(result)
     start, end = (torch.cuda.Event(enable_timing=True) for _ in range(2))
-    flush()
-    if is_unsettled:
-        workspace.synchronize()
-    with workspace.settling() if is_unsettled else contextlib.nullcontext():
-        start.record()
-        result = function(*workspace.arguments)
+    start.record()
+    result = function(*workspace.arguments)
     end.record()
     outcome = referee.snapshot(result)
     end.synchronize()

@@ -154,12 +154,16 @@ class Workspace:
     @contextlib.contextmanager
     def entered(self) -> Iterator[None]:
         """Works on the inputs' GPU with no gradients, and keeps torch's generators as they are."""
-        with (
-            torch.cuda.device(self.gpu.index if self.gpu else -1),
-            torch.no_grad(),
-            torch.random.fork_rng([] if self.gpu is None else [self.gpu]),
-        ):
-            yield
+        generators = [torch.default_generator]
+        generators += [torch.cuda.default_generators[self.gpu.index]] if self.gpu else []
+        states = [generator.get_state() for generator in generators]
+        try:
+            with torch.cuda.device(self.gpu.index if self.gpu else -1), torch.no_grad():
+                yield
+        finally:
+            with contextlib.suppress(RuntimeError):  # After a fault, this would hide that error.
+                for generator, state in zip(generators, states, strict=True):
+                    generator.set_state(state)
 
     def describe(self) -> str:
         """Returns the shapes, strides, dtypes and plain values, which a call's speed depends on."""

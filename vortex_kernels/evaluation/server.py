@@ -21,8 +21,6 @@ from multiprocessing.connection import Connection, wait
 from pathlib import Path
 from typing import Any
 
-import torch
-
 from vortex_kernels.evaluation import worker
 from vortex_kernels.evaluation.results import Result
 from vortex_kernels.evaluation.worker import Task
@@ -36,7 +34,7 @@ _LAST_OUTPUT_BYTES = 600
 class Child:
     """A process for one step on one answer. It gets ready at once, and begins at `start`."""
 
-    def __init__(self, step: Callable[[Task], Result | None], task: Task, folder: Path) -> None:
+    def __init__(self, step: Callable[..., Result | None], task: Task, folder: Path) -> None:
         self.task, self._step, self._log = task, step, folder / "output"
         folder.mkdir(exist_ok=True)
         self._log.write_bytes(b"")
@@ -106,10 +104,7 @@ class Child:
         os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
         for stream in (1, 2):
             os.dup2(os.open(self._log, os.O_WRONLY | os.O_APPEND), stream)
-        if self._step is worker.judge and worker.device() == "cuda":
-            torch.cuda.synchronize()  # The context is made while the answer before is checked.
-        pipe.recv()
-        pipe.send(self._step(self.task))
+        pipe.send(self._step(self.task, pipe.recv))
 
 
 class Server:

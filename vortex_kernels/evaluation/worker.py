@@ -8,7 +8,7 @@ import re
 import sys
 import traceback
 import types
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from pathlib import Path
 from typing import Any, NamedTuple
 
@@ -38,8 +38,9 @@ class Task(NamedTuple):
         return Result(self.problem, self.answer, status, problems, **others)
 
 
-def build(task: Task) -> Result | None:
+def build(task: Task, wait_for_turn: Callable[[], object]) -> Result | None:
     """Makes the answer's model, which compiles its extensions. Returns a result if that fails."""
+    wait_for_turn()
     try:
         with _models(task):
             return None
@@ -47,15 +48,19 @@ def build(task: Task) -> Result | None:
         return _failure(task, error)
 
 
-def judge(task: Task) -> Result:
+def judge(task: Task, wait_for_turn: Callable[[], object]) -> Result:
+    """Returns the verdict. The models and the context are made during the turn before."""
     try:
         with _models(task) as (problem, model, answer):
+            if _device() == "cuda":
+                torch.cuda.synchronize()
+            wait_for_turn()
             return _judge(task, problem, model, answer)
     except BaseException as error:
         return _failure(task, error)
 
 
-def device() -> str:
+def _device() -> str:
     return "cuda" if torch.cuda.is_available() else "cpu"
 
 
@@ -91,11 +96,13 @@ def _names(path: str, role: str, known: dict[str, Any], *needed: str) -> dict[st
 
 def _judge(task: Task, problem: dict[str, Any], model: Any, answer: Any) -> Result:
     def draw() -> list[Any]:
-        with torch.device(device()):  # Inputs can take gigabytes, and the CPU seconds to draw them.
+        with torch.device(
+            _device()
+        ):  # Inputs can take gigabytes, and the CPU seconds to draw them.
             inputs = problem["get_inputs"]()
-        return [x.to(device()) if isinstance(x, torch.Tensor) else x for x in inputs]
+        return [x.to(_device()) if isinstance(x, torch.Tensor) else x for x in inputs]
 
-    model, answer = model.to(device()), answer.to(device())
+    model, answer = model.to(_device()), answer.to(_device())
     options: Any = {name: getattr(task, name) for name in ("rtol", "atol", "backward", "strict")}
     found = compare(model, answer, draw, **options)
     timed = not math.isnan(found.speedup)

@@ -52,7 +52,7 @@ def _marked(call: Callable[[], object], folder: Path) -> None:
 
 def _traced(call: Callable[[], object], folder: Path) -> None:
     call()
-    with torch.autograd.profiler.profile(use_device="cuda") as trace:
+    with torch.autograd.profiler.profile(use_device="cuda", use_kineto=True) as trace:
         call()
         torch.cuda.synchronize()
     trace.export_chrome_trace(str(folder / "trace.json"))

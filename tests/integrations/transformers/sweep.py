@@ -15,6 +15,7 @@ import os
 import sys
 import warnings
 from typing import NamedTuple
+from unittest import mock
 
 import torch
 import transformers
@@ -22,6 +23,7 @@ import transformers
 import vortex_kernels as vk
 from tests.integrations.transformers import tiny
 from vortex_kernels.integrations.transformers import register
+from vortex_kernels.integrations.transformers.documents import Documents
 
 TOLERANCE = 1e-3
 
@@ -148,9 +150,13 @@ def _packed(model, inputs, **offsets):
     positions = torch.arange(tokens.shape[1], device=tokens.device).repeat(1, len(tokens))
     row = {"input_ids": tokens.view(1, -1), "position_ids": positions, **offsets}
     if model.config._attn_implementation != "eager":
-        if hasattr(model.config, "index_topk"):  # Its indexer only finds them by their positions.
-            return _forward(model, row | {"use_cache": False})[:1]
-        return _forward(model, row | {"attention_mask": torch.ones_like(positions)})[:1]
+        # An indexer only finds them by their positions, as does a model that drops the offsets.
+        if not hasattr(model.config, "index_topk"):
+            with mock.patch.object(Documents, "of", wraps=Documents.of) as asked:
+                found = _forward(model, row | {"attention_mask": torch.ones_like(positions)})[:1]
+            if any("cu_seq_lens_q" in call.args[0] for call in asked.call_args_list):
+                return found
+        return _forward(model, row | {"use_cache": False})[:1]
     found, apart = (_forward(model, x | {"use_cache": False})[:1] for x in (row, inputs))
     torch.testing.assert_close(_flat(found), _flat(apart))  # Or the model cannot be packed.
     return found

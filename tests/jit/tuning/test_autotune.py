@@ -1,5 +1,6 @@
 """The search, with the real compiler. On the CPU, the candidates are host functions."""
 
+import ctypes
 import json
 import os
 
@@ -69,6 +70,28 @@ def test_the_fastest_right_candidate_wins(run, cache, capfd):
     assert "winner" in repr(found).splitlines()[2]
     progress = capfd.readouterr().err
     assert "6/6" in progress and "compiling" not in progress
+
+
+@pytest.mark.parametrize(
+    ("fault", "words"),
+    [("overrun", "past the end"), ("stale", "an earlier result"), ("tires", "is wrong")],
+)
+def test_a_quick_cheat_does_not_win(clock, monkeypatch, fault, words):
+    kept, raced, race = [], [], timing.race
+    monkeypatch.setattr(timing, "race", lambda *x: (race(*x), raced.append(True))[0])
+
+    def run(module, x):
+        clock.append(float(echoed(module)))
+        out = torch.empty_like(x).copy_(2 * x)
+        if echoed(module) == 2:
+            return out
+        if fault == "overrun":
+            ctypes.memset(out.data_ptr() + out.nbytes, 0, 4)
+        kept.append(out)
+        return {"stale": kept[0], "tires": 0 * out if raced else out}.get(fault, out)
+
+    found = tune(run, inputs=X / 7)
+    assert found.constants == {"VALUE": 2} and words in found.trials[-1].dropped
 
 
 def test_the_winner_is_remembered_for_its_problem(run, clock):

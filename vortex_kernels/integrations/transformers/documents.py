@@ -9,6 +9,7 @@ import torch
 from vortex_kernels import torch_private
 from vortex_kernels.errors import UnsupportedInput
 
+_LONGER_ROWS = ("videoprism_text_model",)  # Their last token would pass for padding.
 _CHOSEN_ACROSS = (
     "the model chose its keys across packed documents, as it does not read cu_seq_lens_q; "
     "accepted: position_ids that restart in each, with no attention_mask and use_cache=False"
@@ -41,6 +42,11 @@ class Documents(NamedTuple):
         keys: Any = keywords.get("cu_seq_lens_k")
         if (queries is None and keys is None) or _is_tower(config):
             return None
+        if getattr(config, "model_type", None) in _LONGER_ROWS:
+            raise UnsupportedInput(
+                f"{config.model_type} adds a token to each row, which cu_seq_lens_q does not "
+                "count; accepted: one document in each row, with no offsets"
+            )
         tensors = isinstance(queries, torch.Tensor) and isinstance(keys, torch.Tensor)
         if not tensors or queries.dim() != 1 or queries.shape != keys.shape:
             raise UnsupportedInput(
