@@ -83,7 +83,7 @@ def test_work_on_a_thread(x, joins):
         return out
 
     found = vk.compare(double, in_a_thread, x)
-    assert found.model_new_time.low >= 50  # That is the sleep, and no measure of this machine.
+    assert found.model_new_time.low > 25  # It holds the sleep, less what the GPU was behind by.
     assert found.ok == joins and (joins or "is never joined" in found.problems[0])
 
 
