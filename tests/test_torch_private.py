@@ -32,6 +32,7 @@ def test_tensors_and_operators():
     assert {F.linear.__module__, torch.special.erf.__module__} == set(private.NATIVE_MODULES)
     assert private.NATIVE["Tensor"].add(X, 1).equal(private.NATIVE["torch"].add(X, X))
     assert private.pytree.tree_leaves({"a": [1, (2,)]}) == [1, 2]
+    assert private.parse_schema("f(int x=1) -> ()").arguments[0].default_value == 1
     assert private.demangle("_Z1fi") == "f(int)"
     for name in private.FLASH_FORWARD, private.FLASH_BACKWARD:
         assert "cum_seq_q" in str(getattr(torch.ops.aten, name).default._schema)

@@ -13,7 +13,7 @@ from vortex_kernels.integrations.model_new import ModelNew
 from vortex_kernels.integrations.sdpa import override_sdpa, sdpa
 from vortex_kernels.jit import Template
 from vortex_kernels.jit.background import wait_for_builds
-from vortex_kernels.jit.extension import load_inline, override_load_inline
+from vortex_kernels.jit.extension import load, load_inline, override_load_inline
 from vortex_kernels.jit.tuning import autotune
 from vortex_kernels.ops.attention import (
     append_to_cache,
@@ -47,6 +47,7 @@ __all__ = [
     "evaluate",
     "flex_attention",
     "flex_source",
+    "load",
     "load_inline",
     "merge_attention",
     "mla_attention",

@@ -27,6 +27,7 @@ FLASH_FORWARD_INTO = "_flash_attention_forward_no_dropout_inplace"  # torch 2.11
 VARLEN_PREFERS_CUDNN = "_should_use_cudnn"  # A function in torch.nn.attention.varlen.
 assert_async, immutable_zeros = torch._assert_async, torch._efficientzerotensor
 increment_version, demangle = _C._increment_version, _C._demangle
+parse_schema = _C.parse_schema
 register_script_builtin = _builtins._register_builtin
 # These lead to torch's C++, past anything that a program has patched into `torch` or `Tensor`.
 NATIVE = {

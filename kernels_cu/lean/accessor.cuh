@@ -5,10 +5,13 @@
 #include <cstdint>
 
 #ifdef __CUDACC__
-#define C10_HOST_DEVICE __host__ __device__
+#define C10_HOST __host__
+#define C10_DEVICE __device__
 #else
-#define C10_HOST_DEVICE
+#define C10_HOST
+#define C10_DEVICE
 #endif
+#define C10_HOST_DEVICE C10_HOST C10_DEVICE
 
 namespace vortex_lean {
 

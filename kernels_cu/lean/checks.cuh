@@ -39,6 +39,7 @@ class Text {
   Text& operator<<(vortex_lean::TypeMeta type);
   Text& operator<<(vortex_lean::DeviceType type);
   Text& operator<<(vortex_lean::Device device);
+  Text& operator<<(vortex_lean::TensorOptions options);
   Text& operator<<(const std::vector<int64_t>&) = delete;  // torch prints it unlike sizes.
 
  private:
@@ -85,6 +86,7 @@ VORTEX_PRINTED(ScalarType)
 VORTEX_PRINTED(TypeMeta)
 VORTEX_PRINTED(DeviceType)
 VORTEX_PRINTED(Device)
+VORTEX_PRINTED(TensorOptions)
 #undef VORTEX_PRINTED
 
 }  // namespace vortex_lean

@@ -32,29 +32,13 @@ inline DeviceIndex current_device() {
   return vortex_python::call("torch_c._cuda_getDevice", {}).integer();
 }
 
-class OptionalCUDAGuard {
- public:
-  explicit OptionalCUDAGuard(optional<DeviceIndex> index = nullopt) { enter(index.value_or(-1)); }
-  explicit OptionalCUDAGuard(optional<Device> device) {
-    if (!device) return;
-    TORCH_CHECK(device->is_cuda(),
+struct OptionalCUDAGuard : private OptionalDeviceGuard {
+  explicit OptionalCUDAGuard(optional<DeviceIndex> index = nullopt)
+      : OptionalDeviceGuard(Device(kCUDA, index.value_or(-1))) {}
+  explicit OptionalCUDAGuard(optional<Device> device) : OptionalDeviceGuard(device) {
+    TORCH_CHECK(!device || device->is_cuda(),
                 "CUDAGuardImpl initialized with non-CUDA DeviceType: ", device->type());
-    enter(device->index());
   }
-  OptionalCUDAGuard(const OptionalCUDAGuard&) = delete;
-  ~OptionalCUDAGuard() {
-    try {
-      if (before_ >= 0) vortex_python::call("torch_c._cuda_maybeExchangeDevice", {before_});
-    } catch (const Error&) {  // The next CUDA call reports what went wrong.
-    }
-  }
-
- private:
-  void enter(int64_t index) {
-    if (index < 0) return;
-    before_ = vortex_python::call("torch_c._cuda_exchangeDevice", {index}).integer();
-  }
-  int64_t before_ = -1;
 };
 
 struct CUDAGuard : private OptionalCUDAGuard {

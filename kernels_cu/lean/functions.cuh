@@ -150,6 +150,29 @@ inline optional<Device> device_of(const Tensor& tensor) {
   return tensor.defined() ? optional(tensor.device()) : nullopt;
 }
 
+class OptionalDeviceGuard {
+ public:
+  explicit OptionalDeviceGuard(optional<Device> device = nullopt) {
+    if (!device || !device->is_cuda() || !device->has_index()) return;
+    const int64_t index = device->index();
+    before_ = vortex_python::call("torch_c._cuda_exchangeDevice", {index}).integer();
+  }
+  OptionalDeviceGuard(const OptionalDeviceGuard&) = delete;
+  ~OptionalDeviceGuard() {
+    try {
+      if (before_ >= 0) vortex_python::call("torch_c._cuda_maybeExchangeDevice", {before_});
+    } catch (const Error&) {  // The next CUDA call reports what went wrong.
+    }
+  }
+
+ private:
+  int64_t before_ = -1;
+};
+
+struct DeviceGuard : private OptionalDeviceGuard {
+  explicit DeviceGuard(Device device) : OptionalDeviceGuard(device) {}
+};
+
 #undef VORTEX_FUNCTION
 #undef VORTEX_NEW
 #undef VORTEX_LIKE

@@ -49,7 +49,12 @@ class Object {
     return object;
   }
 
-  Object item(int64_t at) const;  // The object must be a tuple.
+  static Object tuple(std::initializer_list<Object> items);
+  int64_t size() const;  // For these two, the object must be a tuple.
+  Object item(int64_t at) const;
+  static Object list();
+  void append(const Object& item) const;
+
   bool truth() const;
   int64_t integer() const;
   double real() const;

@@ -86,7 +86,14 @@ class Tensor {
   DeviceIndex get_device() const { return device().index(); }
   bool is_cuda() const { return defined() && device().is_cuda(); }
   bool is_cpu() const { return defined() && device().is_cpu(); }
-  TensorOptions options() const { return TensorOptions(device()).dtype(scalar_type()); }
+  TensorOptions options() const {
+    return TensorOptions(device()).dtype(scalar_type()).with_layout();
+  }
+  DeprecatedTypeProperties type() const { return {is_cuda() ? kCUDA : kCPU, scalar_type()}; }
+  bool is_non_overlapping_and_dense() const {
+    return ask("torch_ops.is_non_overlapping_and_dense.default").truth();
+  }
+  MemoryFormat suggest_memory_format() const;
   bool is_floating_point() const { return defined() && ask("Tensor.is_floating_point").truth(); }
   bool requires_grad() const { return defined() && ask("Tensor.requires_grad.__get__").truth(); }
   int64_t storage_offset() const { return defined() ? ask("Tensor.storage_offset").integer() : 0; }
@@ -97,6 +104,10 @@ class Tensor {
   template <typename Element>
   Element* data_ptr() const {
     return static_cast<Element*>(data_of(CppTypeToScalarType<Element>::value));
+  }
+  template <typename Element>
+  Element* data() const {
+    return data_ptr<Element>();
   }
   template <typename Element>
   Element* mutable_data_ptr() const {

@@ -17,6 +17,8 @@
 #include "dispatch.cuh"
 #include "functions.cuh"
 
+namespace vortex_lean::cuda {}  // namespace vortex_lean::cuda
+
 namespace c10 {
 using namespace vortex_lean;
 }

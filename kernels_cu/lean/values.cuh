@@ -5,6 +5,7 @@
 #include <cstdint>
 #include <initializer_list>
 #include <optional>
+#include <type_traits>
 #include <vector>
 
 namespace vortex_lean {
@@ -108,6 +109,12 @@ size_t elementSize(ScalarType type);
 struct Half;  // These two are in half.cuh.
 struct BFloat16;
 
+// The type that sums of an element are kept in.
+template <typename Element, bool kIsCuda>
+using acc_type = std::conditional_t<
+    std::is_integral_v<Element>, std::conditional_t<std::is_same_v<Element, bool>, bool, int64_t>,
+    std::conditional_t<sizeof(Element) == 8 || (sizeof(Element) == 4 && !kIsCuda), double, float>>;
+
 // The dtypes whose elements have a C++ type here.
 // clang-format off
 #define VORTEX_ELEMENTS(_)                                                            \
@@ -184,8 +191,9 @@ class TensorOptions {
   TensorOptions(TypeMeta type) : dtype_(type.toScalarType()) {}
 
   [[nodiscard]] TensorOptions device(Device device) const {
-    TensorOptions changed = device;
-    changed.dtype_ = dtype_;
+    TensorOptions changed = *this;
+    changed.device_ = device;
+    changed.has_device_ = true;
     return changed;
   }
   [[nodiscard]] TensorOptions device(DeviceType type, DeviceIndex index) const {
@@ -199,14 +207,38 @@ class TensorOptions {
   [[nodiscard]] TensorOptions dtype(TypeMeta type) const { return dtype(type.toScalarType()); }
 
   Device device() const { return device_; }
-  TypeMeta dtype() const;  // torch's default, if it has none
+  TypeMeta dtype() const;                            // torch's default, if it has none
+  [[nodiscard]] TensorOptions with_layout() const {  // As a tensor's own options are.
+    TensorOptions changed = *this;
+    changed.has_layout_ = true;
+    return changed;
+  }
+  bool has_layout() const { return has_layout_; }
   bool has_device() const { return has_device_; }
   bool has_dtype() const { return dtype_.has_value(); }
 
  private:
   Device device_ = kCPU;
-  bool has_device_ = false;
+  bool has_device_ = false, has_layout_ = false;
   optional<ScalarType> dtype_;
+};
+
+// What `Tensor::type()` returns.
+class DeprecatedTypeProperties {
+ public:
+  DeprecatedTypeProperties(DeviceType device, ScalarType type) : device_(device), type_(type) {}
+  DeviceType device_type() const { return device_; }
+  bool is_cuda() const { return device_ == kCUDA; }
+  ScalarType scalarType() const { return type_; }
+  operator TensorOptions() const { return TensorOptions(device_).dtype(type_); }
+  bool operator==(const DeprecatedTypeProperties& other) const {
+    return device_ == other.device_ && type_ == other.type_;
+  }
+  bool operator!=(const DeprecatedTypeProperties& other) const { return !(*this == other); }
+
+ private:
+  DeviceType device_;
+  ScalarType type_;
 };
 
 inline TensorOptions dtype(ScalarType type) { return type; }

@@ -32,7 +32,7 @@ FROM_PYTHON double PyFloat_AsDouble(PyObject*);
 FROM_PYTHON PyObject* PyFloat_FromDouble(double);
 FROM_PYTHON PyObject* PyImport_ImportModule(const char*);
 FROM_PYTHON PyObject* PyList_New(int64_t);
-FROM_PYTHON int PyList_SetItem(PyObject*, int64_t, PyObject*);
+FROM_PYTHON int PyList_Append(PyObject*, PyObject*);
 FROM_PYTHON long long PyLong_AsLongLong(PyObject*);
 FROM_PYTHON unsigned long long PyLong_AsUnsignedLongLong(PyObject*);
 FROM_PYTHON void* PyLong_AsVoidPtr(PyObject*);

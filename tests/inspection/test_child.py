@@ -36,7 +36,7 @@ def test_modules_extensions_and_inputs_arrive():
 
     ending = in_a_child(report, whole, whole.T)
     assert ending.error == f"ValueError: (7, 10, (1, 3), {linear(whole + 1).sum().item()})"
-    assert ["vortex_template.cu", "echo.cu", ECHO] in ending.sources
+    assert ["echo.src.cu", "echo.cu", ECHO] in ending.sources
 
 
 def test_a_crash_and_a_hang():

@@ -5,8 +5,8 @@ import pytest
 from vortex_kernels.inspection import profiler, sanitizer
 
 SOURCES = [
-    ("vortex_template.cu", "other.cu", "void elsewhere() {}"),
-    ("vortex_template.cu", "mine.cu", "void mine() {\n  first;\n  second;\n}"),
+    ("kernel.src.cu", "other.cu", "void elsewhere() {}"),
+    ("kernel.src.cu", "mine.cu", "void mine() {\n  first;\n  second;\n}"),
 ]
 KERNEL = "mine(float *, const float *, int)+0xf0"
 
@@ -19,7 +19,7 @@ def findings(*lines, script=None):
 def overrun(distance):
     return (
         "Invalid __global__ write of size 4 bytes",
-        f"    at {KERNEL} in vortex_template.cu:2",
+        f"    at {KERNEL} in kernel.src.cu:2",
         "    by thread (0,0,0) in block (1,0,0)",
         "    Access to 0x7fcc40801800 is out of bounds",
         f"    and is {distance} bytes after the nearest allocation at 0x7f0 of size 1,024 bytes",
@@ -43,8 +43,8 @@ def test_a_source_in_a_script_has_the_scripts_line(tmp_path):
 
 def test_a_race_has_both_lines():
     (race,) = findings(
-        f"Error: Race reported between Write access at {KERNEL} in vortex_template.cu:2",
-        f"    and Read access at {KERNEL} in vortex_template.cu:3 [1024 hazards]",
+        f"Error: Race reported between Write access at {KERNEL} in kernel.src.cu:2",
+        f"    and Read access at {KERNEL} in kernel.src.cu:3 [1024 hazards]",
     )
     assert [place.text for place in race.places] == ["first;", "second;"]
 

@@ -25,7 +25,7 @@ from vortex_kernels.evaluation import worker
 from vortex_kernels.evaluation.results import Result
 from vortex_kernels.evaluation.worker import Task
 from vortex_kernels.jit import batch
-from vortex_kernels.jit.build import torch_settings
+from vortex_kernels.jit.build import torch_loader
 
 _POLL_SECONDS = 0.05
 _LAST_OUTPUT_BYTES = 600
@@ -150,6 +150,6 @@ def _say(**event: object) -> None:
 
 if __name__ == "__main__":
     work = json.loads(sys.stdin.readline())
-    torch_settings.import_cpp_extension()
+    torch_loader.public_module()
     with tempfile.TemporaryDirectory(prefix="vortex-eval-", ignore_cleanup_errors=True) as root:
         Server([Task(*x) for x in work["tasks"]], work["seconds"], work["bytes"], Path(root)).run()

@@ -17,23 +17,21 @@ import torch
 
 from vortex_kernels.inspection import parcel
 from vortex_kernels.jit import Module
-from vortex_kernels.jit.build.source import TEMPLATE_ALIAS
+from vortex_kernels.jit.build.source import kept_name
 from vortex_kernels.jit.extension import api as extensions
 
 
 def _sources() -> list[tuple[str, str, str]]:
     """Returns the compiler's name, the user's name and the text of each source that is loaded."""
+    snapshots = [x._origin.job.snapshot for x in gc.get_objects() if type(x) is Module]
     found = []
-    templates = [x._origin.job.snapshot for x in gc.get_objects() if type(x) is Module]
-    for snapshot in templates:
-        found.append((TEMPLATE_ALIAS, snapshot.template.name, snapshot.template.scan.text))
-    for made in extensions.made.values():
-        found += [
-            (name, f"{made.request.name}'s {name}", x)
-            for name, x in made.request.cuda_sources.items()
-        ]
-    for snapshot in templates + [made.request.snapshot for made in extensions.made.values()]:
-        found += [(Path(x.name).name, x.name, x.scan.text) for x in snapshot.headers.values()]
+    for request in extensions.made.values():
+        snapshots += [source.snapshot for source in request.sources]
+        parts = (each for x in request.sources if x.is_cuda for each in x.parts.items())
+        found += [(kept_name(name), f"{request.name}'s {name}", text) for name, text in parts]
+    for file in (file for snapshot in snapshots for file in snapshot.files):
+        name = Path(file.name).name if Path(file.name).is_absolute() else kept_name(file.name)
+        found.append((name, file.name, file.scan.text))
     return list(dict.fromkeys(found))
 
 

@@ -2,9 +2,7 @@
 
 from __future__ import annotations
 
-import contextlib
 import importlib.util
-import os
 import sys
 import types
 from pathlib import Path
@@ -31,7 +29,7 @@ def save(contents: object, path: Path) -> None:
 
     module: Any = types.SimpleNamespace(__name__="cloudpickle", Pickler=Pickler)
     # Libraries of operators are reached by name, so no reference to them is in the contents.
-    libraries = [(x.arguments, x.folder) for key, x in extensions.made.items() if type(key) is str]
+    libraries = [extensions.recipe(x) for key, x in extensions.made.items() if type(key) is str]
     torch.save(libraries, path.with_suffix(".libraries"))
     try:
         torch.save(contents, path, pickle_module=module, pickle_protocol=4)
@@ -40,37 +38,28 @@ def save(contents: object, path: Path) -> None:
 
 
 def load(path: Path) -> Any:
-    for library in torch.load(path.with_suffix(".libraries"), weights_only=False):
-        _build(*library)
+    for make, arguments in torch.load(path.with_suffix(".libraries"), weights_only=False):
+        make(*arguments)
     return torch.load(path, weights_only=False)
 
 
 def _recipe(value: Any) -> tuple[Any, ...] | None:
     """Returns how to make a compiled extension or one of its functions again, or None."""
     if isinstance(value, types.ModuleType):
-        if made := extensions.made.get(value):
-            return _build, (made.arguments, made.folder)
+        if request := extensions.made.get(value):
+            return extensions.recipe(request)
         file = str(vars(value).get("__file__"))
         if file.endswith(".so") and _was_built_by_torch(file):
             return _import, (value.__name__, file)
     elif isinstance(value, types.BuiltinFunctionType):
-        name = value.__name__
-        for module in [*extensions.made, sys.modules.get(value.__module__)]:
-            if getattr(module, name, None) is value and _recipe(module):
-                return getattr, (module, name)
+        name, module = value.__name__, sys.modules.get(value.__module__)
+        if getattr(module, name, None) is value and _recipe(module):
+            return getattr, (module, name)
     return None
 
 
 def _was_built_by_torch(library: str) -> bool:
     return Path(library).with_name("build.ninja").exists()
-
-
-def _build(arguments: dict[str, Any], folder: Path) -> Any:
-    before = Path.cwd()
-    with contextlib.ExitStack() as undo:
-        os.chdir(folder)
-        undo.callback(os.chdir, before)
-        return extensions.load_inline(**arguments)
 
 
 def _import(name: str, file: str) -> types.ModuleType:

@@ -13,6 +13,7 @@ from typing import Any
 
 from vortex_kernels.errors import CompileError, UnsupportedInput
 from vortex_kernels.jit import Module, Template
+from vortex_kernels.jit.build.job import FOR_THE_LINKER
 from vortex_kernels.jit.build.text.scan import Scan
 from vortex_kernels.jit.constants import Constant, from_text
 from vortex_kernels.jit.extension import load_inline
@@ -110,7 +111,8 @@ def _extension(scan: Scan, name: str, folders: Sequence[str], flags: Sequence[st
         "".join(f"{each};\n" for each in ["using torch::Tensor", *declarations.values()]),
         scan.text,
         functions=list(declarations) or None,
-        extra_cuda_cflags=list(map(shlex.quote, flags)),
+        extra_cuda_cflags=[shlex.quote(x) for x in flags if not FOR_THE_LINKER.match(x)],
+        extra_ldflags=[shlex.quote(flag) for flag in flags if FOR_THE_LINKER.match(flag)],
         extra_include_paths=folders,
     )
 

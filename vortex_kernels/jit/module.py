@@ -14,7 +14,7 @@ from vortex_kernels.errors import CompileError
 from vortex_kernels.jit import listing, report
 from vortex_kernels.jit.binding import launcher
 from vortex_kernels.jit.binding.function import Function
-from vortex_kernels.jit.build import libraries
+from vortex_kernels.jit.build import libraries, toolchain
 from vortex_kernels.jit.build.job import Job
 from vortex_kernels.jit.build.text.bindings import Exports
 from vortex_kernels.jit.cache import entries, lookup
@@ -77,7 +77,7 @@ class Module(Displayed):
     def ptx(self) -> listing.Listing:
         """A library holds no PTX, so the first call compiles one that does."""
         job = self._origin.job
-        virtual = job.arch.replace("sm", "compute")
+        virtual = toolchain.with_own_features(job.arch).replace("sm", "compute")
         flags = (*job.user_flags, f"-gencode=arch={virtual},code={virtual}")
         title = f"the PTX of {job.name}({label(job.constants)})"
         library = lookup.library_for(dataclasses.replace(job, user_flags=flags, title=title))

@@ -16,9 +16,9 @@ from vortex_kernels import torch_private
 from vortex_kernels.errors import CompileError, UnsupportedInput
 from vortex_kernels.jit import target
 from vortex_kernels.jit.binding import launcher
-from vortex_kernels.jit.build import toolchain
+from vortex_kernels.jit.build import diagnostics, toolchain
 from vortex_kernels.jit.build.job import Job
-from vortex_kernels.jit.build.libraries import NAMES as LIBRARY_NAMES
+from vortex_kernels.jit.build.libraries import NAMES, cutlass_folders
 from vortex_kernels.jit.build.source import Snapshot, check_size, clean_text
 from vortex_kernels.jit.cache import lookup
 from vortex_kernels.jit.constants import Constant, prelude
@@ -30,6 +30,8 @@ _RESERVED_FLAG = re.compile(
     r"(^|[=,\s])--?(I|include|isystem|iquote|pre-include|system-include|optf|options-file|"
     r"arch|gencode|gpu-|generate-code)"
 )
+_CUTLASS = "cutlass"  # It has headers alone.
+_LIBRARIES = (*NAMES, _CUTLASS)
 
 # More than a sweep over tile sizes or head dims takes.
 _MANY_VALUES = 32
@@ -52,6 +54,7 @@ class Template:
         include_dirs: More folders of headers. Editing a header that is used causes a rebuild.
         flags: More nvcc flags, one argument each.
         libraries: NVIDIA libraries to link, such as "cublas", from the toolkit or from pip.
+            "cutlass" brings the headers of CUTLASS and CuTe from pip's nvidia-cutlass.
         allow_spills: Do not warn when a kernel spills registers.
     """
 
@@ -81,7 +84,8 @@ class Template:
         self._folder = Path.cwd()
         self._include_dirs = _checked_folders(include_dirs)
         self._flags = _checked_flags(flags)
-        self._libraries = _checked_libraries(libraries)
+        linked = [x[2:] for x in self._flags if x.startswith("-l") and x[2:] in _LIBRARIES]
+        self._libraries = tuple(sorted({*_checked_libraries(libraries), *linked}))
         self._allow_spills = allow_spills
         self._start_afresh()
 
@@ -161,7 +165,11 @@ class Template:
 
     def _current_snapshot(self) -> Snapshot:
         if self._snapshot is None or not self._snapshot.is_current():
-            self._snapshot = Snapshot(self._origin, self.name, self._folder, self._include_dirs)
+            cutlass = cutlass_folders() if _CUTLASS in self._libraries else ()
+            if _CUTLASS in self._libraries and not cutlass:
+                raise CompileError(f"CUTLASS was not found. {diagnostics.GET_CUTLASS}")
+            folders = *self._include_dirs, *cutlass
+            self._snapshot = Snapshot(self._origin, self.name, self._folder, folders)
         return self._snapshot
 
     def _job(self, arch: str, constants: Mapping[str, Constant], title: str | None = None) -> Job:
@@ -170,9 +178,9 @@ class Template:
             self._current_snapshot(),
             dict(constants),
             arch,
-            self._flags,
+            self._flags + ("--expt-relaxed-constexpr",) * (_CUTLASS in self._libraries),
             title,
-            self._libraries,
+            tuple(name for name in self._libraries if name != _CUTLASS),
         )
 
     def _fingerprint(self) -> list[object]:
@@ -248,13 +256,13 @@ def _checked_folders(include_dirs: Iterable[StrPath]) -> tuple[Path, ...]:
     return folders
 
 
-def _checked_libraries(libraries: Iterable[str]) -> tuple[str, ...]:
+def _checked_libraries(libraries: Iterable[str]) -> list[str]:
     names = [libraries] if isinstance(libraries, str) else list(libraries)
-    if isinstance(libraries, str) or any(name not in LIBRARY_NAMES for name in names):
+    if isinstance(libraries, str) or any(name not in _LIBRARIES for name in names):
         raise UnsupportedInput(
-            f"libraries is {libraries!r}; accepted: a list of {', '.join(LIBRARY_NAMES)}"
+            f"libraries is {libraries!r}; accepted: a list of {', '.join(_LIBRARIES)}"
         )
-    return tuple(sorted(set(names)))
+    return names
 
 
 def _checked_flags(flags: Iterable[str]) -> tuple[str, ...]:

@@ -35,6 +35,14 @@ Text& Text::operator<<(vortex_lean::Device device) {
   *this << device.type();
   return device.has_index() ? *this << ':' << int(device.index()) : *this;
 }
+Text& Text::operator<<(vortex_lean::TensorOptions options) {
+  const auto mark = [](bool is_set) { return is_set ? "" : " (default)"; };
+  return *this << "TensorOptions(dtype=" << options.dtype() << mark(options.has_dtype())
+               << ", device=" << options.device() << mark(options.has_device())
+               << ", layout=Strided" << mark(options.has_layout())
+               << ", requires_grad=false (default), pinned_memory=false (default), "
+                  "memory_format=(nullopt))";
+}
 Text& Text::operator<<(vortex_lean::IntArrayRef sizes) {
   *this << '[';
   for (size_t at = 0; at < sizes.size(); ++at) *this << (at ? ", " : "") << sizes[at];

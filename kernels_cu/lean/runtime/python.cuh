@@ -1,5 +1,5 @@
-// Defines what object.cuh declares. The files in this folder are compiled once for each extension,
-// by the host compiler, while nvcc works on the kernels.
+// Defines what object.cuh declares. The files in this folder are one unit, which the host compiler
+// builds once for each set of flags. Each extension links its own copy.
 #pragma once
 
 #include <string>
@@ -113,6 +113,12 @@ Object::Object(vortex_lean::Device device) {
   Py_IncRef(object_ = object);
 }
 
+Object Object::tuple(Arguments items) { return tuple_of(items.begin(), items.size()); }
+Object Object::list() { return stolen(PyList_New(0)); }
+void Object::append(const Object& item) const {
+  if (PyList_Append(object_, item.get() ? item.get() : given().none) != 0) throw_pythons_error();
+}
+int64_t Object::size() const { return PyTuple_Size(object_); }
 Object Object::item(int64_t at) const { return borrowed(PyTuple_GetItem(object_, at)); }
 bool Object::truth() const { return object_ == given().yes; }
 int64_t Object::integer() const { return PyLong_AsLongLong(object_); }

@@ -95,6 +95,20 @@ bool Tensor::is_contiguous(MemoryFormat format) const {
   return packed || elements == 0;
 }
 
+// Channels are last if the axes lie ever farther apart in that order. A tie goes to Contiguous.
+MemoryFormat Tensor::suggest_memory_format() const {
+  const auto view = viewed(object_);
+  if ((view.rank != 4 && view.rank != 5) || !view.stride[1] || !numel())
+    return MemoryFormat::Contiguous;
+  int64_t extent = view.stride[1] * view.size[1];
+  for (int axis = view.rank - 1; axis > 1; --axis) {
+    if (view.stride[axis] < extent) return MemoryFormat::Contiguous;
+    extent = view.stride[axis] * view.size[axis];
+  }
+  if (view.stride[0] < extent || extent == view.stride[1]) return MemoryFormat::Contiguous;
+  return view.rank == 4 ? MemoryFormat::ChannelsLast : MemoryFormat::ChannelsLast3d;
+}
+
 ScalarType Tensor::scalar_type() const {
   if (!defined()) return ScalarType::Undefined;
   const auto view = viewed(object_);

@@ -75,7 +75,11 @@ at::Scalar(1e10).toInt() ; at::Scalar(0.5).toBool() ; at::Scalar(1).toDouble()
 1e-7, ' ', 1234567.0f, 'c', -3, size_t(-1), true, int8_t(65), short(7), std::string("é")
 first_through_accessor(x) ; dispatched_floating(x) ; dispatched_half(x) ; dispatched_two(x)
 dispatched_all(x) ; dispatched_integral(x) ; dispatched_reduced(x) ; streamed(x)
-caught(x)
+caught(x) ; x.options() ; torch::TensorOptions() ; torch::dtype(at::kInt).device(at::kCUDA, 1)
+x.options().dtype(at::kHalf) ; x.type().is_cuda() ; x.type().scalarType() ; x.type() == y.type()
+x.type().device_type() ; torch::zeros({1}, x.type()).dtype() ; x.data<float>() == x.data_ptr()
+x.is_non_overlapping_and_dense() ; int(x.suggest_memory_format()) ; formats(x) ; sums_in()
+(c10::DeviceGuard(x.device()), at::OptionalDeviceGuard(at::device_of(x)), 1)
 """
 
 FAILURES = """
@@ -143,7 +147,25 @@ def dispatcher(name, macro):
 
 
 HELPERS = f"""
+#include <ATen/AccumulateType.h>
 using torch::Tensor;
+template <typename... T>
+std::string sizes_of() {{
+  return c10::str(sizeof(at::acc_type<T, true>) * 10 + sizeof(at::acc_type<T, false>)...);
+}}
+std::string sums_in() {{ return sizes_of<at::Half, at::BFloat16, float, double, int8_t, bool>(); }}
+std::string formats(Tensor x) {{
+  std::string found;
+  for (int bits = 0; bits < 32; ++bits) {{
+    std::vector<int64_t> sizes;
+    for (int axis = 0; axis < 5; ++axis) sizes.push_back(1 + (bits >> axis & 1));
+    const Tensor five = x.new_empty(sizes), four = five[0];
+    for (const Tensor& y : {{five, five.permute({{0, 4, 1, 2, 3}}), five.permute({{0, 4, 2, 1, 3}}),
+                            four, four.permute({{0, 3, 1, 2}}), four.permute({{1, 3, 0, 2}})}})
+      found += '0' + int(y.suggest_memory_format());
+  }}
+  return found;
+}}
 {dispatcher("floating", "AT_DISPATCH_FLOATING_TYPES(")}
 {dispatcher("half", "AT_DISPATCH_FLOATING_TYPES_AND_HALF(")}
 {dispatcher("two", "AT_DISPATCH_FLOATING_TYPES_AND2(at::kHalf, at::ScalarType::BFloat16, ")}

@@ -15,7 +15,7 @@ from tests.jit.support import compiles, kernels_in, start_build
 from tests.support import run_python
 from vortex_kernels.jit import target
 from vortex_kernels.jit.binding import launcher
-from vortex_kernels.jit.build import torch_settings
+from vortex_kernels.jit.build import torch_loader
 
 SEVEN = "int seven() { return 7; }"
 
@@ -33,7 +33,7 @@ def test_the_signature_is_torchs():
     def listed(function):
         return [(x.name, x.default) for x in inspect.signature(function).parameters.values()]
 
-    theirs = listed(torch_settings.import_cpp_extension().load_inline)
+    theirs = listed(torch_loader.public_module().load_inline)
     newer = [("gil_not_used", False)]
     assert listed(vk.load_inline) in ([*theirs, ("lean", True)], [*theirs, *newer, ("lean", True)])
 
@@ -203,7 +203,7 @@ def test_the_target_is_the_users_or_else_ours(monkeypatch):
         ({"functions": None}, "nothing could be called"),
         ({"extra_cflags": "-O3"}, "a list of strings"),
         ({"extra_cflags": ["-DA='"]}, "no closing quotation"),
-        ({"extra_cflags": ["-include", "x.h"]}, "edits would go unnoticed"),
+        ({"extra_cflags": ["-imacros", "x.h"]}, "edits would go unnoticed"),
         ({"extra_cuda_cflags": ["-O3;ls"]}, "holds '-O3;ls'"),
         ({"extra_ldflags": ["'a\nb'"]}, "one line"),
         ({"sycl_sources": "x"}, "SYCL"),
@@ -275,7 +275,7 @@ def test_operators_are_registered_once():
 
 
 def test_override_serves_a_script_that_cannot_be_edited():
-    cpp_extension = torch_settings.import_cpp_extension()
+    cpp_extension = torch_loader.public_module()
     torchs, names = cpp_extension.load_inline, {}
     text = "from torch.utils.cpp_extension import load_inline\n"
     text += "module = load_inline('scripted', 'int f() { return 8; }', functions=['f'])"

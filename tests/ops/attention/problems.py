@@ -94,9 +94,11 @@ def assert_compiles_cleanly(source, constants, most_spilled=0, arch="sm_90a", he
     """With the loader's text and flags, but for the GPU alone, which takes half the time."""
     job, toolkit = shipped_template(source, header)._job(arch, constants), toolchain.find_toolkit()
     with tempfile.TemporaryDirectory() as path:
-        folder = Folder(Path(path), toolkit, job.snapshot, job.headers())
+        folder = Folder(Path(path), toolkit, Path(path), Path(path))
+        folder.add(job.snapshot, job.headers(), "from_template", False)
         folder.write(CUDA_UNIT, job.unit())
-        flags = [*job.flags, *folder.cuda_includes, "--expt-relaxed-constexpr", "-cubin"]
+        flags = [*job.flags, *folder.includes, "--expt-relaxed-constexpr", "-cubin"]
+        flags += ["-Xcompiler=-iquote,from_template"]
         done = subprocess.run(
             [toolkit.nvcc, *flags, CUDA_UNIT], cwd=path, capture_output=True, text=True
         )

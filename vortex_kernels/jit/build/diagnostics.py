@@ -7,17 +7,22 @@ import shutil
 from pathlib import Path
 
 FULL_DISK = "the disk that holds the temporary folder is full. Free some space, or set TMPDIR."
+GET_CUTLASS = (
+    "For CUTLASS and CuTe, run `pip install nvidia-cutlass` (the `cutlass` extra). Then give a "
+    'template libraries=["cutlass"], and a cell -lcutlass.'
+)
 
 _DIAGNOSTIC_LINES = 16
 # Less than the preprocessed text of any source takes.
 _NEARLY_FULL_BYTES = 2**20
-_NOISE = re.compile(r"^\s*$|ptxas info|^(In file included|\s+) from .*:\d+[,:]$")
+_NOISE = re.compile(
+    r"^\s*$|ptxas info|detected in the compilation of|^(In file included|\s+) from .*:\d+[,:]$"
+)
 _WARNING = re.compile(r"^(?:(.+?)(?:\(\d+\)|:\d+:\d+): |ptxas )warning\b.*", re.MULTILINE)
 
 
-def summary(log: str, driver_output: str, folder: Path) -> str:
-    """Why a build in `folder` failed. `driver_output` is torch's and ninja's."""
-    everything = f"{log}\n{driver_output}"
+def summary(log: str, everything: str, folder: Path) -> str:
+    """Returns why a build in `folder` failed. `everything` also has ninja's own words."""
     # A tool that could not write its output may not have been able to say so either.
     if shutil.disk_usage(folder).free < _NEARLY_FULL_BYTES or re.search(
         "No space left on device|Disk quota exceeded", everything
@@ -35,11 +40,11 @@ def summary(log: str, driver_output: str, folder: Path) -> str:
             "later; install it, and point CUDA_HOME at it."
         )
     problem = re.compile(r"\berror\b|\bfatal\b|undefined reference|ld: cannot|multiple definition")
-    for output in (log, driver_output.partition("\n")[2]):
-        lines = [line for line in output.splitlines() if not _NOISE.search(line)]
-        for at, line in enumerate(lines):
-            if problem.search(line):
-                return "\n" + "\n".join(lines[at : at + _DIAGNOSTIC_LINES])
+    lines = [line for line in log.splitlines() if not _NOISE.search(line)]
+    for at, line in enumerate(lines):
+        if problem.search(line):
+            remedy = [GET_CUTLASS] if re.search(r"\bcut(e|lass)/.*No such file", line) else []
+            return "\n" + "\n".join(lines[at : at + _DIAGNOSTIC_LINES] + remedy)
     return "\n" + "\n".join(everything.strip().splitlines()[-_DIAGNOSTIC_LINES:])
 
 

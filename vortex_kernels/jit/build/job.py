@@ -14,7 +14,7 @@ from pathlib import Path
 
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.jit.build import diagnostics, libraries, toolchain
-from vortex_kernels.jit.build.folder import CUDA_UNIT, Build, BuildFailed, Folder, Unit
+from vortex_kernels.jit.build.folder import CUDA_UNIT, Build, BuildFailed, Flags, Folder
 from vortex_kernels.jit.build.source import KERNELS_DIR, TEMPLATE_ALIAS, Snapshot
 from vortex_kernels.jit.build.text import bindings, directives, shadows
 from vortex_kernels.jit.build.text.directives import Edit, edited
@@ -34,6 +34,8 @@ _NVCC_FLAGS = (
     "-U__CUDA_NO_BFLOAT16_CONVERSIONS__",
 )
 _IMPLIED_HEADERS = {"cuda_fp16.h": r"half2?|__\w*half\w*", "cuda_bf16.h": r"(nv_|__\w*)bfloat16\w*"}
+FOR_THE_LINKER = re.compile(r"-L|-l(?!ineinfo$|to$|cutlass$)")
+_START = f'#line 1 "{TEMPLATE_ALIAS}"\n'
 # What `nvcc --keep` leaves of the preprocessor's pass for the host, and of those for the GPU.
 _HOST_PASS, _GPU_PASSES = "*.cpp4.ii", "*.cpp1.ii"
 
@@ -62,27 +64,30 @@ class Job:
 
     @property
     def flags(self) -> list[str]:
-        return [toolchain.target_flag(self.arch), *_NVCC_FLAGS, *self.user_flags]
+        target = toolchain.target_flag(toolchain.with_own_features(self.arch))
+        return [target, *_NVCC_FLAGS, *self.user_flags]
 
     def unit(self, exact_bindings: str | None = None) -> str:
         """The translation unit: constants, the template, and a binding for each entry point."""
         marks, guessed = self._guess
         guessed += bindings.guess_instances(self.snapshot.template.scan, self.constants)
         text = self._around(
-            [*marks, *self._edits[0]], guessed if exact_bindings is None else exact_bindings
+            [*marks, *self._edits[id(self.snapshot.template)]],
+            guessed if exact_bindings is None else exact_bindings,
         )
         return directives.opening(self.constants) + text + directives.closing(self.constants)
 
     def headers(self) -> dict[str, str]:
         """The text of each, under the path that the compiler looks for."""
-        pairs = zip(self.snapshot.headers.items(), self._edits[1:], strict=True)
-        return {path: edited(file.scan.text, edits) for (path, file), edits in pairs}
+        return {
+            path: edited(file.scan.text, self._edits.get(id(file), file.redirections))
+            for path, file in self.snapshot.headers.items()
+        }
 
     def key(self) -> str:
         """The key of the job's cache entry."""
-        return digest(
-            self.code_key(), self.snapshot.prelude_digest, self.unit(), platform.machine()
-        )
+        parts = self.code_key(), self.snapshot.prelude_digest, self.unit(), platform.machine()
+        return digest(*parts, *named_files(self.snapshot, self.user_flags))
 
     def code_key(self) -> str:
         """A key for the user's code alone, whatever the loader's version and the CPU.
@@ -94,31 +99,31 @@ class Job:
             1,
             text,
             self.snapshot.digest,
-            self.flags,
+            [toolchain.target_flag(self.arch), *self.flags[1:]],
             toolchain.added_flags(),
             major,
             *self.libraries,
         )
 
-    def compile(self, toolkit: toolchain.Toolkit, path: Path) -> Build:
-        """Builds in the empty folder at `path`, and checks what the compiler saw."""
-        folder = Folder(path, toolkit, self.snapshot, self.headers())
-        needed = libraries.link(self.libraries, folder, toolkit)
+    def compile(self, folder: Folder) -> Build:
+        """Builds in an empty folder, and checks what the compiler saw."""
+        path, template = folder.path, self.snapshot.template
+        lines = toolchain.has_line_info(self.user_flags)
+        folder.add(self.snapshot, self.headers(), "from_template", lines)
+        needed = libraries.link(self.libraries, folder)
         wheels = libraries.header_folders(folder) if self.libraries else []
-        flags = [
-            *self.flags,
-            *folder.cuda_includes,
-            *(f"-Xcompiler=-idirafter,{x}" for x in wheels),
-        ]
+        flags = [*self.flags, "-Xcompiler=-iquote,from_template,-iquote,.", *folder.includes]
+        flags += [f"-Xcompiler=-idirafter,{x}" for x in wheels]
         link_flags = ["-Wl,--no-undefined", *(f"-l{name}" for name in self.libraries)]
+        link_flags += filter(FOR_THE_LINKER.match, self.user_flags)
         unit, includes = self.unit(), ""
+        named = _START + folder.marker(template.name, template.scan.text) if lines else _START
 
         def library_of(unit: str) -> Path:
             nonlocal includes
+            text = includes + unit.replace(_START, named, 1)
             try:
-                return folder.compile(
-                    Unit(includes + unit, [*flags, "--keep"]), Unit("", ()), link_flags
-                )
+                return folder.compile_text(text, Flags((), [*flags, "--keep"], link_flags))
             except BuildFailed as failure:
                 if includes or not (includes := self._forgotten_includes(failure.summary)):
                     raise
@@ -142,7 +147,7 @@ class Job:
         for each in [source, *map(preprocessed, path.glob(_GPU_PASSES))]:
             if errors := folder.renamed("\n".join(shadows.errors(each, self.constants, filled))):
                 raise BuildFailed(f"\n{errors}", f"{errors}\n")
-        command, log = shlex.join(["nvcc", *flags, "-c", CUDA_UNIT]), folder.log()
+        command, log = shlex.join(["nvcc", *flags, "-c", CUDA_UNIT]), folder.log
         is_shipped = Path(self.snapshot.template.name).is_relative_to(KERNELS_DIR)
         warnings = [] if is_shipped else diagnostics.warnings(log)
         exports = {**bindings.exports(found, left_out), "libraries": needed}
@@ -163,16 +168,21 @@ class Job:
         return bindings.guess(self.snapshot.template.scan)
 
     @cached_property
-    def _edits(self) -> list[list[Edit]]:
-        """For the template, and then for each header."""
-        files = [self.snapshot.template, *self.snapshot.headers.values()]
+    def _edits(self) -> dict[int, list[Edit]]:
+        """The edits of the template and of each header, under the id of its `File`."""
+        files = self.snapshot.files
         pairs = zip(files, directives.edits(files, self.constants), strict=True)
-        return [file.redirections + edits for file, edits in pairs]
+        return {id(file): file.redirections + edits for file, edits in pairs}
 
     def _around(self, edits: Iterable[Edit], bound: str) -> str:
         body = edited(self.snapshot.template.scan.text, edits)
         head = prelude(self.constants)
-        return f'{head}#line 1 "{TEMPLATE_ALIAS}"\n{body}\n\n#line 1 "bindings"\n{bound}'
+        return f'{head}{_START}{body}\n\n#line 1 "bindings"\n{bound}'
+
+
+def named_files(snapshot: Snapshot, flags: Iterable[str]) -> list[str]:
+    """Returns the paths that belong in a key, which are none unless line numbers refer to them."""
+    return [file.name for file in snapshot.files] if toolchain.has_line_info(flags) else []
 
 
 def digest(*parts: object) -> str:

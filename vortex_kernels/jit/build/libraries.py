@@ -33,19 +33,26 @@ def used_by(identifiers: Iterable[str]) -> set[str]:
     return {name for name, start in _FUNCTIONS.items() if re.search(f"^{start}", text, re.M)}
 
 
+def cutlass_folders() -> tuple[Path, ...]:
+    """Returns the folders of headers in pip's nvidia-cutlass, or none if that is not installed."""
+    roots = (Path(entry, "cutlass_library/source") for entry in sys.path if os.path.isabs(entry))
+    root = next((x.resolve() for x in roots if (x / "include/cute").is_dir()), None)
+    return (root / "include", root / "tools/util/include") if root else ()
+
+
 def header_folders(folder: Folder) -> list[str]:
     """Links to the wheels' headers, to be searched after all others."""
     return [folder.link(f"wheel_{i}", path) for i, path in enumerate(_in_wheels("include"))]
 
 
-def link(names: Iterable[str], folder: Folder, toolkit: Toolkit) -> dict[str, str]:
+def link(names: Iterable[str], folder: Folder) -> dict[str, str]:
     """Lets `-L. -l<name>` find each, though a wheel holds it under its versioned name only.
 
     Returns the path of each under that name, for `load`.
     """
     paths = {}
     for name in names:
-        if not (path := _find(name, toolkit)):
+        if not (path := _find(name, folder.toolkit)):
             what = "NVIDIA's driver" if name == "cuda" else "the CUDA toolkit or NVIDIA's wheel"
             summary = f"lib{name}.so was not found. Install {what} that holds it."
             raise BuildFailed(summary, f"{summary}\n")

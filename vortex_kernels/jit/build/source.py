@@ -6,15 +6,18 @@ during a build cannot put new code under an old key.
 
 from __future__ import annotations
 
+import functools
 import hashlib
 import os
+import re
 import time
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
 from pathlib import Path
+from typing import NamedTuple
 
 from vortex_kernels.errors import CompileError, UnsupportedInput
-from vortex_kernels.jit.build.text.scan import IDENTIFIER, Include, Scan
+from vortex_kernels.jit.build.text.scan import Include, Scan
 from vortex_kernels.jit.constants import prelude
 
 _PACKAGE = Path(__file__).resolve().parents[2]
@@ -26,6 +29,13 @@ _OUR_HEADERS = KERNELS_DIR / "include"
 TEMPLATE_ALIAS = "vortex_template.cu"
 # In a build's folder, the copy of each header lies at its own path under this one.
 COPIES = "copies"
+KEPT_SUFFIX = ".src.cu"
+# CUTLASS has hundreds of headers. They are watched for edits, but their words are not read.
+LIBRARY_FOLDERS = ("cutlass/", "cute/")
+_BY_A_MACRO = (
+    "#error a macro names this include, so an edit to the header could not be noticed. "
+    "Write its name out"
+)
 
 # File systems round timestamps, so a second edit soon after the first can leave the same stamp.
 _STAMP_SETTLES_NS = 2 * 10**9
@@ -55,6 +65,11 @@ def clean_text(text: str) -> str:
     return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
 
 
+def kept_name(name: str) -> str:
+    """Returns the file in a cache entry that holds a source which was given as text."""
+    return name.removesuffix(".cu") + KEPT_SUFFIX
+
+
 def _read(path: str) -> str:
     with open(path, "rb") as file:
         check_size(path, os.fstat(file.fileno()).st_size)
@@ -73,8 +88,7 @@ def _stamp(path: str) -> tuple[int, int, int] | None:
     return status.st_ctime_ns, status.st_size, status.st_ino
 
 
-@dataclass(frozen=True)
-class _Folder:
+class _Folder(NamedTuple):
     """Where headers are read from, and where the compiler will look for their copies.
 
     The two differ when `..` follows a symbolic link.
@@ -91,6 +105,7 @@ class File:
     name: str  # for messages
     scan: Scan
     redirections: list[tuple[int, int, str]] = field(default_factory=list)
+    in_library: bool = False
 
     def place(self, offset: int) -> str:
         return f"{self.name}:{self.scan.line_at(offset)}"
@@ -105,35 +120,45 @@ class Snapshot:
         name: str,
         folder: Path,
         include_dirs: Sequence[Path],
-        macro_includes: bool = False,
+        opening: str | None = None,
+        scans: dict[str, Scan] | None = None,
     ) -> None:
         """`origin` is the template's text or its file; quoted includes start at `folder`.
 
-        `macro_includes` lets a macro name a header. The compiler will find it only if it is the
-        toolkit's or the system's, since no copy is made.
+        An extension gives the `opening` that stands before its source, in place of a template's
+        prelude. Snapshots that share their `scans` read each file once.
         """
-        self._macro_includes = macro_includes
+        self._is_extension, self._scans = opening is not None, {} if scans is None else scans
         self.folder = folder
         self.include_dirs = (*include_dirs, _OUR_HEADERS)
+        self._search_path = [_Folder(str(path), str(path)) for path in self.include_dirs]
         self.headers: dict[str, File] = {}  # under the paths of their copies
         self.crossed_folders: set[str] = set()  # Includes lead through these, if only to leave.
         self.mentioned: set[str] = set()
         self._taken_ns = time.time_ns()
         self._stamps: dict[str, tuple[int, int, int] | None] = {}
+        self._is_file = functools.cache(os.path.isfile)
         if isinstance(origin, Path):
-            self.template = File(str(origin), Scan(self._watch(str(origin))))
+            self.template = File(str(origin), self._watch(str(origin)))
         else:
             self.template = File(f"{name}.cu", Scan(origin))
+        self.opening = File("the prelude", Scan(prelude({}) if opening is None else opening))
 
         here = _Folder(str(folder), str(folder))
         self._hash = hashlib.sha256()
-        self._follow(File("the prelude", Scan(prelude({}))), here)
+        self._follow(self.opening, here)
         self.prelude_digest = self._hash.hexdigest()
-        self.mentioned.clear()
+        if not self._is_extension:
+            self.mentioned.clear()
         self._hash = hashlib.sha256(_DIGEST_SEED)
         self._follow(self.template, here)
         self._hash.update(self.template.scan.text.encode("utf-8", "replace"))
         self.digest = self._hash.hexdigest()
+
+    @property
+    def files(self) -> list[File]:
+        """The source and its headers, but for CUTLASS's."""
+        return [self.template, *(x for x in self.headers.values() if not x.in_library)]
 
     def is_current(self) -> bool:
         """Whether the files are certainly unchanged."""
@@ -143,23 +168,25 @@ class Snapshot:
             for path, stamp in self._stamps.items()
         )
 
-    def _watch(self, path: str) -> str:
-        self._stamps[path] = _stamp(path)
-        try:
-            return _read(path)
-        except OSError as error:
-            raise CompileError(f"cannot read {path}: {error.strerror}") from error
+    def _watch(self, path: str) -> Scan:
+        if path not in self._scans:
+            self._stamps[path] = _stamp(path)
+            try:
+                self._scans[path] = Scan(_read(path))
+            except OSError as error:
+                raise CompileError(f"cannot read {path}: {error.strerror}") from error
+        return self._scans[path]
 
     def _follow(self, file: File, folder: _Folder, depth: int = 0) -> None:
-        self.mentioned.update(IDENTIFIER.findall(file.scan.code))
-        for include in file.scan.includes():
+        if not file.in_library:
+            self.mentioned |= file.scan.identifiers
+        for include in file.scan.likely_includes() if file.in_library else self._includes(file):
             if not (found := self._find(file, include, folder)):
                 continue
             real, copy = found
-            known = self.headers.get(copy)
-            text = known.scan.text if known and known.name == real else self._watch(real)
-            self._hash.update(hashlib.sha256(text.encode()).digest())
-            if known and known.scan.text != text:
+            known, scan = self.headers.get(copy), self._watch(real)
+            self._hash.update(scan.digest)
+            if known and known.scan.digest != scan.digest:
                 raise CompileError(
                     f"{file.place(include.directive.start)}: this leads to another file than "
                     f"{known.name} does, by `..` after a symbolic link; write the path without it"
@@ -170,30 +197,36 @@ class Snapshot:
                     f"{_MAX_INCLUDE_DEPTH} deep, which is the compiler's limit"
                 )
             if not known:
-                header = self.headers[copy] = File(real, Scan(text))
+                in_library = file.in_library or str(include.name).startswith(LIBRARY_FOLDERS)
+                header = self.headers[copy] = File(real, scan, [], in_library)
                 beside = _Folder(os.path.dirname(real), os.path.dirname(copy))
                 self._follow(header, beside, depth + 1)
 
+    def _includes(self, file: File) -> Iterator[Include]:
+        """Yields those that name their header. Where a macro does, the compiler may yet skip it."""
+        for include in file.scan.includes():
+            directive = include.directive
+            if include.name is not None:
+                yield include
+            elif not self._is_extension:
+                file.redirections.append((directive.start, directive.end, _BY_A_MACRO))
+            else:  # Any header that some macro spells out may be meant.
+                text = "\n".join(x.scan.text for x in (self.opening, *self.files))
+                for mark, name in re.findall(r'#\s*define\s+\w+\s+(["<])([^">/][^">\n]*)', text):
+                    yield Include(name, mark == '"', directive)
+
     def _find(self, file: File, include: Include, folder: _Folder) -> tuple[str, str] | None:
-        """The header's path and that of its copy. None for the toolkit's and the system's."""
-        directive = include.directive
-        if include.name is None and self._macro_includes:
-            return None
-        if include.name is None:
-            raise CompileError(
-                f"{file.place(directive.start)}: a macro names this #include, so an edit to the "
-                "header could not be noticed; write the header's name out"
-            )
-        name = os.fsdecode(include.name.encode("utf-8", "replace"))  # The bytes that gcc will open.
-        search_path = [_Folder(str(path), str(path)) for path in self.include_dirs]
-        for candidate in [folder, *search_path] if include.quoted else search_path:
-            real, copy = (os.path.join(start, name) for start in (candidate.real, candidate.copy))
-            if os.path.isfile(real):
-                self.crossed_folders.update(map(os.path.normpath, Path(copy).parents))
-                if os.path.isabs(name):
+        """Returns the header's path and its copy's, or None for the toolkit's and the system's."""
+        name = os.fsdecode(str(include.name).encode("utf-8", "replace"))  # What gcc will open.
+        for start in [folder, *self._search_path] if include.quoted else self._search_path:
+            real, copy = (name, name) if name[0] == "/" else (f"{x}/{name}" for x in start)
+            if self._is_file(real):
+                if ".." in name:
+                    self.crossed_folders.update(map(os.path.normpath, Path(copy).parents))
+                if name[0] == "/":
                     line = f'#include "{COPIES}{include.name}"'
-                    file.redirections.append((directive.start, directive.end, line))
+                    file.redirections.append((include.directive.start, include.directive.end, line))
                 return real, os.path.normpath(copy)
-            if include.quoted:
+            if include.quoted and not file.in_library:
                 self._stamps[real] = _stamp(real)  # A header created here would take over.
         return None

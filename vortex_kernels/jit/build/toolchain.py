@@ -10,6 +10,7 @@ import shlex
 import shutil
 import subprocess
 import sys
+from collections.abc import Iterable
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -25,6 +26,7 @@ _GET_NVCC = (
     "Run `pip install 'cuda-toolkit[nvcc,cccl,crt,nvvm]=={version}.*'` (the `nvcc` extra), or "
     "point CUDA_HOME at a CUDA {major} toolkit."
 )
+TARGET_OPTION = r"--?(?:arch|gencode|gpu-architecture|gpu-code|code|generate-code)"
 CPU_ONLY_TORCH = (
     "this is a CPU-only build of torch, so kernels can be built but not loaded. "
     "Install a CUDA build of torch."
@@ -73,6 +75,16 @@ def cuda_major() -> int:
 
 def target_flag(arch: str) -> str:
     return f"-gencode=arch={arch.replace('sm', 'compute')},code={arch}"
+
+
+def with_own_features(arch: str) -> str:
+    """Returns the target that has all of a GPU's features, such as Blackwell's `tcgen05`."""
+    return f"{arch}a" if re.fullmatch(r"sm_\d{3}", arch) else arch
+
+
+def has_line_info(flags: Iterable[str]) -> bool:
+    words = " ".join([*flags, *added_flags()]).split()
+    return not {"-lineinfo", "--generate-line-info", "-G", "--device-debug"}.isdisjoint(words)
 
 
 def added_flags() -> list[str]:

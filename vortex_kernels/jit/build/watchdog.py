@@ -1,8 +1,4 @@
-"""Ends a build's processes when it runs too long, or is interrupted.
-
-torch waits for ninja with no time limit, and on an interrupt kills ninja but not the compiler. The
-processes are known by their working folder, which is private to the build.
-"""
+"""Runs ninja, and ends it with its compilers when it runs too long or is interrupted."""
 
 from __future__ import annotations
 
@@ -10,10 +6,10 @@ import contextlib
 import contextvars
 import math
 import os
-import signal
+import subprocess
 import threading
 import time
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
 
 from vortex_kernels.errors import UnsupportedInput
@@ -46,34 +42,25 @@ def until(stop: threading.Event) -> Iterator[None]:
         _stop.reset(token)
 
 
-@contextlib.contextmanager
-def watching(folder: Path, seconds: float) -> Iterator[threading.Event]:
-    """Yields an event that is set if the time ran out."""
-    ended, expired = threading.Event(), threading.Event()
-    deadline, stop = time.monotonic() + seconds, _stop.get()
-
-    def watch() -> None:
-        while not ended.wait(_POLL_SECONDS):  # After a kill, the next process may still start.
-            if time.monotonic() > deadline:
-                expired.set()
-            if expired.is_set() or (stop and stop.is_set()):
-                _kill_processes_in(folder)
-
-    thread = threading.Thread(target=watch, name="vortex-build-watchdog", daemon=True)
-    thread.start()
-    try:
-        yield expired
-    except BaseException:
-        _kill_processes_in(folder)
-        raise
-    finally:
-        ended.set()
-        thread.join()
-
-
-def _kill_processes_in(folder: Path) -> None:
-    real = os.path.realpath(folder)
-    for process in filter(str.isdecimal, os.listdir("/proc")):
-        with contextlib.suppress(OSError):  # It has ended, or is another user's.
-            if os.readlink(f"/proc/{process}/cwd") == real:
-                os.kill(int(process), signal.SIGKILL)
+def run(command: Sequence[str], folder: Path, variables: Mapping[str, str]) -> tuple[int, str]:
+    """Returns the exit status and the output. Raises `TimeoutError` past the time limit."""
+    seconds, stop = time_limit(), _stop.get()
+    deadline = time.monotonic() + seconds
+    with subprocess.Popen(
+        command,
+        cwd=folder,
+        env=variables,
+        stdin=subprocess.DEVNULL,
+        stdout=subprocess.PIPE,
+        stderr=subprocess.STDOUT,
+    ) as ninja:
+        try:
+            while not (stop and stop.is_set()):
+                with contextlib.suppress(subprocess.TimeoutExpired):
+                    output = ninja.communicate(timeout=_POLL_SECONDS)[0]
+                    return ninja.returncode, output.decode(errors="replace")
+                if time.monotonic() > deadline:
+                    raise TimeoutError(f"stopped after {seconds:g} s. Raise {SETTING} for more.")
+            raise TimeoutError("it is no longer needed.")
+        finally:
+            ninja.terminate()  # It passes this on to each compiler's process group.

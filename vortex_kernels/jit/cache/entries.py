@@ -28,11 +28,12 @@ if TYPE_CHECKING:
 
 FORMAT = 1
 LIBRARY = "module.so"
+OBJECT = "unit.o"  # An entry for one file of an extension has this in place of a library.
 REPORT = "ptxas.txt"
 MANIFEST = "manifest.json"
 SOURCE = "source.cu"
 COMMAND = "command.txt"
-ENTRY_FILES = (LIBRARY, REPORT, MANIFEST, SOURCE, COMMAND)
+ENTRY_FILES = (LIBRARY, OBJECT, REPORT, MANIFEST, SOURCE, COMMAND)
 ENTRY_PREFIX = "nvcc-"
 STAGING_PREFIX = ".staging-"
 # These two lie beside the entries.
@@ -87,8 +88,8 @@ def refuse_if_world_writable(path: Path) -> None:
 class Slot:
     """The folder for one key. It holds an entry for each compiler version that has built it."""
 
-    def __init__(self, root: Path, arch: str, name: str, key: str) -> None:
-        self.key = key
+    def __init__(self, root: Path, arch: str, name: str, key: str, product: str = LIBRARY) -> None:
+        self.root, self.key, self._product = root, key, product
         self.folder = root / f"v{FORMAT}" / arch / f"{name}-{key[:24]}"
         self._levels = (root, self.folder.parents[1], self.folder.parent, self.folder)
         for level in self._levels:
@@ -99,6 +100,9 @@ class Slot:
         for level in self._levels:
             level.mkdir(mode=FOLDER_MODE, exist_ok=True)
 
+    def entry(self, compiler: str) -> Path:
+        return self.folder / f"{ENTRY_PREFIX}{compiler}"
+
     def find(self, **wanted: object) -> Path | None:
         """The library of an intact entry whose manifest has the `wanted` values."""
         try:
@@ -106,7 +110,7 @@ class Slot:
         except OSError:
             return None
         expected = {"format": FORMAT, "key": self.key, **wanted}
-        return next((e / LIBRARY for e in entries if _is_intact(e, expected)), None)
+        return next((x for e in entries if _is_intact(x := e / self._product, expected)), None)
 
     def publish(
         self,
@@ -118,8 +122,7 @@ class Slot:
     ) -> Path:
         """Stores a copy of `library`, with `notes` as text files. The caller holds the lock."""
         remove_all(self.folder.glob(f"{STAGING_PREFIX}*"))
-        entry = self.folder / f"{ENTRY_PREFIX}{compiler}"
-        binary = library.read_bytes()
+        entry, binary = self.entry(compiler), library.read_bytes()
         manifest = {
             "format": FORMAT,
             "key": self.key,
@@ -133,7 +136,7 @@ class Slot:
         staging = self.folder / f"{STAGING_PREFIX}{uuid.uuid4().hex}"
         try:
             staging.mkdir(mode=FOLDER_MODE)
-            for name, data in {**files, LIBRARY: binary}.items():
+            for name, data in {**files, self._product: binary}.items():
                 (staging / name).write_bytes(data)
                 (staging / name).chmod(file_mode(staging))
             if os.path.lexists(entry):
@@ -141,7 +144,7 @@ class Slot:
             _retrying(lambda: os.rename(staging, entry))
         finally:
             remove_all(self.folder.glob(f"{STAGING_PREFIX}*"))
-        return entry / LIBRARY
+        return entry / self._product
 
 
 def remove_all(folders: Iterable[Path]) -> None:
@@ -149,19 +152,20 @@ def remove_all(folders: Iterable[Path]) -> None:
         shutil.rmtree(folder, ignore_errors=True)
 
 
-def _is_intact(entry: Path, expected: Mapping[str, object]) -> bool:
+def _is_intact(product: Path, expected: Mapping[str, object]) -> bool:
+    entry = product.parent
     try:
-        manifest = read_manifest(entry / LIBRARY)
+        manifest = read_manifest(product)
         if not isinstance(manifest, dict) or any(manifest.get(k) != v for k, v in expected.items()):
             return False
         if not any(manifest.keys() >= fields for fields in _LOADED_FIELDS):
             return False
-        binary = _retrying((entry / LIBRARY).read_bytes)
+        binary = _retrying(product.read_bytes)
         _retrying((entry / REPORT).stat)
     except (OSError, ValueError):
         return False
     refuse_if_world_writable(entry)
-    refuse_if_world_writable(entry / LIBRARY)
+    refuse_if_world_writable(product)
     return hashlib.sha256(binary).hexdigest() == manifest.get("sha256")
 
 

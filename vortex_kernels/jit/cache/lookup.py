@@ -19,7 +19,7 @@ from typing import Protocol
 
 from vortex_kernels.errors import CompileError
 from vortex_kernels.jit.build import diagnostics, toolchain
-from vortex_kernels.jit.build.folder import Build, BuildFailed
+from vortex_kernels.jit.build.folder import Build, BuildFailed, Folder
 from vortex_kernels.jit.cache import entries
 from vortex_kernels.log import logger
 
@@ -55,7 +55,7 @@ class Buildable(Protocol):
 
     def key(self) -> str: ...
 
-    def compile(self, toolkit: toolchain.Toolkit, path: Path) -> Build: ...
+    def compile(self, folder: Folder) -> Build: ...
 
 
 class BuildInstead(Exception):
@@ -210,7 +210,7 @@ def _build(job: Buildable, toolkit: toolchain.Toolkit, slot: entries.Slot) -> Pa
         prefix=prefix, dir=_build_root(), ignore_cleanup_errors=True
     ) as folder:
         try:
-            build = _compile(job, toolkit, Path(folder))
+            build, kept = _compile(job, toolkit, Path(folder), slot)
         except BuildFailed as failure:
             message = f"could not compile {job}: {failure.summary}"
             try:
@@ -222,6 +222,7 @@ def _build(job: Buildable, toolkit: toolchain.Toolkit, slot: entries.Slot) -> Pa
             entries.SOURCE: build.unit,
             entries.COMMAND: build.command,
             entries.REPORT: build.report,
+            **kept,
         }
         fingerprint = toolchain.fingerprint(toolkit.nvcc)
         library = slot.publish(build.library, toolkit.version, fingerprint, notes, build.exports)
@@ -233,9 +234,12 @@ def _build(job: Buildable, toolkit: toolchain.Toolkit, slot: entries.Slot) -> Pa
     return library
 
 
-def _compile(job: Buildable, toolkit: toolchain.Toolkit, folder: Path) -> Build:
+def _compile(
+    job: Buildable, toolkit: toolchain.Toolkit, path: Path, slot: entries.Slot
+) -> tuple[Build, dict[str, str]]:
     try:
-        return job.compile(toolkit, folder)
+        folder = Folder(path, toolkit, slot.root, slot.entry(toolkit.version))
+        return job.compile(folder), folder.kept
     except OSError as error:
         if error.errno not in (errno.ENOSPC, errno.EDQUOT):
             raise

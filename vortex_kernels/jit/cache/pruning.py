@@ -10,6 +10,7 @@ from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
+from vortex_kernels.jit.build.source import KEPT_SUFFIX
 from vortex_kernels.jit.cache import entries
 
 _SLOT = re.compile(r"(?P<name>.+)-(?P<key>[0-9a-f]{24})")
@@ -77,6 +78,7 @@ def _read(folder: Path) -> Item | None:
         return None
     builds = list(_entries(folder))
     candidates = [entry / name for entry in builds for name in entries.ENTRY_FILES]
+    candidates += [path for entry in builds for path in entry.glob(f"*{KEPT_SUFFIX}")]
     files = {
         path: status
         for path in (folder / entries.FAILURE_LOG, *candidates)
@@ -85,7 +87,7 @@ def _read(folder: Path) -> Item | None:
     if not files and not (folder / entries.LOCK).exists():
         return None
     # A load writes nothing, but it reads the library.
-    reads = [status.st_atime for path, status in files.items() if path.name == entries.LIBRARY]
+    reads = [status.st_atime for path, status in files.items() if path.suffix in (".so", ".o")]
     writes = [status.st_mtime for status in files.values()] or [folder.stat().st_mtime]
     return Item(
         folder=folder,

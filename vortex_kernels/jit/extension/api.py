@@ -1,39 +1,35 @@
-"""`load_inline`, and the context that puts it in the place of torch's."""
+"""`load` and `load_inline`, and the context that puts them in the place of torch's."""
 
 from __future__ import annotations
 
 import contextlib
 import functools
+import inspect
 import os
 import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 
-from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.errors import CompileError, UnsupportedInput
 from vortex_kernels.jit import target
-from vortex_kernels.jit.build import torch_settings
+from vortex_kernels.jit.build import toolchain, torch_loader
 from vortex_kernels.jit.cache import entries, lookup
-from vortex_kernels.jit.extension import flags, loading, request
+from vortex_kernels.jit.extension import loading
 from vortex_kernels.jit.extension.job import Job
-from vortex_kernels.jit.extension.lean import obstacle
+from vortex_kernels.jit.extension.operators import NeedsTorchsHeaders
+from vortex_kernels.jit.extension.request import Request
+
+PICKLE_VERSION = 1
 
 _lock = threading.Lock()
 _overrides = 0
+_failures: dict[object, CompileError] = {}
 
-
-class Made(NamedTuple):
-    """How an extension was made, so that another process can make it again."""
-
-    arguments: dict[str, Any]
-    folder: Path  # The current one at the time.
-    request: request.Request
-
-
-made: dict[Any, Made] = {}  # Each is under what `load_inline` returned.
+made: dict[Any, Request] = {}  # Each is under what its call returned.
 
 
 def load_inline(
@@ -73,88 +69,126 @@ def load_inline(
         CompileError: The sources do not compile, or the result cannot be stored or loaded.
         UnsupportedInput: An argument is refused.
     """
+    return _load(dict(locals()), Path.cwd())
+
+
+def load(
+    name: str,
+    sources: str | Path | Sequence[str | Path],
+    extra_cflags: Sequence[str] | None = None,
+    extra_cuda_cflags: Sequence[str] | None = None,
+    extra_sycl_cflags: Sequence[str] | None = None,
+    extra_ldflags: Sequence[str] | None = None,
+    extra_include_paths: Sequence[str | Path] | None = None,
+    build_directory: str | os.PathLike[str] | None = None,
+    verbose: bool = False,
+    with_cuda: bool | None = None,
+    with_sycl: bool | None = None,
+    is_python_module: bool = True,
+    is_standalone: bool = False,
+    keep_intermediates: bool = True,
+    *,
+    lean: bool = True,
+) -> Any:
+    """Builds and loads C++ and CUDA files, as `torch.utils.cpp_extension.load` does.
+
+    The files compile side by side, and an edit compiles only those that it reaches. All else is as
+    for `load_inline`.
+    """
     arguments = dict(locals())
-    if sycl_sources or extra_sycl_cflags or with_sycl:
-        raise UnsupportedInput("SYCL is not supported; use torch's load_inline for it")
-    if cuda_sources and with_cuda is not None and not with_cuda:
-        raise UnsupportedInput("with_cuda is False, but cuda_sources were given")
-    folder = request.checked_folder(build_directory)
-    host_flags = flags.for_compiler("extra_cflags", extra_cflags, folder)
-    cuda_flags = flags.for_compiler("extra_cuda_cflags", extra_cuda_cflags, folder)
-    include_dirs = [*map(Path, flags.strings("extra_include_paths", extra_include_paths))]
-    asked = request.Request(
-        name=request.checked_name(name),
-        cpp_sources=request.checked_sources("cpp_sources", cpp_sources),
-        cuda_sources=request.checked_sources("cuda_sources", cuda_sources),
-        functions=request.checked_functions(functions),
-        host_flags=host_flags,
-        cuda_flags=cuda_flags,
-        link_flags=flags.for_linker(extra_ldflags, folder),
-        include_dirs=flags.watched(
-            include_dirs + cuda_flags.include_dirs + host_flags.include_dirs
-        ),
-        folder=folder,
-        implicit_headers=not no_implicit_headers,
-        translates_errors=bool(with_pytorch_error_handling),
-        gil_not_used=bool(gil_not_used),
-    )
-    defines_a_module = any(x.startswith(("PYBIND11_", "PyInit_")) for x in asked.snapshot.mentioned)
-    if is_python_module and functions is None and not defines_a_module:
-        raise UnsupportedInput(
-            "functions is None and the sources have no PYBIND11_MODULE, so nothing could be "
-            "called; list the functions, or pass is_python_module=False"
-        )
-    root = folder / "vortex_kernels" if build_directory else None
-    job = Job(asked, _arches(), root, is_lean=bool(lean))
-    if lean and not (is_python_module and with_pytorch_error_handling):
-        option = "with_pytorch_error_handling" if is_python_module else "is_python_module"
-        job = job.because_of(f"{option}=False")
-    elif lean and gil_not_used:  # A lean tensor needs the GIL.
-        job = job.because_of("gil_not_used=True")
-    library = lookup.find(job) or _build(job, use_pch)
-    if verbose:
-        print(f"Loading extension module {name} from {library}, which was built by:")
-        print(
-            *(library.with_name(x).read_text("utf-8") for x in (entries.COMMAND, entries.REPORT)),
-            sep="\n",
-        )
-    loaded = loading.load(name, library, bool(is_python_module))
-    made[loaded] = Made(arguments, Path.cwd(), asked)
-    return loaded
+    if is_standalone:  # A program is no extension, so torch builds it.
+        del arguments["lean"]
+        return inspect.unwrap(torch_loader.public_module().load)(**arguments)
+    return _load(arguments, Path.cwd())
 
 
 @contextlib.contextmanager
 def override_load_inline() -> Iterator[None]:
-    """Makes `torch.utils.cpp_extension.load_inline` ours, in all threads, until the block ends.
+    """Makes `load_inline` and `load` of `torch.utils.cpp_extension` ours until the block ends.
 
-    Enter it before a script imports that name. The script then keeps ours after the block too.
+    It holds in all threads. Enter it before a script imports those names. The script then keeps
+    ours after the block too.
     """
     global _overrides
-    cpp_extension = torch_settings.import_cpp_extension()
+    names = vars(torch_loader.public_module())
     with _lock:
         _overrides += 1
-        if _overrides == 1:
-            ours = functools.partial(load_inline)
-            # Our builds reach torch's through the `__wrapped__` that this sets.
-            cpp_extension.load_inline = functools.update_wrapper(ours, cpp_extension.load_inline)
+        for ours in (load, load_inline) if _overrides == 1 else ():
+            name = ours.__name__
+            names[name] = functools.update_wrapper(functools.partial(ours), names[name])
     try:
         yield
     finally:
         with _lock:
             _overrides -= 1
-            if _overrides == 0:
-                cpp_extension.load_inline = cpp_extension.load_inline.__wrapped__
+            for name in ("load", "load_inline") if _overrides == 0 else ():
+                names[name] = names[name].__wrapped__
 
 
-def _build(job: Job, use_pch: bool) -> Path:
-    if job.is_lean and (cause := obstacle(job.request.files)):
-        job = job.because_of(cause)
-    library = lookup.library_for(job)
-    if use_pch and entries.read_manifest(library)["headers"] == "torch":
+def unpickle(version: int, arguments: dict[str, Any], cwd: str, function: str = "") -> Any:
+    """Returns an extension, or one of its functions. Pickles name this function."""
+    if version != PICKLE_VERSION:
+        raise UnsupportedInput(
+            f"this saved function has version {version}; accepted: {PICKLE_VERSION}. "
+            "For a later one, upgrade vortex_kernels."
+        )
+    loaded = _load(arguments | {"verbose": False}, Path(cwd))
+    return getattr(loaded, function) if function else loaded
+
+
+def recipe(request: Request) -> tuple[Any, ...]:
+    """Returns the function and the arguments that make the same extension in another process."""
+    return unpickle, (PICKLE_VERSION, request.arguments, str(request.cwd))
+
+
+def _load(arguments: dict[str, Any], cwd: Path) -> Any:
+    # The caller may go on to change its lists.
+    arguments = {k: x.copy() if isinstance(x, list | dict) else x for k, x in arguments.items()}
+    request = Request(arguments, cwd)
+    job = Job(request, _arches(), is_lean=bool(arguments["lean"]))
+    defines_operators = any(name.startswith("TORCH_LIBRARY") for name in request.mentioned)
+    if job.is_lean and arguments.get("gil_not_used"):  # A lean tensor needs the GIL.
+        job = job.because_of("gil_not_used=True")
+    elif job.is_lean and not (request.is_python_module or defines_operators):
+        job = job.because_of("is_python_module=False")
+    try:
+        return _loaded(job)
+    except NeedsTorchsHeaders as lack:
+        return _loaded(job.because_of(str(lack)))
+
+
+def _loaded(job: Job) -> Any:
+    request = job.request
+    library = lookup.find(job) or _build(job)
+    if request.arguments["verbose"]:
+        print(f"Loading extension module {request.name} from {library}, which was built by:")
+        for name in (entries.COMMAND, entries.REPORT):
+            print(library.with_name(name).read_text("utf-8"))
+    loaded = loading.load(request.name, library, request.is_python_module, recipe(request))
+    made[loaded] = request
+    return loaded
+
+
+def _build(job: Job) -> Path:
+    """Returns the library. Sources that the compiler has refused raise the same error at once."""
+    tools = *toolchain.candidates(), os.environ.get("CC"), os.environ.get("CXX")
+    if known := _failures.get(attempt := (job.key(), job.root or entries.cache_root(), tools)):
+        raise CompileError(str(known), known.log)
+    try:
+        library = lookup.library_for(job)
+    except CompileError as error:
+        # A missing file or a killed compiler can be put right with no edit.
+        if ": error" in str(error) and "collect2" not in str(error):
+            _failures[attempt] = CompileError(str(error), error.log)
+        raise
+    if (
+        job.request.arguments.get("use_pch")
+        and entries.read_manifest(library)["headers"] == "torch"
+    ):
         warnings.warn(
             "use_pch has no effect: a precompiled header would be written into torch's own folder",
             RuntimeWarning,
-            stacklevel=3,
+            stacklevel=5,
         )
     return library
 

@@ -1,4 +1,4 @@
-"""Reads the flags of a `load_inline` call, which torch would paste into a shell command."""
+"""Reads the flags of an extension, which torch would paste into a shell command."""
 
 from __future__ import annotations
 
@@ -13,22 +13,24 @@ from pathlib import Path
 import torch
 
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.jit.build import libraries
+from vortex_kernels.jit.build import libraries, toolchain
 
 # nvcc passes its arguments through a shell of its own, so no quoting keeps others whole.
 _PLAIN = re.compile(r"[\w@%+=:,./\[\]-]+", re.ASCII)
-_ARCH = re.compile(r"--?(arch|gencode|gpu-architecture|generate-code)(=|$)")
-_VALUED = re.compile(r"(-I|-isystem|--include-path|-D|-L|-l(?!ineinfo))=?(.*)", re.DOTALL)
+_ARCH = re.compile(rf"{toolchain.TARGET_OPTION}(=|$)")
+_VALUED = re.compile(
+    r"(-I|-isystem|--include-path|-include|--pre-include|-D|-L|-l(?!ineinfo))=?(.*)", re.DOTALL
+)
 # These read a file that would not be watched for edits.
 _UNWATCHED = re.compile(r"(^|[=,])(--?(include|imacros|pre-include|options-file|optf)($|[=,])|@)")
 
 
 @dataclass
 class CompileFlags:
-    """`words` are ready for the shell. `defines` is source text, for macros that would not be."""
+    """`words` are ready for the shell. `opening` is source text, for macros and includes."""
 
     words: list[str] = field(default_factory=list)
-    defines: str = ""
+    opening: str = ""
     include_dirs: list[Path] = field(default_factory=list)
 
     @property
@@ -54,15 +56,17 @@ def strings(argument: str, given: object) -> list[str]:
 
 
 def for_compiler(argument: str, given: object, start: Path) -> CompileFlags:
-    """Relative paths begin at `start`."""
+    """Returns a compiler's flags. Relative paths begin at `start`."""
     flags = CompileFlags()
     for option, value in _options(argument, given):
         word = option + value
         if option in ("-I", "-isystem", "--include-path"):
             flags.include_dirs.append(start / value)
+        elif option in ("-include", "--pre-include") and '"' not in value:
+            flags.opening += f'#include "{value}"\n'
         elif option == "-D" and (not _PLAIN.fullmatch(value) or "," in value):
             name, has_text, text = value.partition("=")
-            flags.defines += f"#define {name} {text if has_text else 1}\n"
+            flags.opening += f"#define {name} {text if has_text else 1}\n"
         elif _UNWATCHED.search(word):
             raise UnsupportedInput(
                 f"{argument} holds {word!r}, which reads a file whose edits would go unnoticed; "
@@ -95,7 +99,12 @@ def for_linker(given: object, start: Path) -> LinkFlags:
 
 
 def watched(folders: Sequence[Path]) -> tuple[Path, ...]:
-    """The folders that hold the user's own headers. A build brings the rest, in its versions."""
+    """Returns the user's folders of headers, and pip's CUTLASS unless they have their own.
+
+    A build brings torch's, Python's and the toolkit's, in its own versions.
+    """
+    if not any((folder / "cutlass/cutlass.h").exists() for folder in folders):
+        folders = [*folders, *libraries.cutlass_folders()]
     brought = (Path(torch.__file__).parent, Path(sysconfig.get_path("include")))
     return tuple(
         folder

@@ -118,14 +118,10 @@ def refusal(tensor: torch.Tensor) -> Exception:
 
 def wrong_argument(function: str, at: int, value: object) -> Exception:
     shown = "a tensor" if isinstance(value, torch.Tensor) else reprlib.repr(value)
-    return _incompatible(function, f"Argument {at + 1} is {shown}, which its type cannot hold.")
+    return incompatible(function, f"Argument {at + 1} is {shown}, which its type cannot hold.")
 
 
-def wrong_count(function: str, given: int, wanted: int) -> Exception:
-    return _incompatible(function, f"It takes {wanted}, and was given {given}.")
-
-
-def _incompatible(function: str, why: str) -> Exception:
+def incompatible(function: str, why: str) -> Exception:
     return TypeError(f"{function}(): incompatible function arguments. {why}")
 
 

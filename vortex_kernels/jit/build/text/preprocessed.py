@@ -22,16 +22,18 @@ class Preprocessed:
         self.bound = {int(index) for index in re.findall(r"int vortex_call_(\d+)\(", output)}
         self._starts: list[int] = []
         self._places: list[tuple[str, int, bool]] = []  # file, line, whether in the template
-        pieces, length, depth, template_depth = [], 0, 0, None
+        pieces, length, template_depth = [], 0, None
+        entered = [""]  # Each open file has the name that it was entered by, whatever #line says.
         parts = iter(_LINE_MARKER.split(output)[1:])
         for line, file, flag, text in zip(parts, parts, parts, parts, strict=True):
-            depth += {" 1": 1, " 2": -1}.get(flag, 0)
+            entered = {" 1": [*entered, file], " 2": entered[:-1]}.get(flag, entered)
+            depth = len(entered)
             if file == TEMPLATE_ALIAS:
                 template_depth = depth
             elif file == "bindings":
                 break
             # The depth finds the template even after a #line of its own.
-            if depth == template_depth or (template_depth is not None and is_users(file)):
+            if depth == template_depth or (template_depth is not None and is_users(entered[-1])):
                 text = text.replace("__attribute__((global))", "__global__")
                 pieces.append(text.replace(_ENTRY_MARK, "VORTEX_ENTRY"))
                 self._starts.append(length)

@@ -5,10 +5,12 @@ Types are never parsed here. The compiler reports them (see vortex/bind.cuh).
 
 from __future__ import annotations
 
+import hashlib
 import re
 from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass
+from functools import cached_property
 
 # Each branch opens with a plain character, which lets the regex engine skip ahead to it.
 _COMMENT_OR_LITERAL = re.compile(
@@ -20,6 +22,7 @@ _COMMENT_OR_LITERAL = re.compile(
     re.DOTALL,
 )
 _DIRECTIVE = re.compile(r"^[ \t]*#[ \t]*(\w*)((?:\\\n|[^\n])*)", re.MULTILINE)
+_NAMED_INCLUDE = re.compile(r'#[ \t]*include[ \t]*(["<])([^">\n]+)[">]')
 IDENTIFIER = re.compile(r"\b[A-Za-z_]\w*")
 _STRUCTURE = re.compile(
     r"\bnamespace\b([\w\s:]*)\{|\bextern\s*\{|[{};]|\b(?:__global__|VORTEX_ENTRY)\b"
@@ -85,10 +88,22 @@ class Scan:
 
     def __init__(self, text: str) -> None:
         self.text = text
-        self.code = _COMMENT_OR_LITERAL.sub(_blank, text)
-        self.directives = [
-            Directive(match[1], match[2], *match.span()) for match in _DIRECTIVE.finditer(self.code)
-        ]
+
+    @cached_property
+    def code(self) -> str:
+        return _COMMENT_OR_LITERAL.sub(_blank, self.text)
+
+    @cached_property
+    def directives(self) -> list[Directive]:
+        return [Directive(x[1], x[2], *x.span()) for x in _DIRECTIVE.finditer(self.code)]
+
+    @cached_property
+    def identifiers(self) -> set[str]:
+        return set(IDENTIFIER.findall(self.code))
+
+    @cached_property
+    def digest(self) -> bytes:
+        return hashlib.sha256(self.text.encode("utf-8", "replace")).digest()
 
     def line_at(self, offset: int) -> int:
         return self.code.count("\n", 0, offset) + 1
@@ -105,6 +120,11 @@ class Scan:
                 match = re.match(pattern, rest.replace("\\\n", ""))
                 name = match[1] or match[2] if match else None
                 yield Include(name, bool(match and match[1]), directive)
+
+    def likely_includes(self) -> Iterator[Include]:
+        """Yields those that name their header, and any in comments. It is many times as quick."""
+        for match in _NAMED_INCLUDE.finditer(self.text):
+            yield Include(match[2], match[1] == '"', Directive("include", "", *match.span()))
 
     def definitions(self) -> Iterator[Definition]:
         code = self.statements()
