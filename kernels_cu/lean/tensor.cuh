@@ -89,7 +89,7 @@ class Tensor {
   TensorOptions options() const {
     return TensorOptions(device()).dtype(scalar_type()).with_layout();
   }
-  DeprecatedTypeProperties type() const { return {is_cuda() ? kCUDA : kCPU, scalar_type()}; }
+  DeprecatedTypeProperties type() const;
   bool is_non_overlapping_and_dense() const {
     return ask("torch_ops.is_non_overlapping_and_dense.default").truth();
   }

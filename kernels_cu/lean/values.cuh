@@ -227,10 +227,10 @@ class TensorOptions {
 class DeprecatedTypeProperties {
  public:
   DeprecatedTypeProperties(DeviceType device, ScalarType type) : device_(device), type_(type) {}
-  DeviceType device_type() const { return device_; }
-  bool is_cuda() const { return device_ == kCUDA; }
+  DeviceType device_type() const;
+  bool is_cuda() const { return device_type() == kCUDA; }
   ScalarType scalarType() const { return type_; }
-  operator TensorOptions() const { return TensorOptions(device_).dtype(type_); }
+  operator TensorOptions() const { return TensorOptions(device_type()).dtype(type_); }
   bool operator==(const DeprecatedTypeProperties& other) const {
     return device_ == other.device_ && type_ == other.type_;
   }

@@ -1,7 +1,6 @@
 import json
 
 import pytest
-import torch
 
 from vortex_kernels import timing
 from vortex_kernels.bench import cases, plot, results
@@ -53,7 +52,7 @@ def test_interleaving_cancels_a_drifting_clock(monkeypatch):
         slots.append(work)
         return [work() * (1 + len(slots) / 10)]
 
-    monkeypatch.setattr(torch, "empty", lambda *_, **__: None)
+    monkeypatch.setattr(timing, "l2_flush", lambda: None)
     monkeypatch.setattr(timing, "_gpu_ms", slowing_gpu)
     assert timing.compare(lambda: 2.0, lambda: 3.0).speedup == pytest.approx(1.5)
 

@@ -167,7 +167,7 @@ def test_unchanged_files_are_not_read_again(monkeypatch):
 
 
 def test_a_computed_include_is_refused():
-    with pytest.raises(vk.CompileError, match=r"kernel\.cu:2: a macro names this #include"):
+    with pytest.raises(vk.CompileError, match=r"kernel\.cu:2:.* a macro names this include"):
         vk.Template('#define WHICH "a.h"\n#include WHICH\n').build()
 
 

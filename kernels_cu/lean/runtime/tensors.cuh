@@ -117,6 +117,18 @@ ScalarType Tensor::scalar_type() const {
   vortex_python::refuse(object_.get());
 }
 
+DeprecatedTypeProperties Tensor::type() const {
+  const auto is = [&](const char* what) { return defined() && ask(what).truth(); };
+  TORCH_CHECK(!is("Tensor.is_neg"), "Unrecognized tensor type ID: Negative");
+  TORCH_CHECK(!is("Tensor.is_conj"), "Unrecognized tensor type ID: Conjugate");
+  return {is_cuda() ? kCUDA : kCPU, scalar_type()};
+}
+
+DeviceType DeprecatedTypeProperties::device_type() const {
+  TORCH_CHECK(type_ != ScalarType::Undefined, "Undefined backend is not a valid device type");
+  return device_;
+}
+
 Device Tensor::device() const {
   TORCH_CHECK(defined(), "tensor does not have a device");
   const auto view = viewed(object_);

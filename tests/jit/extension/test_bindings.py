@@ -99,7 +99,7 @@ def test_the_two_agree(both):
         ours, theirs = (outcome(eval, call, each) for each in names)
         assert str(ours).replace("bound_lean", "bound_torch") == str(theirs), call
         succeeded += not issubclass(ours[0], Exception)
-    assert succeeded == 27
+    assert succeeded == 26
 
 
 class Model(torch.nn.Module):

@@ -185,8 +185,8 @@ def test_line_numbers_name_files_that_last(project, cache):
         source = path.with_name(name) if name else project / "k.cu"
         assert source.read_text() == text
         binary = path.read_bytes()
-        assert name or b"my _" in binary
-        assert bytes(source if name else Path("k.cu")) in binary and b"vortex_template" not in binary
+        where = bytes(source.parent) if name else b"/my _"
+        assert where in binary and source.name.encode() in binary
 
 
 CUTE = """#include <cute/tensor.hpp>

@@ -34,6 +34,8 @@ def load(name: str, library: Path, is_python_module: bool, remake: Any) -> Modul
         try:
             manifest = entries.read_manifest(library)
             key, is_lean = manifest["key"], manifest["headers"] == "lean"
+            if is_lean:
+                dlpack.exchange_table()  # It may refuse, and native code could not pass that on.
             if key not in _blocks:
                 libraries.load(manifest["libraries"])
                 _blocks[key] = (
@@ -60,7 +62,6 @@ def load(name: str, library: Path, is_python_module: bool, remake: Any) -> Modul
 
 
 def _open_lean(library: Path) -> list[Block]:
-    dlpack.exchange_table()  # It may refuse, and native code could not pass that on.
     blocks = ctypes.PyDLL(str(library)).vortex_blocks
     blocks.restype = ctypes.py_object
     return [Block(*block) for block in blocks()]

@@ -133,4 +133,5 @@ def _bindings(arguments: Mapping[str, Any]) -> str:
         if (row := f'm.def("{name}", {wrapper}({name}), "{escaped}");\n') not in rows:
             rows += row
     tag = ", pybind11::mod_gil_not_used()" * bool(arguments["gil_not_used"])
-    return f"PYBIND11_MODULE(TORCH_EXTENSION_NAME, m{tag}) {{{rows}}}"
+    header = "#include <torch/extension.h>\n" * bool(wrapper and arguments["no_implicit_headers"])
+    return f"{header}PYBIND11_MODULE(TORCH_EXTENSION_NAME, m{tag}) {{{rows}}}"
