@@ -104,6 +104,14 @@ def test_variables_dtypes_headers_and_flags(cell, kernel):
     assert cell("echoed(größe)")["text/plain"] == "125"
 
 
+def test_a_library_is_linked(cell):
+    head = "#include <cublas_v2.h>\nint version() { int x; cublasGetProperty(MAJOR_VERSION, &x); return x; }"
+    assert not cell(f"%%cuda blas -lcublas -lm\n{head}\n{ECHO.replace('VALUE', 'version()')}")[
+        "error"
+    ]
+    assert int(cell("echoed(blas)")["text/plain"]) >= 12
+
+
 def test_a_cell_of_tensor_functions(cell):
     source = """
     using torch::Tensor;

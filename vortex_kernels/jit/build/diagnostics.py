@@ -16,7 +16,8 @@ _DIAGNOSTIC_LINES = 16
 # Less than the preprocessed text of any source takes.
 _NEARLY_FULL_BYTES = 2**20
 _NOISE = re.compile(
-    r"^\s*$|ptxas info|bytes stack frame|detected in the compilation of|^(In file included|\s+) from .*:\d+[,:]$"
+    r"^\s*$|ptxas info|bytes stack frame|detected in the compilation of"
+    r"|^(In file included|\s+) from .*:\d+[,:]$"
 )
 _WARNING = re.compile(r"^(?:(.+?)(?:\(\d+\)|:\d+:\d+): |ptxas )warning\b.*", re.MULTILINE)
 

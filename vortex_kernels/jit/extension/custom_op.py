@@ -136,6 +136,6 @@ def _differentiate(backward: _Function) -> _Function:
         pairs = zip(ctx.saved_tensors, ctx.others, strict=True)
         saved = pytree.tree_unflatten([y if x is None else x for x, y in pairs], ctx.layout)
         found = backward(grads if isinstance(saved[0], tuple) else grads[0], *saved)
-        return tuple(found) if isinstance(found, list) and len(saved) > 2 else found
+        return tuple(found) if isinstance(found, list) else found
 
     return differentiate
