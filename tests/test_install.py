@@ -20,7 +20,7 @@ def source(tmp_path):
     copy = tmp_path / "source"
     for folder in ("vortex_kernels", "kernels_cu"):
         shutil.copytree(ROOT / folder, copy / folder)
-    for name in ("pyproject.toml", "README.md", ".gitignore"):
+    for name in ("vortex_command.py", "pyproject.toml", "README.md", ".gitignore"):
         shutil.copy(ROOT / name, copy)
     identity = ["-c", "user.name=test", "-c", "user.email=test@example.invalid"]
     for command in (["init", "-q"], ["add", "."], [*identity, "commit", "-qm", "Test"]):

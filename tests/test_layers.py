@@ -15,6 +15,7 @@ LAYERS = [
     "cli",
     "bench",
     "integrations",
+    "startup",
     "evaluation",
     "inspection",
     "probes",

@@ -11,6 +11,7 @@ from vortex_kernels.integrations import torch_flash as _torch_flash
 from vortex_kernels.integrations.distributed import sequence_parallel_attention
 from vortex_kernels.integrations.model_new import ModelNew
 from vortex_kernels.integrations.sdpa import override_sdpa, sdpa
+from vortex_kernels.integrations.stand_ins import override_flash_attn
 from vortex_kernels.jit import Template
 from vortex_kernels.jit.background import wait_for_builds
 from vortex_kernels.jit.extension import load, load_inline, override_load_inline
@@ -52,6 +53,7 @@ __all__ = [
     "merge_attention",
     "mla_attention",
     "mla_decode",
+    "override_flash_attn",
     "override_load_inline",
     "override_sdpa",
     "paged_attention",

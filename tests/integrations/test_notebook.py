@@ -105,7 +105,8 @@ def test_variables_dtypes_headers_and_flags(cell, kernel):
 
 
 def test_a_library_is_linked(cell):
-    head = "#include <cublas_v2.h>\nint version() { int x; cublasGetProperty(MAJOR_VERSION, &x); return x; }"
+    head = "#include <cublas_v2.h>\n"
+    head += "int version() { int x; cublasGetProperty(MAJOR_VERSION, &x); return x; }"
     assert not cell(f"%%cuda blas -lcublas -lm\n{head}\n{ECHO.replace('VALUE', 'version()')}")[
         "error"
     ]

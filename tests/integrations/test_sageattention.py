@@ -33,6 +33,22 @@ def test_in_place_of_sdpa(device):
     assert error(out, exact(*qkv, mask=mask, scale=0.2)[0]) < 0.06
 
 
+def test_options_of_rounding_are_accepted(device):
+    qkv = random_qkv(device)
+    assert same_bits(sageattn(*qkv, smooth_k=False, pv_accum_dtype="fp32"), sageattn(*qkv))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+def test_a_gradient_is_an_error_only_when_it_is_asked_for(device, compiled):
+    q, k, v = random_qkv(device)
+    run = torch.compile(sageattn, backend="aot_eager", fullgraph=True) if compiled else sageattn
+    expected = sageattn(q, k, v)
+    out = run(q, k.requires_grad_(), v)
+    assert out.equal(expected)
+    with pytest.raises(vk.UnsupportedInput, match="has reached sageattn, which has no gradient"):
+        (out + k).sum().backward()
+
+
 def test_packed_sequences(device):
     lengths = [70, 0, 130], [90, 5, 200]
     qkv = packed_qkv(device, *map(sum, lengths))
@@ -46,8 +62,7 @@ def test_packed_sequences(device):
     ("options", "message"),
     [
         ({"tensor_layout": "BSHD"}, "^tensor_layout is 'BSHD'"),
-        ({"smooth_k": False}, "^smooth_k is False"),
-        ({"pv_accum_dtype": "fp32"}, "no option pv_accum_dtype"),
+        ({"window": 3}, "no option window"),
         ({"dropout_p": 0.1}, "dropout_p"),
         ({"sm_scale": "large"}, "^sm_scale is 'large'"),
         ({"scale": 0.1, "sm_scale": 0.1}, "both given"),

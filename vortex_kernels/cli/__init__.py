@@ -6,6 +6,7 @@ import argparse
 import sys
 from collections.abc import Sequence
 
+import vortex_command
 from vortex_kernels._version import __version__
 from vortex_kernels.cli import bench, build, cache, demo, eval, info, probe, tune
 from vortex_kernels.errors import CompileError, UnsupportedInput, WrongResult
@@ -23,6 +24,10 @@ def main(arguments: Sequence[str] | None = None) -> int:
         subparser.set_defaults(run=command.run)
         if hasattr(command, "add_arguments"):
             command.add_arguments(subparser)
+    commands.add_parser("run", help=vortex_command.RUN)
+    arguments = sys.argv[1:] if arguments is None else list(arguments)
+    if arguments[:1] == ["run"]:
+        vortex_command.run(arguments[1:])
     options = parser.parse_args(arguments)
     try:
         return options.run(options)

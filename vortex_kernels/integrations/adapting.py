@@ -3,9 +3,10 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
+import torch
 from torch import Tensor
 
 from vortex_kernels import tracing
@@ -51,3 +52,34 @@ def renamed(error: UnsupportedInput, names: Mapping[str, str]) -> UnsupportedInp
     """One of our refusals, with the caller's names for the arguments. Quoted values stay."""
     text = re.sub(r"\B'[^']*'|\w+", lambda word: names.get(word[0], word[0]), str(error))
     return UnsupportedInput(text)
+
+
+def without_gradient(function: str, result: Any, inputs: Iterable[Any]) -> Any:
+    """Returns the result of a function that has no gradient, though an input requires one.
+
+    Models often run so, with no `torch.no_grad()`. It is an error only if `backward()` gets there.
+    """
+    needy = [x for x in inputs if isinstance(x, Tensor) and x.requires_grad]
+    zero = _NoGradient.apply(function, *needy)
+    return tuple(x + zero for x in result) if isinstance(result, tuple) else result + zero
+
+
+class _NoGradient(torch.autograd.Function):
+    @staticmethod
+    def forward(ctx: Any, function: str, *inputs: Tensor) -> Tensor:
+        ctx.function, ctx.shapes = function, [x.shape for x in inputs]
+        return inputs[0].new_zeros(())
+
+    @staticmethod
+    def backward(ctx: Any, grad: Tensor) -> Any:
+        return None, *(_no_gradient(grad, ctx.function).expand(shape) for shape in ctx.shapes)
+
+
+def _refuse(grad: Tensor, function: str) -> Tensor:
+    raise UnsupportedInput(f"backward() has reached {function}, which has no gradient")
+
+
+# An operator raises when the backward pass runs, and not when torch.compile traces it.
+_no_gradient = tracing.operator(
+    "no_gradient", "(Tensor grad, str function) -> Tensor", _refuse, lambda grad, _: grad.clone()
+)

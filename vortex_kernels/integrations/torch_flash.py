@@ -18,6 +18,7 @@ from torch.nn.attention import register_flash_attention_impl
 
 from vortex_kernels import torch_private
 from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.integrations import passes
 from vortex_kernels.integrations.adapting import window_of
 from vortex_kernels.ops.attention.api import backend
 from vortex_kernels.ops.attention.api.backend import (
@@ -28,11 +29,8 @@ from vortex_kernels.ops.attention.api.backend import (
     Request,
     Result,
     Tensors,
-    Upstream,
 )
 from vortex_kernels.ops.buffers import laid_out
-
-_QKV = [name in ("q", "k", "v") for name in Tensors._fields[: backend.SINGLE]]
 
 # The random states of our calls with dropout, for as long as a backward pass may come for them.
 _our_states: weakref.WeakSet[torch.UntypedStorage] = weakref.WeakSet()
@@ -136,19 +134,9 @@ def _backward(
     unused: Tensor,
     **options: Any,
 ) -> tuple[Tensor, ...]:
-    """Under `context_parallel`, `out` and `lse` are those of all keys, and k holds only some.
-
-    The backward kernels go by what they are given, so they return these keys' share.
-    """
-    request, packed = _request(dropout_p, is_causal, **options), q.dim() == 3
+    request = _request(dropout_p, is_causal, **options)
     call = _call(q, k, v, query_starts, key_starts, Packed(max_q, max_k), request, state)
-    if packed:
-        upstream = Upstream(out, lse.T.contiguous(), grad_out, None)
-    else:
-        upstream = Upstream(out.transpose(1, 2), lse, grad_out.transpose(1, 2), None)
-    _check_upstream(call, upstream)
-    found: Any = backend.gradients(call, upstream, _QKV)[:3]
-    return tuple(map(laid_out, found if packed else [x.transpose(1, 2) for x in found], (q, k, v)))
+    return tuple(map(laid_out, passes.gradients(call, out, lse, grad_out), (q, k, v)))
 
 
 def _forward_into(out: Tensor, *arguments: Any, **options: Any) -> Tensor:
@@ -208,17 +196,6 @@ def _call(
     if query_starts is None and key_starts is None:
         return Call(tensors, request, BATCHED).heads_first()
     return Call(tensors, request, packed)
-
-
-def _check_upstream(call: Call, upstream: Upstream) -> None:
-    """Checks all, as anyone can call the backward operator, and kernels trust what they get."""
-    call.keys.check(call.tensors)
-    q = call.tensors.q
-    like_q = q.shape, q.dtype, q.device
-    expected = like_q, (q.shape[:-1], torch.float32, q.device), like_q
-    for name, x, fitting in zip(("out", "logsumexp", "grad_out"), upstream, expected, strict=False):
-        if x is None or (x.shape, x.dtype, x.device) != fitting:
-            raise UnsupportedInput(f"{name} is not what the forward pass gives for this query")
 
 
 def _from_cache(call: Call, max_q: int, max_k: int, lengths: Any, table: Any) -> Result:

@@ -122,6 +122,16 @@ def test_one_length_for_all(device, length):
     assert_matches(out, None, qkv[0], *(x[:, :, :length] for x in qkv[1:]))
 
 
+def test_a_gradient_is_an_error_only_when_it_is_asked_for(device):
+    given, _ = call_on(device, 2)
+    expected = flash_attn_with_kvcache(**given)
+    given["k"].requires_grad_()
+    out = flash_attn_with_kvcache(**given)
+    assert out.equal(expected) and not given["k_cache"].requires_grad
+    with pytest.raises(vk.UnsupportedInput, match="reached flash_attn_with_kvcache"):
+        out.sum().backward()
+
+
 COS = torch.ones(SLOTS, 8)
 REFUSALS = [
     ({"num_splits": 4}, "^num_splits is 4"),
@@ -129,7 +139,6 @@ REFUSALS = [
     ({"softmax_scale": "large"}, "^softmax_scale is 'large'"),
     ({"q": torch.ones(3, 2, 7, 64).bfloat16()}, "^q has 7 heads"),
     ({"q": torch.ones(3, 2, 8, 64).half()}, "float16"),
-    ({"q": torch.ones(3, 2, 8, 64).bfloat16().requires_grad_()}, "gradient"),
     ({"v": None}, "^v is"),
     ({"k": torch.ones(3, 1, 2, 64).bfloat16()}, r"^k has shape \[3, 1, 2, 64\]"),
     ({"cache_seqlens": None}, "^cache_seqlens is None"),

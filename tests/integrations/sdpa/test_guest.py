@@ -77,10 +77,19 @@ def test_a_second_derivative_under_the_math_back_end(qkv):
     assert list(report.calls) == [("torch", "sdpa_kernel has narrowed the choice of back ends")]
 
 
+def test_a_list_of_back_ends_leaves_the_choice_to_us(qkv, ours):
+    listed = [SDPBackend.CUDNN_ATTENTION, SDPBackend.FLASH_ATTENTION, SDPBackend.MATH]
+    with vk.override_sdpa("int8") as report:
+        expected = Attention()(*qkv)
+        with sdpa_kernel(listed):
+            assert same_bits(Attention()(*qkv), expected)
+    assert list(report.calls.values()) == [2] and "torch" not in report.kernels
+
+
 @pytest.mark.parametrize("compiled", [False, True])
 def test_a_narrowed_choice_goes_to_torch(qkv, ours, compiled):
     def narrowed(*qkv):
-        with sdpa_kernel([SDPBackend.EFFICIENT_ATTENTION, SDPBackend.MATH]):
+        with sdpa_kernel(SDPBackend.MATH):
             return Attention()(*qkv)
 
     torch.compiler.reset()

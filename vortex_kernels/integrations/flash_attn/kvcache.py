@@ -9,8 +9,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from vortex_kernels import tracing
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.integrations.adapting import renamed, switch
+from vortex_kernels.integrations.adapting import renamed, switch, without_gradient
 from vortex_kernels.integrations.flash_attn.options import NAMES, request_of
 from vortex_kernels.ops import checks, rotary
 from vortex_kernels.ops.attention.api import backend
@@ -54,6 +55,15 @@ def flash_attn_with_kvcache(
     Returns:
         `[B, Sq, H, Dv]`, and with `return_softmax_lse` also the LSE, `[B, H, Sq]`.
     """
+    inputs = q, k_cache, v_cache, k, v, rotary_cos, rotary_sin
+    if tracing.needs_gradient(inputs):
+        places = cache_seqlens, cache_batch_idx, cache_leftpad, block_table
+        scores = softmax_scale, causal, window_size, softcap, rotary_interleaved, alibi_slopes
+        with torch.no_grad():
+            found = flash_attn_with_kvcache(
+                *inputs, *places, *scores, num_splits, return_softmax_lse
+            )
+        return without_gradient("flash_attn_with_kvcache", found, inputs)
     with_lse = switch("return_softmax_lse", return_softmax_lse)
     request = request_of(softmax_scale, causal, window_size, softcap, with_lse)
     if num_splits != 0:

@@ -56,13 +56,9 @@ def under_context_parallel() -> bool:
 
 @torch_private.constant_when_compiled
 def backends_are_narrowed() -> bool:
-    """Whether `sdpa_kernel`, or a switch in `torch.backends.cuda`, has ruled one of torch's out."""
-    return not (
-        cuda.flash_sdp_enabled()
-        and cuda.mem_efficient_sdp_enabled()
-        and cuda.cudnn_sdp_enabled()
-        and cuda.math_sdp_enabled()
-    )
+    """Returns whether `sdpa_kernel` or `torch.backends.cuda` has left torch no choice."""
+    fused = cuda.flash_sdp_enabled(), cuda.mem_efficient_sdp_enabled(), cuda.cudnn_sdp_enabled()
+    return sum(fused) + cuda.math_sdp_enabled() < 2
 
 
 @torch_private.constant_when_compiled

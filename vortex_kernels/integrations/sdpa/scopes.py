@@ -62,6 +62,7 @@ _counting = threading.Lock()
 _own = _Thread()
 _open: list[Block] = []  # The blocks of all threads.
 _shared: list[Block] = []  # Those of them with all_threads.
+_listening: list[Report] = []  # These count all threads' calls, and steer none.
 
 
 @contextlib.contextmanager
@@ -76,6 +77,16 @@ def entered(settings: Settings, all_threads: bool) -> Iterator[Report]:
         finally:
             for register in registers:
                 register.remove(block)
+
+
+@contextlib.contextmanager
+def listening() -> Iterator[Report]:
+    """Yields a report of the calls that reach us with no override."""
+    _listening.append(report := Report())
+    try:
+        yield report
+    finally:
+        _listening.remove(report)
 
 
 @contextlib.contextmanager
@@ -99,7 +110,7 @@ def innermost() -> Settings | None:
 
 def count(kernel: str, reason: str) -> None:
     """Adds a call to the reports of the blocks that it is in."""
-    if not is_dynamo_compiling() and (_open or _own.block):
+    if not is_dynamo_compiling() and (_open or _own.block or _listening):
         for report in reports():
             with _counting:
                 report.calls[kernel, reason] += 1
@@ -107,7 +118,7 @@ def count(kernel: str, reason: str) -> None:
 
 def reports() -> set[Report]:
     """Returns the reports that count this thread's calls."""
-    return {report for block in _covering() for report in block.reports}
+    return {report for block in _covering() for report in block.reports}.union(_listening)
 
 
 def call_torch(call: SdpaCall) -> torch.Tensor:

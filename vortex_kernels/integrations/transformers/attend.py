@@ -12,7 +12,7 @@ from vortex_kernels import tracing
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.integrations import sdpa
 from vortex_kernels.integrations.sdpa import SdpaCall, observers, routes, scopes
-from vortex_kernels.integrations.transformers import conventions
+from vortex_kernels.integrations.transformers import conventions, packing
 from vortex_kernels.integrations.transformers.documents import Documents
 from vortex_kernels.integrations.transformers.masks import EagerMask
 from vortex_kernels.ops.attention.api import backend
@@ -44,8 +44,12 @@ def attend(
     _check_others(module, others)
     (_, heads, queries, _), (_, kv_heads, keys, _) = query.shape, key.shape
     config, sinks = getattr(module, "config", None), s_aux if sinks is None else sinks
-    mask, causal, window = attention_mask, False, None
+    mask, causal, window, in_mask = attention_mask, False, None, None
     if isinstance(mask, EagerMask):
+        if mask.packed and mask.built is None and mask.shape == (len(query), 1, queries, keys):
+            in_mask, window = mask.packed
+        elif mask.packed:
+            mask.build()
         mask = mask.visible if mask.built is None else mask.built
         causal = mask is None
     elif mask is None and conventions.follows_sdpa(type(config)):  # Eager ignores the flags.
@@ -58,14 +62,16 @@ def attend(
     if causal and keys > queries > 1 and not packed_row:
         key, value, keys = key[:, :, :queries], value[:, :, :queries], queries
     in_decoder = causal or getattr(module, "is_causal", False)
-    documents = Documents.of(others, config, query, key, in_decoder)
+    documents = Documents.of(others, module, query, key, in_decoder)
+    documents = in_mask.parted_by(documents) if in_mask else documents
     if indices is not None:  # In some versions the mask holds the same choice, and in some not.
         mask = _joined(_chosen_keys(indices, query, keys), mask, query.dtype)
         if documents and indices.shape[-1] < keys:
             documents.check_choice(mask, query, key)
     if documents:
         plain = mask is None and position_bias is None and sinks is None
-        if plain and query.shape[0] == 1:
+        is_quick = packing.is_quick(query) and query.shape[3] <= backend.WIDEST_ON_CHIP
+        if plain and (is_quick if in_mask else query.shape[0] == 1):
             call = SdpaCall(query, key, value, None, dropout, causal, scaling)
             return _packed(call, documents, settings, Request(window=window, softcap=softcap)), None
         mask = _joined(documents.mask(query, key, causal, window), mask, query.dtype)
@@ -109,15 +115,16 @@ def _batched(
 def _packed(
     call: SdpaCall, documents: Documents, settings: scopes.Settings, request: Request
 ) -> torch.Tensor:
-    """Returns the result for one row of documents, with no mask to build."""
+    """Returns the result for rows of documents, with no mask to build."""
     if observers.under_context_parallel():
         _refuse_context_parallel()
-    q, k, v = (x[0].transpose(0, 1) for x in call.after_autocast().tensors[:3])
+    q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in call.after_autocast().tensors[:3])
     starts = documents.query_starts.to(q.device), documents.key_starts.to(q.device)
     keys = Packed(int(documents.most_queries or len(q)), int(documents.most_keys or len(k)))
     tensors = Tensors(q, k, v, query_starts=starts[0], key_starts=starts[1])
     request = call.with_options(request)._replace(causal=call.is_causal)
-    return _counted(Call(tensors, request, keys), settings)[0][None].contiguous()
+    out = _counted(Call(tensors, request, keys), settings)[0]
+    return out.unflatten(0, (len(call.query), -1)).contiguous()
 
 
 def _counted(call: Call, settings: scopes.Settings) -> Result:

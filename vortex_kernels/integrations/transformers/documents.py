@@ -9,6 +9,7 @@ import torch
 from vortex_kernels import torch_private
 from vortex_kernels.errors import UnsupportedInput
 
+OFFSETS = "cu_seq_lens_q", "cu_seq_lens_k", "max_length_q", "max_length_k"
 _LONGER_ROWS = ("videoprism_text_model",)  # Their last token would pass for padding.
 _CHOSEN_ACROSS = (
     "the model chose its keys across packed documents, as it does not read cu_seq_lens_q; "
@@ -28,7 +29,7 @@ class Documents(NamedTuple):
     def of(
         cls,
         keywords: dict[str, Any],
-        config: Any,
+        layer: Any,
         query: torch.Tensor,
         key: torch.Tensor,
         causal: bool,
@@ -40,7 +41,10 @@ class Documents(NamedTuple):
         """
         queries: Any = keywords.get("cu_seq_lens_q")
         keys: Any = keywords.get("cu_seq_lens_k")
-        if (queries is None and keys is None) or _is_tower(config):
+        if queries is None and keys is None:
+            return None
+        config = getattr(layer, "config", None)
+        if _is_tower(config) and not hasattr(layer, "gives_own_offsets"):
             return None
         if getattr(config, "model_type", None) in _LONGER_ROWS:
             raise UnsupportedInput(
@@ -66,6 +70,14 @@ class Documents(NamedTuple):
             keywords.get("max_length_q"),
             keywords.get("max_length_k"),
         )
+
+    def parted_by(self, other: Documents | None) -> Documents:
+        """Returns the documents that also end wherever the other's do. Some may be empty."""
+        if other is None:
+            return self
+        pairs = (self.query_starts, other.query_starts), (self.key_starts, other.key_starts)
+        queries, keys = (torch.cat([x, y.to(x)]).sort().values for x, y in pairs)
+        return self._replace(query_starts=queries, key_starts=keys)
 
     def mask(
         self, query: torch.Tensor, key: torch.Tensor, causal: bool, window: tuple[int, int] | None

@@ -10,7 +10,7 @@ import torch
 
 from vortex_kernels import torch_private, tracing
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.integrations.transformers import conventions
+from vortex_kernels.integrations.transformers import conventions, packing
 
 _ATTRIBUTES = "shape", "ndim", "dtype", "device", "requires_grad", "is_cuda", "is_nested"
 _METHODS = "size", "dim", "numel", "is_floating_point", "get_device"
@@ -26,16 +26,22 @@ class EagerMask(torch.Tensor):
     """Eager's additive mask, which is only built if the model reads or changes it.
 
     Most models pass it straight on. The kernel then gets `visible`, whose hidden blocks it skips,
-    or where that is None, no mask but causality. Any torch function gets the `built` tensor.
+    or where that is None, no mask but causality within any `packed` documents. Any torch function
+    gets the `built` tensor.
     """
 
     visible: torch.Tensor | None
+    packed: packing.Packing | None
     built: torch.Tensor | None
 
     def build(self) -> torch.Tensor:
         if self.built is None:
             visible, (queries, keys) = self.visible, self.shape[2:]
-            if visible is None:
+            if self.packed:
+                rows = torch.empty((), device=self.device).expand(self.shape)
+                documents, window = self.packed
+                visible = documents.mask(rows, rows, True, window)
+            elif visible is None:
                 visible = torch.ones(queries, keys, dtype=torch.bool, device=self.device)
                 visible = (visible.tril() if queries > 1 else visible).expand(self.shape)
             self.built = _additive(visible, self.dtype)
@@ -56,7 +62,7 @@ class EagerMask(torch.Tensor):
                 like = torch.empty(0, dtype=mask.dtype, device=mask.device)
                 like = like.to(*args[1:], **kwargs or {})
                 if like.is_floating_point():
-                    return _unbuilt(mask.visible, mask.shape, like.dtype, like.device)
+                    return _unbuilt(mask.visible, mask.shape, like.dtype, like.device, mask.packed)
         return func(*_built(args), **{name: _built(x) for name, x in (kwargs or {}).items()})
 
 
@@ -69,6 +75,9 @@ def make_mask(sdpa_mask: Callable[..., Any], **keywords: Any) -> torch.Tensor | 
             "load it with its default attn_implementation"
         )
     queries, keys = keywords["q_length"], keywords["kv_length"]
+    dtype, device = keywords.get("dtype", torch.float32), keywords.get("device", "cpu")
+    if packed := packing.in_mask(keywords):
+        return _unbuilt(None, (keywords["batch_size"], 1, queries, keys), dtype, device, packed)
     may_be_causal = keywords.get("allow_is_causal_skip", False)
     may_be_causal = may_be_causal and not keywords.get("allow_is_bidirectional_skip")
     visible = sdpa_mask(**keywords | {"allow_is_causal_skip": may_be_causal})
@@ -78,11 +87,10 @@ def make_mask(sdpa_mask: Callable[..., Any], **keywords: Any) -> torch.Tensor | 
     needs_no_flag = visible is not None or queries == 1
     if needs_no_flag and all(map(conventions.follows_sdpa, _config_classes(config))):
         return visible
-    dtype = keywords.get("dtype", torch.float32)
     if visible is not None and tracing.is_exporting():
         return _additive(visible, dtype)
     shape = (keywords["batch_size"], 1, queries, keys) if visible is None else visible.shape
-    return _unbuilt(visible, shape, dtype, keywords.get("device", "cpu"))
+    return _unbuilt(visible, shape, dtype, device)
 
 
 def _config_classes(config: Any) -> list[type]:
@@ -92,11 +100,16 @@ def _config_classes(config: Any) -> list[type]:
 
 
 def _unbuilt(
-    visible: torch.Tensor | None, shape: Sequence[int], dtype: torch.dtype, device: Any
+    visible: torch.Tensor | None,
+    shape: Sequence[int],
+    dtype: torch.dtype,
+    device: Any,
+    packed: packing.Packing | None = None,
 ) -> EagerMask:
     # Should native code ever read the memory behind it, the result is NaN and not a wrong number.
     mask = torch.full((), math.nan, dtype=dtype, device=device).expand(shape).as_subclass(EagerMask)
     mask.visible, mask.built = None if visible is None else visible.to(device), None
+    mask.packed = packed
     return mask
 
 

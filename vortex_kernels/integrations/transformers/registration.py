@@ -10,7 +10,7 @@ from typing import Any, NoReturn
 
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.integrations.sdpa.scopes import Settings
-from vortex_kernels.integrations.transformers import conventions
+from vortex_kernels.integrations.transformers import conventions, packing
 from vortex_kernels.integrations.transformers.attend import attend
 from vortex_kernels.integrations.transformers.masks import make_mask
 from vortex_kernels.ops.attention.api.backend import Precision, check_precision, check_switches
@@ -71,6 +71,8 @@ def _with_refusals(check: Callable[..., str]) -> Callable[..., str]:
         if (name := check(model, *arguments, **keywords)) in _names:
             conventions.forget()
             for module in {sys.modules.get(cls.__module__) for cls in type(model).__mro__}:
+                if module:
+                    packing.pack_towers(module, _names)
                 for table in list(getattr(module, "__dict__", {}).values()):
                     if isinstance(table, dict) and isinstance(table.get("eager"), type):
                         table.setdefault(name, functools.partial(_refuse, table["eager"]))

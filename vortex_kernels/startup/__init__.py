@@ -1,0 +1,1 @@
+"""What runs as Python starts under `vortex-kernels run`. None of it may import torch."""
