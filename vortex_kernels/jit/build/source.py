@@ -62,7 +62,8 @@ def check_size(shown_as: str, size: int) -> None:
 
 def clean_text(text: str) -> str:
     """The same source, whichever editor saved it."""
-    return text.removeprefix("\ufeff").replace("\r\n", "\n").replace("\r", "\n")
+    text = text.removeprefix("\ufeff")
+    return text.replace("\r\n", "\n").replace("\r", "\n") if "\r" in text else text
 
 
 def kept_name(name: str) -> str:

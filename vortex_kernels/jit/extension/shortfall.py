@@ -105,9 +105,11 @@ def _is_known_to_torch(name: str, owner: str, code: str) -> bool:
     if _CUDA_NAMES.fullmatch(name) and name in _our_names():
         return False
     if re.fullmatch(rf"({_SPACES}|vortex_lean)(::[a-z_]+)*", owner):
-        return _torch_has(name, r"\b{}\b")
+        return _torch_has(name, r"\b{}\b", "cuda" * owner.endswith("::cuda"))
     if kind := re.match(r"(?:\w+ )?(?:vortex_lean|pybind11)::(\w+)", owner):
-        return _torch_has(name, r"\b{}\s*[(<]" if kind[1] == "Tensor" else r"\b{}\b", kind[1])
+        if kind[1] == "Tensor":
+            return _torch_has(name, r"\b{}\s*[(<]", "core/TensorB")
+        return _torch_has(name, r"\b{}\b", kind[1])
     opened = " ".join(re.findall(r"\busing\s+namespace\s+(?:::)?(\w+)", code))
     if (owner or opened).count("std") and name in _system_names("bits/stdc++"):
         return True
@@ -158,7 +160,8 @@ def _names_we_lack(text: str, request: Request) -> Iterator[str]:
             yield name
     for match in _QUALIFIED.finditer(text):
         words = set(IDENTIFIER.findall(match[1])) - _our_names()
-        if words and all(_torch_has(word, r"\b{}\b") for word in words):
+        part = "cuda" * ("cuda::" in match[1])
+        if words and all(_torch_has(word, r"\b{}\b", part) for word in words):
             yield "".join(match[0].split())
 
 
@@ -185,11 +188,14 @@ def _our_names() -> set[str]:
     ).identifiers
 
 
-def _torch_has(name: str, pattern: str, of_class: str = "") -> bool:
-    """Returns whether its headers have the name where `pattern` has `{}`, outside a comment."""
+def _torch_has(name: str, pattern: str, part: str = "") -> bool:
+    """Returns whether its headers have the name where `pattern` has `{}`, outside a comment.
+
+    If some headers have `part` in their paths, only those are read.
+    """
     files = [path for each in _SEARCHED.split() for path in _INCLUDE.glob(each)]
-    stem = "TensorB" if of_class == "Tensor" else of_class
-    texts = (x.read_text("latin-1") for x in [x for x in files if stem in x.name] or files)
+    chosen = [path for path in files if part in str(path).removeprefix(str(_INCLUDE))]
+    texts = (path.read_text("latin-1") for path in chosen or files)
     found = re.compile(pattern.format(name)).search
     return any(name in text and found(text) and found(Scan(text).code) for text in texts)
 

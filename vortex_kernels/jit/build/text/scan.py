@@ -123,7 +123,8 @@ class Scan:
 
     def likely_includes(self) -> Iterator[Include]:
         """Yields those that name their header, and any in comments. It is many times as quick."""
-        for match in _NAMED_INCLUDE.finditer(self.text):
+        end = self.text.find("\n", self.text.rfind("include")) % (len(self.text) + 1)
+        for match in _NAMED_INCLUDE.finditer(self.text, 0, end):
             yield Include(match[2], match[1] == '"', Directive("include", "", *match.span()))
 
     def definitions(self) -> Iterator[Definition]:
