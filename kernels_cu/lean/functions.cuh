@@ -150,6 +150,16 @@ inline optional<Device> device_of(const Tensor& tensor) {
   return tensor.defined() ? optional(tensor.device()) : nullopt;
 }
 
+struct Context {
+  bool deterministicAlgorithms() const {
+    return vortex_python::call("torch_c._get_deterministic_algorithms", {}).truth();
+  }
+};
+inline Context& globalContext() {
+  static Context context;
+  return context;
+}
+
 class OptionalDeviceGuard {
  public:
   explicit OptionalDeviceGuard(optional<Device> device = nullopt) {

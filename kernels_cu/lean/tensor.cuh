@@ -91,7 +91,7 @@ class Tensor {
   }
   DeprecatedTypeProperties type() const;
   bool is_non_overlapping_and_dense() const {
-    return ask("torch_ops.is_non_overlapping_and_dense.default").truth();
+    return !defined() || ask("torch_ops.is_non_overlapping_and_dense.default").truth();
   }
   MemoryFormat suggest_memory_format() const;
   bool is_floating_point() const { return defined() && ask("Tensor.is_floating_point").truth(); }

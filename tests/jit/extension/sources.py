@@ -80,6 +80,7 @@ x.options().dtype(at::kHalf) ; x.type().is_cuda() ; x.type().scalarType() ; x.ty
 x.type().device_type() ; torch::zeros({1}, x.type()).dtype() ; x.data<float>() == x.data_ptr()
 x.is_non_overlapping_and_dense() ; int(x.suggest_memory_format()) ; formats(x) ; sums_in()
 (c10::DeviceGuard(x.device()), at::OptionalDeviceGuard(at::device_of(x)), 1)
+at::globalContext().deterministicAlgorithms()
 """
 
 FAILURES = """

@@ -11,7 +11,7 @@ import torch
 
 import vortex_kernels as vk
 from tests.jit.extension.support import headers_of
-from tests.jit.support import ECHO, echoed
+from tests.jit.support import ECHO, ENDLESS, echoed
 from vortex_kernels.jit.build import folder, libraries, toolchain, torch_loader, watchdog
 from vortex_kernels.jit.cache import pruning
 
@@ -70,19 +70,26 @@ def test_an_edit_compiles_what_it_reaches(project, cache, compiled, tmp_path):
     write({"b/value.h": "#define VALUE 30"})
     assert vk.load("project", SOURCES).f() == 31
 
-    write({"b/value.h": "#define VALUE 40 +", "a/value.h": "#define VALUE 2"})
+    write({"b/value.h": "#define VALUE 40 +"})
     for _ in range(2):
         with pytest.raises(vk.CompileError, match=r'my "é \$project/b/part\.cpp:2:.*error'):
             vk.load("project", SOURCES)
-    write({"b/value.h": "#define VALUE 40"})
+    write({"b/value.h": "#define VALUE 40", "a/value.h": "#define VALUE 2"})
     assert vk.load("project", SOURCES).f() == 42
-    assert compiled == [[0, 1, 2, 3], [2], [1], [2]]
+    assert compiled == [[0, 1, 2, 3], [2], [], [1, 2]]
 
     # Neither a move nor another editor is an edit.
     write({k: f"\ufeff{x}".replace("\n", "\r\n") for k, x in FILES.items()}, tmp_path / "moved")
     assert vk.load("project", [tmp_path / "moved" / name for name in SOURCES]) is first
     assert all(map(pruning.remove, pruning.items(cache)))
     assert not [path for path in cache.rglob("*") if path.is_file()]
+
+
+def test_an_error_does_not_wait_for_the_other_files(project, monkeypatch):
+    write({"endless.h": ENDLESS, "slow.cpp": '#include "endless.h"', "bad.cpp": "int x = ;"})
+    monkeypatch.setenv("VORTEX_COMPILE_TIMEOUT", "20")
+    with pytest.raises(vk.CompileError, match=r"bad\.cpp:1:9: error: expected"):
+        vk.load("impatient", ["slow.cpp", "bad.cpp"])
 
 
 def test_a_damaged_object_is_compiled_again(project, cache, compiled):

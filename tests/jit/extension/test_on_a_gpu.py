@@ -31,7 +31,7 @@ GEMM = """#include <cute/tensor.hpp>
 using namespace cute;
 
 // c = a b^T, where TILE divides m and n, and 16 divides k.
-__global__ void product(float* c, const half* a, const half* b, int m, int n, int k) {
+__global__ void multiply(float* c, const half* a, const half* b, int m, int n, int k) {
   const auto tiles = [&](const half* x, int rows, int tile) {
     const auto data = make_gmem_ptr(reinterpret_cast<const half_t*>(x));
     const auto whole = make_tensor(data, make_shape(rows, k), make_stride(k, _1{}));
@@ -100,9 +100,9 @@ def test_a_norm_compiles_whole_and_trains():
 @pytest.mark.parametrize("runs", [False, pytest.param(True, marks=pytest.mark.gpu)])
 def test_a_cute_gemm_in_a_cell(runs):
     module = notebook._run_cell("gemm TILE=64 -lcutlass", GEMM, {})
-    assert [kernel.name for kernel in module.resources] == ["product"]
+    assert [kernel.name for kernel in module.resources] == ["multiply"]
     if runs:
         a, b = (torch.randn(rows, 272, device="cuda").half() for rows in (128, 192))
         c = torch.full((128, 192), torch.nan, device="cuda")
-        module.product(c, a, b, 128, 192, 272, grid=(2, 3), block=128)
+        module.multiply(c, a, b, 128, 192, 272, grid=(2, 3), block=128)
         torch.testing.assert_close(c.double(), a.double() @ b.double().T, rtol=1e-4, atol=1e-3)

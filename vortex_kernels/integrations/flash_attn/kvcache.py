@@ -58,11 +58,11 @@ def flash_attn_with_kvcache(
     inputs = q, k_cache, v_cache, k, v, rotary_cos, rotary_sin
     if tracing.needs_gradient(inputs):
         places = cache_seqlens, cache_batch_idx, cache_leftpad, block_table
-        scores = softmax_scale, causal, window_size, softcap, rotary_interleaved, alibi_slopes
+        scores = softmax_scale, causal, window_size, softcap
+        rest = rotary_interleaved, alibi_slopes, num_splits, return_softmax_lse
+        arguments: Any = *inputs, *places, *scores, *rest
         with torch.no_grad():
-            found = flash_attn_with_kvcache(
-                *inputs, *places, *scores, num_splits, return_softmax_lse
-            )
+            found = flash_attn_with_kvcache(*arguments)
         return without_gradient("flash_attn_with_kvcache", found, inputs)
     with_lse = switch("return_softmax_lse", return_softmax_lse)
     request = request_of(softmax_scale, causal, window_size, softcap, with_lse)

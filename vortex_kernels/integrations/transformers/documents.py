@@ -43,7 +43,7 @@ class Documents(NamedTuple):
         keys: Any = keywords.get("cu_seq_lens_k")
         if queries is None and keys is None:
             return None
-        config = getattr(layer, "config", None)
+        config: Any = getattr(layer, "config", None)
         if _is_tower(config) and not hasattr(layer, "gives_own_offsets"):
             return None
         if getattr(config, "model_type", None) in _LONGER_ROWS:

@@ -164,6 +164,7 @@ class Folder:
                 [str(toolchain.find_ninja()), *command[1:]],
                 self.path,
                 {**env, "NINJA_STATUS": _STEP, "LANGUAGE": "en"},  # Errors are read in English.
+                max(1, plan.read_bytes().count(b"build vortex_unit")),
             )
         except TimeoutError as error:
             raise BuildFailed(str(error), f"{error}\n") from None

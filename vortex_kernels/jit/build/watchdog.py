@@ -42,9 +42,11 @@ def until(stop: threading.Event) -> Iterator[None]:
         _stop.reset(token)
 
 
-def run(command: Sequence[str], folder: Path, variables: Mapping[str, str]) -> tuple[int, str]:
+def run(
+    command: Sequence[str], folder: Path, variables: Mapping[str, str], compiles: int
+) -> tuple[int, str]:
     """Returns the exit status and the output. Raises `TimeoutError` past the time limit."""
-    seconds, stop = time_limit(), _stop.get()
+    seconds, stop = time_limit() * compiles, _stop.get()
     deadline = time.monotonic() + seconds
     with subprocess.Popen(
         command,
@@ -56,9 +58,12 @@ def run(command: Sequence[str], folder: Path, variables: Mapping[str, str]) -> t
     ) as ninja:
         try:
             while not (stop and stop.is_set()):
-                with contextlib.suppress(subprocess.TimeoutExpired):
+                try:
                     output = ninja.communicate(timeout=_POLL_SECONDS)[0]
                     return ninja.returncode, output.decode(errors="replace")
+                except subprocess.TimeoutExpired as running:
+                    if b"\nFAILED: " in (running.output or b""):  # The others may take minutes.
+                        ninja.terminate()
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"stopped after {seconds:g} s. Raise {SETTING} for more.")
             raise TimeoutError("it is no longer needed.")

@@ -78,7 +78,7 @@ class Function:
             backward: `backward(grad, output, *inputs)` returns a gradient or None for each input.
             mutates: The positions of the tensors that the function writes.
         """
-        types = self._types or custom_op.types_in(self.__name__, self._call.__doc__)
+        types = self._types or custom_op.types_in(self.__name__, self.__doc__ or "")
         return custom_op.CustomOp(self, types.replace("~", ""), fake, backward, tuple(mutates))
 
     def __repr__(self) -> str:

@@ -140,23 +140,23 @@ def _or_none(convert: Callable[[Any], Any]) -> Callable[[Any], Any]:
 
 
 def _has(value: object, *methods: str) -> bool:
-    return any(hasattr(type(value), f"__{name}__") for name in methods)
+    return any(hasattr(type(value), name) for name in methods)
 
 
 @_or_none
 def as_int(value: Any) -> int | None:
-    is_number = _has(value, "index", "int") and not isinstance(value, float)
+    is_number = _has(value, "__index__", "__int__") and not isinstance(value, float)
     return int(value) if is_number else None
 
 
 @_or_none
 def as_float(value: Any) -> float | None:
-    return float(value) if _has(value, "index", "float") else None
+    return float(value) if _has(value, "__index__", "__float__") else None
 
 
 @_or_none
 def as_bool(value: Any) -> bool | None:
-    return bool(value) if _has(value, "bool") else None
+    return bool(value) if _has(value, "__bool__") else None
 
 
 @_or_none
