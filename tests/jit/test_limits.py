@@ -22,6 +22,10 @@ def endless(tmp_path, monkeypatch):
 
 
 def test_a_long_compile_is_stopped(endless, cache, tmp_path, monkeypatch):
+    """The compiler ignores signals, as nvcc does with an interrupt during one of its steps."""
+    (tmp_path / "gcc").write_text('#!/bin/sh\ntrap "" INT TERM\nexec gcc "$@"\n')
+    (tmp_path / "gcc").chmod(0o700)
+    monkeypatch.setenv("CC", str(tmp_path / "gcc"))
     monkeypatch.setenv("VORTEX_COMPILE_TIMEOUT", "1.5")
     with pytest.raises(vk.CompileError, match=r"stopped after 1\.5 s\. Raise VORTEX_COMPILE_TIME"):
         vk.Template(endless).build(VALUE=7)

@@ -6,6 +6,7 @@ import contextlib
 import contextvars
 import math
 import os
+import signal
 import subprocess
 import threading
 import time
@@ -63,9 +64,25 @@ def run(
                     return ninja.returncode, output.decode(errors="replace")
                 except subprocess.TimeoutExpired as running:
                     if b"\nFAILED: " in (running.output or b""):  # The others may take minutes.
-                        ninja.terminate()
+                        _end(ninja, folder)
                 if time.monotonic() > deadline:
                     raise TimeoutError(f"stopped after {seconds:g} s. Raise {SETTING} for more.")
             raise TimeoutError("it is no longer needed.")
         finally:
-            ninja.terminate()  # It passes this on to each compiler's process group.
+            if ninja.returncode != 0:
+                _end(ninja, folder)
+
+
+def _end(ninja: subprocess.Popen[bytes], folder: Path) -> None:
+    """Stops ninja, and kills its compilers, which work in `folder` in process groups of their own.
+
+    ninja alone is not enough. It passes on only its first signal and then waits, and nvcc misses
+    an interrupt that comes as one of its steps ends.
+    """
+    ninja.terminate()
+    real = os.path.realpath(folder)
+    for process in map(int, filter(str.isdecimal, os.listdir("/proc"))):
+        with contextlib.suppress(OSError):  # It has ended, or is another user's.
+            group = os.getpgid(process)
+            if group != os.getpgrp() and os.readlink(f"/proc/{process}/cwd") == real:
+                os.killpg(group, signal.SIGKILL)
