@@ -57,8 +57,8 @@ __device__ float factor_for(float largest) {
   return fmaxf(power_of_two * (GAIN * 0x1p-14f), GAIN * 0x1p-127f);
 }
 
-// Left to itself, ptxas 13.2 spills on sm_100 to fit a fifth thread block.
-static __global__ void __launch_bounds__(kThreads, vortex::kTarget >= 1000 ? 4 : 0)
+// Left to itself, ptxas 13.2 spills on sm_100 and sm_120 to fit more thread blocks.
+static __global__ void __launch_bounds__(kThreads, vortex::kTarget >= 1000 ? 3 : 0)
     cut_kernel(Parts out, Factors factors, bool* has_factors, Floats in, int lanes) {
   vortex::allow_next_kernel();
   vortex::Digits index = {uint64_t{blockIdx.x} * kThreads + threadIdx.x};
