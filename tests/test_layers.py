@@ -14,8 +14,8 @@ PACKAGE = ROOT / "vortex_kernels"
 LAYERS = [
     "cli",
     "bench",
-    "integrations",
     "startup",
+    "integrations",
     "evaluation",
     "inspection",
     "probes",

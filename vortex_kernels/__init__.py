@@ -11,7 +11,6 @@ from vortex_kernels.integrations import torch_flash as _torch_flash
 from vortex_kernels.integrations.distributed import sequence_parallel_attention
 from vortex_kernels.integrations.model_new import ModelNew
 from vortex_kernels.integrations.sdpa import override_sdpa, sdpa
-from vortex_kernels.integrations.stand_ins import override_flash_attn
 from vortex_kernels.jit import Template
 from vortex_kernels.jit.background import wait_for_builds
 from vortex_kernels.jit.extension import load, load_inline, override_load_inline
@@ -30,6 +29,7 @@ from vortex_kernels.ops.attention import (
     tune_attention,
 )
 from vortex_kernels.ops.mla import concat_mla_absorb_q, concat_mla_k
+from vortex_kernels.startup.vortex_stand_ins import override_flash_attn
 
 __all__ = [
     "CompileError",

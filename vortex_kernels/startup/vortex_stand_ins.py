@@ -1,9 +1,11 @@
-"""A finder that makes `flash_attn` and `sageattention` import as our adapters."""
+"""`override_flash_attn`, and its finder of the modules of `flash_attn` and `sageattention`."""
 
 from __future__ import annotations
 
+import contextlib
 import importlib
 import sys
+import warnings
 from collections.abc import Iterable, Iterator
 from importlib.machinery import ModuleSpec
 from types import ModuleType
@@ -24,6 +26,29 @@ _CONTENTS = {
     "sageattention": ["sageattention"],
     "sageattention.core": ["sageattention"],
 }
+
+
+@contextlib.contextmanager
+def override_flash_attn() -> Iterator[None]:
+    """Makes `flash_attn` and `sageattention` import as our adapters, until the block ends.
+
+    It holds in all threads of this process. Enter it before importing a library that looks for
+    those packages, since most look only once. What was imported in the block keeps working.
+    """
+    real = [name for name in VERSIONS if name in sys.modules and not _is_ours(sys.modules[name])]
+    for name in real:
+        message = f"{name} is already imported, so vortex_kernels does not stand in for it"
+        warnings.warn(message, RuntimeWarning, stacklevel=3)
+    finder: Any = Finder(VERSIONS.keys() - real)
+    sys.meta_path.insert(0, finder)
+    try:
+        yield
+    finally:
+        sys.meta_path.remove(finder)
+        if not any(hasattr(each, "stands_in") for each in sys.meta_path):
+            for name, module in list(sys.modules.items()):
+                if name.partition(".")[0] in VERSIONS and _is_ours(module):
+                    del sys.modules[name]
 
 
 class Finder:
@@ -75,3 +100,7 @@ class Finder:
 
         wanted = (getattr(context, "name", None) or "").lower().replace("-", "_")
         return (Described(each) for each in self.packages if wanted in ("", each))
+
+
+def _is_ours(module: object) -> bool:
+    return hasattr(getattr(module, "__loader__", None), "stands_in")
