@@ -17,7 +17,7 @@ from tests.ops.attention.derivatives import (
     in_float64,
     seed_for,
 )
-from tests.ops.attention.oracle import assert_matches, exact, offsets, random_qkv
+from tests.ops.attention.oracle import assert_matches, error, exact, offsets, random_qkv
 from tests.ops.attention.packing import packed_qkv
 from tests.ops.attention.paged.caches import Batch
 from tests.support import run_python, same_bits
@@ -170,6 +170,24 @@ def test_varlen_attn_on_a_cache(device, active, paged):
     into = torch.full_like(q, torch.nan)
     varlen.varlen_attn_out(into, *given, **options)
     assert same_bits(into, out)
+
+
+@takes_pages
+@pytest.mark.parametrize("dim", [64, 128])
+def test_with_one_split_a_sequence_has_the_same_bits_in_any_batch(device, active, dim):
+    lengths = [3, 300, 1], [2500, 3000, 77]
+    q, k, v = packed_qkv(device, *map(sum, lengths), kv_heads=4, dim=dim)
+
+    def attend(qkv, lengths, num_splits=1):
+        rest = *(offsets(each, device) for each in lengths), *map(max, lengths)
+        return varlen.varlen_attn(*qkv, *rest, window_size=(-1, 0), num_splits=num_splits)
+
+    each = zip(q.split(lengths[0]), k.split(lengths[1]), v.split(lengths[1]), strict=True)
+    alone = torch.cat([attend(x, ([len(x[0])], [len(x[1])])) for x in each])
+    assert same_bits(attend((q, k, v), lengths), alone)
+    assert error(alone, exact_packed(q, k, v, *lengths, causal=True)[0]) < 0.01
+    with pytest.raises(vk.UnsupportedInput, match=r"^num_splits is 2"):
+        attend((q, k, v), lengths, 2)
 
 
 def test_what_we_do_not_have_is_refused_by_name(device, active):

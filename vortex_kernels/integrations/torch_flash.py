@@ -102,15 +102,24 @@ def _forward(
     *,
     seqused_k: Tensor | None = None,
     block_table: Tensor | None = None,
+    num_splits: int | None = None,
     **options: Any,
 ) -> tuple[Tensor, ...]:
     request = _request(dropout_p, is_causal, return_debug_mask=return_debug_mask, **options)
+    has_cache = seqused_k is not None or block_table is not None
+    if num_splits:
+        if num_splits != 1 or query_starts is None or has_cache:
+            raise UnsupportedInput(
+                f"num_splits is {num_splits}; accepted by the 'vortex' flash back end: None, or 1 "
+                "for packed sequences with no seqused_k and no block_table"
+            )
+        request = request._replace(batch_invariant=True)
     state = _random_state(q.device, dropout_p)
     call = _call(q, k, v, query_starts, key_starts, Packed(max_q, max_k), request, state)
-    if seqused_k is None and block_table is None:
-        out, lse = backend.plan_for(call).run(call.tensors)
-    else:
+    if has_cache:
         out, lse = _from_cache(call, max_q, max_k, seqused_k, block_table)
+    else:
+        out, lse = backend.plan_for(call).run(call.tensors)
     out, lse = (
         (out, lse.T.contiguous()) if isinstance(call.keys, Packed) else (out.transpose(1, 2), lse)
     )

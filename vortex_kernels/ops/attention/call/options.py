@@ -18,7 +18,7 @@ KernelName = Literal["portable"] | None
 Window = Sequence[int | None] | None
 
 # Every kernel takes any value of these options, or is chosen by it in some other way.
-_NOT_FEATURES = ("scale", "precision", "in_operator", "host_bound")
+_NOT_FEATURES = ("scale", "precision", "in_operator", "host_bound", "batch_invariant")
 # Kernels hold scales and caps in fp32, and divide by them.
 SMALLEST, LARGEST = 1e-30, 1e30
 
@@ -44,6 +44,7 @@ class Options:
     variant: Variant | None = None
     in_operator: bool = False
     host_bound: bool = False
+    batch_invariant: bool = False
 
     @cached_property
     def features(self) -> set[str]:
@@ -86,6 +87,7 @@ class Request(NamedTuple):
     # torch.compile may run an operator in a CUDA graph's memory pool, where nothing may be kept.
     in_operator: bool = False
     counted: bool = False  # An operator tells its listeners which kernel the call takes.
+    batch_invariant: bool = False  # Packed sequences get the same tiles at any length, unsplit.
     variant: Variant | None = None
 
     def check(self, head_dim: int) -> Options:
@@ -122,6 +124,7 @@ class Request(NamedTuple):
             variant=self.variant,
             in_operator=self.in_operator,
             host_bound=self.host_bound,
+            batch_invariant=self.batch_invariant,
         )
 
 

@@ -18,6 +18,7 @@ from vortex_kernels.ops.attention.kernels.tiling import Config, Tiling
 _WORTH_A_LAUNCH = 0.98
 # A second launch counts its queries from 0 again, which makes no difference to these features.
 _SAME_FOR_ALL_ROWS = {"int8", "softcap", "sinks", "rope", "return_lse", "static"}
+_USUAL_LENGTH = 2048
 _FEWEST_KEYS_IN_A_SPLIT = 256
 _KEYS_IN_A_LONG_SPLIT = 1024
 # In a model that waits for the host, a layer takes hundreds of microseconds whatever we do.
@@ -35,6 +36,8 @@ def choose(kernel: Kernel[Any], problem: Problem) -> tuple[Config, ...]:
         return (_for_scattered_keys(kernel, problem),)
     if kernel.takes_all_keys:
         return (Config(tilings(kernel, needs_of(problem))[0]),)
+    if problem.options.batch_invariant:
+        return (_config(kernel, problem, _for_any_lengths(kernel, problem), 1),)
     cost, whole = _cheapest(kernel, problem)
     if not (kernel.parts_last_wave and problem.features <= _SAME_FOR_ALL_ROWS) or whole.splits > 1:
         return (whole,)
@@ -81,6 +84,12 @@ def _for_scattered_keys(kernel: Kernel[Any], problem: Problem) -> Config:
     tallest, *others = tilings(kernel, needs_of(problem))
     enough = (tiling for tiling in reversed(others) if tiling.queries >= problem.sizes.query_len)
     return Config(next(enough, tallest), claims_tiles=kernel.persistent)
+
+
+def _for_any_lengths(kernel: Kernel[Any], problem: Problem) -> Tiling:
+    """Returns a tiling that no length has a say in. A row's bits depend on its blocks of keys."""
+    sizes = problem.sizes._replace(query_len=_USUAL_LENGTH, key_len=_USUAL_LENGTH)
+    return tilings(kernel, needs_of(problem._replace(sizes=sizes)))[0]
 
 
 def _cheapest(kernel: Kernel[Any], problem: Problem) -> tuple[float, Config]:
