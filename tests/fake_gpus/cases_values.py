@@ -8,7 +8,9 @@ import torch
 
 import vortex_kernels as vk
 from tests.fake_gpus.support import blank_qkv, launches
+from vortex_kernels.integrations.flash_attn import flash_attn_with_kvcache
 from vortex_kernels.ops import shipped
+from vortex_kernels.ops.attention.api import backend
 from vortex_kernels.ops.attention.kernels import BACKWARD_KERNELS, KERNELS
 
 
@@ -158,3 +160,32 @@ def test_a_cache(built, name):
         assert all(own + bytes(40) + numbers in launch.argument for launch in launches())
     assert set(built) == paths([name])
     assert all(x[flag] for x in built.values() for flag in FLAGS)
+
+
+def test_caches_of_any_length_share_a_kernel_where_rows_are_chosen(built):
+    q, seen = torch.empty(3, 1, 8, 64, dtype=torch.bfloat16, device="cuda"), []
+    rows, lengths = torch.empty(2, 3, dtype=torch.int32, device="cuda").unbind()
+    for slots in (100, 1024, 3001):
+        cache = q.new_empty(5, slots, 2, 64)
+        for attend in eager_and_compiled(flash_attn_with_kvcache):
+            launches()
+            attend(q, cache, cache, cache_seqlens=lengths, cache_batch_idx=rows)
+            assert len(list(problems(3, slots))) == 3
+            seen += built.values()
+    assert all(x == seen[0] for x in seen) and seen[0]["PAGE_SIZE"] == 2**29
+
+
+def test_lengths_choose_neither_tiles_nor_splits_where_results_must_not_depend_on_the_batch(built):
+    def tiles(queries, keys, batch_invariant):
+        q, k, v = (x[0].transpose(0, 1) for x in blank_qkv(1, 8, 2, queries, keys))
+        starts = torch.empty(2, dtype=torch.int32, device="cuda")
+        tensors = backend.Tensors(q, k, v, query_starts=starts, key_starts=starts)
+        request = backend.Request(batch_invariant=batch_invariant)
+        call = backend.Call(tensors, request, backend.Packed(queries, keys))
+        (config,) = backend.plan_for(call).choice.configs
+        return config.tiling, config.splits
+
+    lengths = (1, 8000), (300, 300), (9000, 9000)
+    assert len({tiles(*each, False) for each in lengths}) > 1
+    ((_, splits),) = {tiles(*each, True) for each in lengths}
+    assert splits == 1

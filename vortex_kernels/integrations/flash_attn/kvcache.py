@@ -17,7 +17,7 @@ from vortex_kernels.ops import checks, rotary
 from vortex_kernels.ops.attention.api import backend
 from vortex_kernels.ops.attention.api.backend import Call, Paged, Request, Tensors
 
-_AXES, _PAGED = backend.TOKENS_FIRST.axes, Paged()
+_AXES, _PAGED, _BY_ROW = backend.TOKENS_FIRST.axes, Paged(), Paged(by_row=True)
 
 
 def flash_attn_with_kvcache(
@@ -89,10 +89,11 @@ def flash_attn_with_kvcache(
         elif rotary_cos is not None or rotary_sin is not None:
             raise UnsupportedInput("k is None; accepted with rotary_cos and rotary_sin: new keys")
         seen = _cache(q.flatten(0, 1), k_cache, v_cache, table, lengths, alibi_slopes)
+        keys = _PAGED if cache_batch_idx is None else _BY_ROW
         if cache_leftpad is not None:
-            seen = _without_padding(seen, cache_leftpad)
+            seen, keys = _without_padding(seen, cache_leftpad), _PAGED
         # What is refused must not have been appended.
-        attend = backend.prepare(Call(seen, request, _PAGED))
+        attend = backend.prepare(Call(seen, request, keys))
         if k is not None and v is not None:
             cache = Call(_cache(None, k_cache, v_cache, table, lengths), Request(), _PAGED)
             backend.write(cache, k.flatten(0, 1), v.flatten(0, 1), zero_pads=False)

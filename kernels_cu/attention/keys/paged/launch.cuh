@@ -23,7 +23,7 @@ namespace attention {
 
 inline PagedProblem with_counts(int sequences, PagedProblem problem) {
   problem.batch = sequences;
-  if (PAGE_SIZE) problem.key_len = problem.table.size[1] * PAGE_SIZE;
+  if (PAGE_SIZE) problem.key_len *= problem.table.size[1];  // A lone page may have fewer slots.
   return problem;
 }
 

@@ -38,7 +38,7 @@ SCHEMAS = {
         "(Tensor k_cache, Tensor? v_cache, Tensor? k_scales, Tensor? v_scales, Tensor? sinks, "
         "Tensor? page_table, Tensor key_lengths, Tensor? cu_seqlens_q, Tensor q, "
         "SymInt? max_seqlen_q, float? k_scale, float? v_scale, SymInt? value_dim, "
-        f"{_BAND}, str? kernel, Tensor? alibi_slopes) -> (Tensor, Tensor)"
+        f"{_BAND}, str? kernel, Tensor? alibi_slopes, bool by_row=False) -> (Tensor, Tensor)"
     ),
     "append_to_cache": (
         "(Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor? k_scales, Tensor? v_scales, "
@@ -99,7 +99,8 @@ def call_of(named: Named) -> Call:
 def _keys_of(tensors: Tensors, named: Named) -> Keys:
     if tensors.key_lengths is not None:
         numbers = map(named.get, ("max_seqlen_q", "k_scale", "v_scale", "value_dim"))
-        return Latent(*numbers) if tensors.v is None else Paged(*numbers)
+        kind: Any = Latent if tensors.v is None else Paged
+        return kind(*numbers, named.get("by_row", False))
     if tensors.query_starts is not None or tensors.key_starts is not None:
         return Packed(named["max_seqlen_q"], named["max_seqlen_k"])
     return BATCHED if tensors.k_rope is None else ONE_SEQUENCE

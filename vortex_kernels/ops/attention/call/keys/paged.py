@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 from collections.abc import Hashable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 import torch
@@ -21,6 +21,7 @@ from vortex_kernels.ops.attention.call.tensors import EXTRAS, Result, Sizes, Ten
 
 _TOKENS, _SEQUENCES, _OFFSETS, _PAGES = 1, 2, 3, 4
 _STARTS = "cu_seqlens_q"
+_ANY_PAGE_SIZE = limits.MAX_TOKENS + 1  # No key lies past the first page of this size.
 
 
 def _live_axes(new_rows: LiveAxes) -> bytes:
@@ -46,6 +47,7 @@ class Paged(Keys):
     k_scale: Any = None  # These two are numbers. Scales that are tensors are among the `Tensors`.
     v_scale: Any = None
     value_dim: Any = None  # Only a `Latent` cache has one.
+    by_row: bool = False  # The table has one column, so the size of a page need not be baked in.
 
     def check(self, tensors: Tensors) -> Sizes:
         q = tensors.q
@@ -87,11 +89,12 @@ class Paged(Keys):
         )
 
     def classes(self, tensors: Tensors, lengths: tuple[int, ...]) -> Hashable:
-        numbers = self.k_scale, self.v_scale, self.value_dim
+        numbers = self.k_scale, self.v_scale, self.value_dim, self.by_row
         return numbers, *map(type, numbers), tensors.q is None or self._longest(tensors)
 
     def complete(self, problem: Problem, tensors: Tensors, exact: bool) -> Problem:
         pages = cache.describe(tensors, self.latent, self.k_scale, self.v_scale)
+        pages = replace(pages, size=_ANY_PAGE_SIZE) if self.by_row else pages
         return problem._replace(source=pages, packed_tokens=problem.sizes.query_len)
 
     def output_order(self, q: torch.Tensor) -> tuple[int, ...]:
