@@ -8,6 +8,7 @@ import torch
 import torch.nn.functional as F
 from torch.autograd import forward_ad
 from torch.nn.attention import varlen
+from torch.utils.checkpoint import create_selective_checkpoint_contexts
 
 from tests.support import ROOT
 from vortex_kernels import torch_private as private
@@ -98,6 +99,16 @@ def test_modes_and_transforms():
     if hasattr(torch.jit, "trace"):  # torch 2.16 has no TorchScript.
         torch.jit.trace(look, X, check_trace=False)
         assert seen[-1] == (False, False, True)
+
+
+def test_selective_checkpointing():
+    def policy(*_, **__):
+        return False
+
+    modes = create_selective_checkpoint_contexts(policy)
+    assert tuple(map(type, modes)) == private.SELECTIVE_MODES and modes[0].policy_fn is policy
+    for operator in private.FUSED_ATTENTION:
+        assert [x.name for x in operator._schema.arguments[:3]] == ["query", "key", "value"]
 
 
 def test_autograd():

@@ -13,7 +13,7 @@ from typing import Any, TypeVar
 import torch
 from torch.autograd import forward_ad
 from torch.jit import _builtins
-from torch.utils import _python_dispatch, _pytree
+from torch.utils import _python_dispatch, _pytree, checkpoint
 
 _Function = TypeVar("_Function", bound=Callable[..., Any])
 _C: Any = torch._C
@@ -22,6 +22,11 @@ _C: Any = torch._C
 pytree = _pytree
 sdpa = _C._nn.scaled_dot_product_attention  # `override_sdpa` replaces the one in `functional`.
 efficient_attention = torch.ops.aten._scaled_dot_product_efficient_attention
+FUSED_ATTENTION = (  # The operators that a policy of selective checkpointing knows SDPA by.
+    torch.ops.aten._scaled_dot_product_flash_attention.default,
+    torch.ops.aten._scaled_dot_product_cudnn_attention.default,
+    efficient_attention.default,
+)
 FLASH_FORWARD, FLASH_BACKWARD = "_flash_attention_forward", "_flash_attention_backward"
 FLASH_FORWARD_INTO = "_flash_attention_forward_no_dropout_inplace"  # torch 2.11 lacks it.
 VARLEN_PREFERS_CUDNN = "_should_use_cudnn"  # A function in torch.nn.attention.varlen.
@@ -52,6 +57,8 @@ dispatch_mode_count, function_mode_count = (
 )
 dispatch_modes = _python_dispatch._get_current_dispatch_mode_stack
 function_modes = torch.overrides._get_current_function_mode_stack
+# Selective checkpointing's first and second run. Each has a `policy_fn` if it asks one.
+SELECTIVE_MODES = checkpoint._CachingTorchDispatchMode, checkpoint._CachedTorchDispatchMode
 are_function_modes_on = _C._is_torch_function_mode_enabled
 without_overrides, without_subclasses = _C.DisableTorchFunction, _C.DisableTorchFunctionSubclass
 is_any_autocast_on, is_jit_tracing = _C._is_any_autocast_enabled, _C._is_tracing

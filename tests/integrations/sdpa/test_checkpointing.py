@@ -1,6 +1,7 @@
 """No way of checkpointing changes a gradient: the layer runs again on the same kernels."""
 
 import contextlib
+import functools
 import gc
 import itertools
 import random
@@ -9,7 +10,7 @@ import weakref
 import pytest
 import torch
 import torch.nn.functional as F
-from torch.utils.checkpoint import checkpoint
+from torch.utils.checkpoint import checkpoint, create_selective_checkpoint_contexts
 
 import vortex_kernels as vk
 from tests.ops.attention.oracle import error
@@ -90,6 +91,54 @@ def test_a_gradient_belongs_to_the_output_that_was_computed(
     through_v = (qkv[2].grad.double() * qkv[2]).sum((2, 3))
     assert error(through_v, out.double().square().sum((2, 3))) < 0.01
     assert not (has_block and wait) or list(report.kernels) == [ours]
+
+
+aten = torch.ops.aten
+POLICIES = {
+    "flash": ([aten.mm.default, aten._scaled_dot_product_flash_attention.default], 1),
+    "cudnn": (lambda _, op, *args, **options: "cudnn_attention" in str(op), 1),
+    "ours": ([torch.ops.vortex_kernels.attention.default], 1),
+    "products": ([aten.mm.default], 2),
+}
+
+
+def selectively(layer, policy, compiled):
+    contexts = functools.partial(create_selective_checkpoint_contexts, policy)
+
+    def model(*inputs):
+        return checkpoint(layer, *inputs, use_reentrant=False, context_fn=contexts)
+
+    torch.compiler.reset()
+    return torch.compile(model, backend="aot_eager", fullgraph=True) if compiled else model
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("name", POLICIES)
+def test_a_policy_that_saves_torchs_attention_saves_ours(device, ours, name, compiled):
+    def layer(q, k, v):
+        return F.scaled_dot_product_attention(2 * q, k, v, is_causal=True).sin()
+
+    policy, runs = POLICIES[name]
+    qkv = [torch.randn(2, 4, 96, 64, device=device).bfloat16().requires_grad_() for _ in "qkv"]
+    with vk.override_sdpa() as report:
+        found = torch.autograd.grad(selectively(layer, policy, compiled)(*qkv).sum(), qkv)
+    assert report.kernels == {ours: runs}
+    wide = [x.double() for x in qkv]
+    expected = torch.autograd.grad(layer(*wide).sum(), wide)
+    assert all(error(*pair) < 0.02 for pair in zip(found, expected, strict=True))
+
+
+@pytest.mark.parametrize("compiled", [False, True])
+@pytest.mark.parametrize("attend", [vk.attention, vk.sdpa])
+def test_a_saved_output_keeps_its_dropout_mask(device, attend, compiled):
+    def layer(q, k, v):
+        return 2 * attend(q, k, v, dropout_p=0.3)
+
+    qkv = [torch.randn(2, 4, 96, 64, device=device).bfloat16().requires_grad_() for _ in "qkv"]
+    out = selectively(layer, POLICIES["flash"][0], compiled)(*qkv)
+    out.backward(out.detach())
+    through_v = (qkv[2].grad.double() * qkv[2]).sum((2, 3))
+    assert error(through_v, out.double().square().sum((2, 3))) < 0.01
 
 
 def test_a_checkpoint_keeps_no_tensor_alive(device):

@@ -32,7 +32,10 @@ def reason_for_torch(call: SdpaCall) -> str | None:
         return rule.obstacle(call, "exact")
     if torch_private.dispatch_mode_count():
         for mode in torch_private.dispatch_modes():
-            if not mode.is_infra_mode():
+            if type(mode) in torch_private.SELECTIVE_MODES:
+                if call.dropout_p:  # torch's operator saves its seed along with its output.
+                    return "dropout under eager selective checkpointing"
+            elif not mode.is_infra_mode():
                 return f"under {type(mode).__name__.strip('_')}"
     if (
         torch_private.has_tangents()

@@ -86,6 +86,7 @@ _sdpa = tracing.operator(
     _forward,
     _fake,
 )
+backend.save_as_torchs(_sdpa)
 # It stands before torch's SDPA in a graph, and counts that call when the graph runs.
 _count = tracing.operator(
     "count_torch_call",

@@ -26,6 +26,7 @@ from vortex_kernels.ops.attention.call.options import (
 from vortex_kernels.ops.attention.call.problem import FEW_QUERIES
 from vortex_kernels.ops.attention.call.tensors import SINGLE, Result, Sizes, Tensors
 from vortex_kernels.ops.attention.operators.adapter import listeners, record
+from vortex_kernels.ops.attention.operators.checkpointing import save_as_torchs
 from vortex_kernels.ops.attention.planning.forward import plan_for
 from vortex_kernels.ops.attention.planning.gradients import gradients
 from vortex_kernels.ops.attention.planning.plans import PLANS

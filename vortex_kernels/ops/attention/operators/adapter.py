@@ -19,6 +19,7 @@ from vortex_kernels.ops.attention.call.keys.paged import Paged
 from vortex_kernels.ops.attention.call.options import precision_with_gradient
 from vortex_kernels.ops.attention.call.tensors import EXTRAS, SINGLE, Result, Tensors
 from vortex_kernels.ops.attention.call.variant import with_variant
+from vortex_kernels.ops.attention.operators.checkpointing import save_as_torchs
 from vortex_kernels.ops.attention.operators.schemas import (
     FIELDS,
     SCHEMAS,
@@ -163,3 +164,4 @@ _OPERATORS = {
     **{x: _define(x, _backward, _fake_backward) for x in SCHEMAS if x.endswith("backward")},
     "append_to_cache": _define("append_to_cache", _write, lambda named: None),
 }
+save_as_torchs(_OPERATORS["attention"], FIELDS["attention"].index("seed"))
