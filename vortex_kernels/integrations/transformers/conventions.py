@@ -7,8 +7,8 @@ decides causality. With eager's, a mask is added to the scores, and no mask hide
 from __future__ import annotations
 
 import functools
-import gc
 import inspect
+import re
 import sys
 import types
 from typing import Any
@@ -20,8 +20,14 @@ from vortex_kernels import torch_private
 
 @torch_private.constant_when_compiled
 def follows_sdpa(config_class: type) -> bool:
-    """Whether all its models say that they work with "sdpa", and none tests for that name."""
+    """Whether all its models say that they work with "sdpa", so that their flags are right."""
     return _traits(config_class)["follows_sdpa"]
+
+
+@torch_private.constant_when_compiled
+def takes_boolean_masks(config_class: type) -> bool:
+    """Whether they also never test for that name. One that does takes our mask for eager's."""
+    return _traits(config_class)["takes_boolean_masks"]
 
 
 @torch_private.constant_when_compiled
@@ -46,13 +52,12 @@ def _traits(config_class: type) -> dict[str, bool]:
     is_config = hasattr(config_class, "sub_configs")  # Other callers get what they would of SDPA.
     models = _models(config_class) if is_config else []
     modules = _source_modules(models)
-    beside = [each for module in modules for each in _defined_in(module)]
-    codes = _code_of([*models, *beside])
     promised = all(model._supports_sdpa for model in models) if models else not is_config
     uses_interface = any(hasattr(module, "ALL_ATTENTION_FUNCTIONS") for module in modules)
     return {
-        "follows_sdpa": promised and not any(map(_names_sdpa, codes)),
-        "has_its_own_attention": not uses_interface and any(map(_is_attention_layer, beside)),
+        "follows_sdpa": promised,
+        "takes_boolean_masks": promised and not any(map(_may_name_sdpa, modules)),
+        "has_its_own_attention": not uses_interface and any(map(_has_attention_layer, modules)),
     }
 
 
@@ -89,38 +94,18 @@ def _source_modules(classes: list[Any]) -> set[types.ModuleType]:
     }
 
 
-def _defined_in(module: types.ModuleType) -> list[Any]:
-    kinds = type, types.FunctionType
-    values = list(vars(module).values())
-    return [x for x in values if isinstance(x, kinds) and x.__module__ == module.__name__]
+def _may_name_sdpa(module: types.ModuleType) -> bool:
+    try:
+        return bool(re.search("""["']sdpa["']""", inspect.getsource(module)))
+    except (OSError, TypeError):  # A notebook has no source.
+        return True
 
 
-def _code_of(definitions: list[Any]) -> set[types.CodeType]:
-    """Returns the code of functions and of methods. A notebook's classes have no source."""
-    waiting = [
-        getattr(member, "fget", None) or getattr(member, "__func__", member)
-        for each in definitions
-        for member in (vars(each).values() if isinstance(each, type) else [each])
-    ]
-    seen = set()
-    for each in waiting:
-        if inspect.isfunction(each) and each not in seen:
-            seen.add(each)
-            waiting += gc.get_referents(*each.__closure__ or ())  # What a decorator has wrapped.
-    homes = {each.__module__ for each in definitions}
-    return {each.__code__ for each in seen if each.__globals__.get("__name__") in homes}
-
-
-def _names_sdpa(code: types.CodeType) -> bool:
-    for constant in code.co_consts:
-        if isinstance(constant, types.CodeType) and _names_sdpa(constant):
-            return True
-        group = constant if isinstance(constant, tuple | frozenset) else [constant]
-        if any(isinstance(word, str) and word == "sdpa" for word in group):
-            return True
-    return False
-
-
-def _is_attention_layer(each: Any) -> bool:
-    is_layer = isinstance(each, type) and issubclass(each, torch.nn.Module)
-    return is_layer and "Attention" in each.__name__ and "modeling_" in each.__module__
+def _has_attention_layer(module: types.ModuleType) -> bool:
+    return "modeling_" in module.__name__ and any(
+        isinstance(each, type)
+        and issubclass(each, torch.nn.Module)
+        and each.__module__ == module.__name__
+        and "Attention" in each.__name__
+        for each in vars(module).values()
+    )

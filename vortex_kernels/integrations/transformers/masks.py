@@ -85,7 +85,7 @@ def make_mask(sdpa_mask: Callable[..., Any], **keywords: Any) -> torch.Tensor | 
         return None
     # Causality is never left to a layer's flag: in several models that is wrong, or not heeded.
     needs_no_flag = visible is not None or queries == 1
-    if needs_no_flag and all(map(conventions.follows_sdpa, _config_classes(config))):
+    if needs_no_flag and all(map(conventions.takes_boolean_masks, _config_classes(config))):
         return visible
     if visible is not None and tracing.is_exporting():
         return _additive(visible, dtype)
