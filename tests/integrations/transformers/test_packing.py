@@ -9,7 +9,7 @@ from tests.ops.attention.oracle import error
 transformers = pytest.importorskip("transformers")
 
 from tests.integrations.transformers.test_conventions import tiny_pair  # noqa: E402
-from vortex_kernels.integrations.transformers import documents, masks, register  # noqa: E402
+from vortex_kernels.integrations.transformers import documents, masks, packing, register  # noqa: E402
 
 
 @pytest.fixture(autouse=True)
@@ -29,8 +29,8 @@ def assert_same_training(ours, eager, run, tolerance):
 
 @pytest.mark.parametrize(
     ("model_type", "changes"),
-    [("llama", {}), ("mistral", {"sliding_window": 4})],
-    ids=["all", "window"],
+    [("llama", {}), ("mistral", {"sliding_window": 4}), ("gpt_oss", {"sliding_window": 4})],
+    ids=["all", "window", "sinks"],
 )
 @pytest.mark.parametrize(("rows", "with_offsets"), [(1, True), (2, False)])
 def test_training_builds_no_mask(device, monkeypatch, model_type, changes, rows, with_offsets):
@@ -48,6 +48,38 @@ def test_training_builds_no_mask(device, monkeypatch, model_type, changes, rows,
     tolerance = 0.05 if device == "cuda" else 1e-4
     assert_same_training(ours, eager, lambda x: x(**given, use_cache=False).logits, tolerance)
     assert made and all(x.packed and x.visible is None and x.built is None for x in made)
+
+
+@pytest.mark.parametrize("with_offsets", [False, True])
+@pytest.mark.parametrize("model_type", ["mistral", "gemma2"])
+def test_nor_for_a_window_where_only_offsets_mark_the_documents(
+    device, monkeypatch, model_type, with_offsets
+):
+    """With a cache, transformers does not look for documents itself."""
+    ours, eager = tiny_pair(model_type, device, sliding_window=4)
+    ours.to(torch.bfloat16 if device == "cuda" else torch.float32)
+    eager.load_state_dict(ours.state_dict())
+    positions = (torch.arange(48, device=device) % 12).view(1 if with_offsets else 4, -1)
+    given = {"input_ids": torch.randint_like(positions, 5, 90), "position_ids": positions}
+    if with_offsets:
+        starts = torch.arange(0, 49, 12, device=device)
+        given |= {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts}
+    monkeypatch.setattr(documents.Documents, "mask", None)
+    made, make = [], masks._unbuilt
+    monkeypatch.setattr(masks, "_unbuilt", lambda *x: made.append(make(*x)) or made[-1])
+    tolerance = 0.05 if device == "cuda" else 1e-4
+    assert_same_training(ours, eager, lambda x: x(**given, use_cache=x is ours).logits, tolerance)
+    assert made and all(x.visible is None and x.built is None for x in made)
+
+
+def test_layers_that_need_the_mask_share_one(monkeypatch):
+    ours, eager = tiny_pair("llama", "cpu")
+    positions, made, make = torch.arange(24).view(2, 12) % 7, [], documents.Documents.mask
+    monkeypatch.setattr(packing, "is_quick", lambda *_: False)  # As in fp32 on a GPU.
+    monkeypatch.setattr(documents.Documents, "mask", lambda *x: made.append(make(*x)) or made[-1])
+    given = {"input_ids": positions + 5, "position_ids": positions, "use_cache": False}
+    assert_same_training(ours, eager, lambda x: x(**given).logits, 1e-4)
+    assert len(made) == 1
 
 
 def test_a_model_that_reads_the_mask_gets_eagers():

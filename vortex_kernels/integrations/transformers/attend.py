@@ -45,12 +45,20 @@ def attend(
     (_, heads, queries, _), (_, kv_heads, keys, _) = query.shape, key.shape
     config, sinks = getattr(module, "config", None), s_aux if sinks is None else sinks
     mask, causal, window, in_mask = attention_mask, False, None, None
+    takes_offsets = position_bias is None and indices is None and (sinks is None or sinks.dim() < 4)
     if isinstance(mask, EagerMask):
-        if mask.packed and mask.built is None and mask.shape == (len(query), 1, queries, keys):
-            in_mask, window = mask.packed
-        elif mask.packed:
-            mask.build()
-        mask = mask.visible if mask.built is None else mask.built
+        if (
+            mask.packed
+            and mask.built is None
+            and mask.shape == (len(query), 1, queries, keys)
+            and takes_offsets
+            and query.shape[3] <= backend.WIDEST_ON_CHIP
+            and packing.is_quick(query, module)
+        ):
+            (in_mask, window), mask = mask.packed, None
+        else:
+            mask.unpack()
+            mask = mask.visible if mask.built is None else mask.built
         causal = mask is None
     elif mask is None and conventions.follows_sdpa(type(config)):  # Eager ignores the flags.
         causal = bool(getattr(module, "is_causal", True) if is_causal is None else is_causal)
@@ -69,11 +77,10 @@ def attend(
         if documents and indices.shape[-1] < keys:
             documents.check_choice(mask, query, key)
     if documents:
-        plain = mask is None and position_bias is None and sinks is None
-        is_quick = packing.is_quick(query) and query.shape[3] <= backend.WIDEST_ON_CHIP
-        if plain and (is_quick if in_mask else query.shape[0] == 1):
+        if mask is None and takes_offsets and (in_mask or query.shape[0] == 1):
             call = SdpaCall(query, key, value, None, dropout, causal, scaling)
-            return _packed(call, documents, settings, Request(window=window, softcap=softcap)), None
+            request = Request(window=window, softcap=softcap)
+            return _packed(call, documents, settings, sinks, request), None
         mask = _joined(documents.mask(query, key, causal, window), mask, query.dtype)
         causal, window = False, None
     if queries == 1:
@@ -113,7 +120,11 @@ def _batched(
 
 
 def _packed(
-    call: SdpaCall, documents: Documents, settings: scopes.Settings, request: Request
+    call: SdpaCall,
+    documents: Documents,
+    settings: scopes.Settings,
+    sinks: torch.Tensor | None,
+    request: Request,
 ) -> torch.Tensor:
     """Returns the result for rows of documents, with no mask to build."""
     if observers.under_context_parallel():
@@ -121,7 +132,7 @@ def _packed(
     q, k, v = (x.transpose(1, 2).flatten(0, 1) for x in call.after_autocast().tensors[:3])
     starts = documents.query_starts.to(q.device), documents.key_starts.to(q.device)
     keys = Packed(int(documents.most_queries or len(q)), int(documents.most_keys or len(k)))
-    tensors = Tensors(q, k, v, query_starts=starts[0], key_starts=starts[1])
+    tensors = Tensors(q, k, v, sinks=sinks, query_starts=starts[0], key_starts=starts[1])
     request = call.with_options(request)._replace(causal=call.is_causal)
     out = _counted(Call(tensors, request, keys), settings)[0]
     return out.unflatten(0, (len(call.query), -1)).contiguous()

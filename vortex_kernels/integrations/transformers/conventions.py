@@ -17,16 +17,19 @@ import torch
 
 from vortex_kernels import torch_private
 
+_NAMES_SDPA = re.compile(r"""["']sdpa["']""")
+_TESTS_SDPA = re.compile(rf"implementation (==|!=|in|not in) .*{_NAMES_SDPA.pattern}")
+
 
 @torch_private.constant_when_compiled
 def follows_sdpa(config_class: type) -> bool:
-    """Whether all its models say that they work with "sdpa", so that their flags are right."""
+    """Whether all its models say that they work with "sdpa", and none is seen to test for it."""
     return _traits(config_class)["follows_sdpa"]
 
 
 @torch_private.constant_when_compiled
 def takes_boolean_masks(config_class: type) -> bool:
-    """Whether they also never test for that name. One that does takes our mask for eager's."""
+    """Whether their source also shows that they never name it. Eager's mask suits any other."""
     return _traits(config_class)["takes_boolean_masks"]
 
 
@@ -52,11 +55,12 @@ def _traits(config_class: type) -> dict[str, bool]:
     is_config = hasattr(config_class, "sub_configs")  # Other callers get what they would of SDPA.
     models = _models(config_class) if is_config else []
     modules = _source_modules(models)
+    sources = list(map(_source_of, modules))
     promised = all(model._supports_sdpa for model in models) if models else not is_config
     uses_interface = any(hasattr(module, "ALL_ATTENTION_FUNCTIONS") for module in modules)
     return {
-        "follows_sdpa": promised,
-        "takes_boolean_masks": promised and not any(map(_may_name_sdpa, modules)),
+        "follows_sdpa": promised and not any(x and _TESTS_SDPA.search(x) for x in sources),
+        "takes_boolean_masks": promised and all(x and not _NAMES_SDPA.search(x) for x in sources),
         "has_its_own_attention": not uses_interface and any(map(_has_attention_layer, modules)),
     }
 
@@ -94,11 +98,11 @@ def _source_modules(classes: list[Any]) -> set[types.ModuleType]:
     }
 
 
-def _may_name_sdpa(module: types.ModuleType) -> bool:
+def _source_of(module: types.ModuleType) -> str | None:
     try:
-        return bool(re.search("""["']sdpa["']""", inspect.getsource(module)))
-    except (OSError, TypeError):  # A notebook has no source.
-        return True
+        return inspect.getsource(module)
+    except (OSError, TypeError):  # A notebook has none.
+        return None
 
 
 def _has_attention_layer(module: types.ModuleType) -> bool:

@@ -34,14 +34,17 @@ class EagerMask(torch.Tensor):
     packed: packing.Packing | None
     built: torch.Tensor | None
 
+    def unpack(self) -> None:
+        """Sets `visible` from any packed documents, once for all the layers that need it."""
+        if self.packed and self.visible is None:
+            rows = torch.empty((), device=self.device).expand(self.shape)
+            self.visible = self.packed.documents.mask(rows, rows, True, self.packed.window)
+
     def build(self) -> torch.Tensor:
         if self.built is None:
+            self.unpack()
             visible, (queries, keys) = self.visible, self.shape[2:]
-            if self.packed:
-                rows = torch.empty((), device=self.device).expand(self.shape)
-                documents, window = self.packed
-                visible = documents.mask(rows, rows, True, window)
-            elif visible is None:
+            if visible is None:
                 visible = torch.ones(queries, keys, dtype=torch.bool, device=self.device)
                 visible = (visible.tril() if queries > 1 else visible).expand(self.shape)
             self.built = _additive(visible, self.dtype)

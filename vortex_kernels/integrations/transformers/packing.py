@@ -10,11 +10,10 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vortex_kernels import torch_private
+from vortex_kernels import torch_private, tracing
 from vortex_kernels.integrations.transformers.documents import OFFSETS, Documents
 
 _ASKS = "is_flash_attention_requested"
-_PACKED = ["causal_mask_function", "packed_sequence_mask_function"]
 
 
 class Packing(NamedTuple):
@@ -26,23 +25,38 @@ class Packing(NamedTuple):
 
 def in_mask(keywords: dict[str, Any]) -> Packing | None:
     """Returns what a mask function describes, if its parts are those of packing and no others."""
-    if keywords.get("attention_mask") is not None or keywords.get("allow_is_causal_skip", True):
+    length, size = keywords["q_length"], keywords.get("local_size")
+    if keywords.get("attention_mask") is not None or torch.compiler.is_compiling():
         return None
-    if torch.compiler.is_compiling() or keywords["q_length"] != keywords["kv_length"]:
+    # Offsets may still come as keywords, so in training a window alone is not built either.
+    has_window = size and size < length and torch.is_grad_enabled() and not tracing.is_traced()
+    if length != keywords["kv_length"] or (keywords.get("allow_is_causal_skip") and not has_window):
         return None
-    parts = sorted(_parts(keywords.get("mask_function")), key=lambda part: part[0])
-    names = [name for name, _ in parts]
-    if names not in (_PACKED, [*_PACKED, "sliding_window_overlay"]):
+    found = list(_parts(keywords.get("mask_function")))
+    parts = dict(found)
+    size = parts.pop("sliding_window_overlay", {}).get("sliding_window")
+    numbers = parts.pop("packed_sequence_mask_function", {}).get("packed_sequence_mask")
+    if list(parts) != ["causal_mask_function"] or len(found) != len(dict(found)):
         return None
-    numbers = parts[1][1]["packed_sequence_mask"]  # Each token has its document's.
-    if numbers.is_cuda and torch.cuda.is_current_stream_capturing():
+    if numbers is not None:  # Each token has its document's.
+        if numbers.is_cuda and torch.cuda.is_current_stream_capturing():
+            return None
+        is_first = numbers.diff(prepend=numbers[:, :1] - 1).flatten() != 0
+        starts = torch.nn.functional.pad(is_first, (0, 1), value=True).nonzero()[:, 0].int()
+        longest = int(starts.diff().max())
+    elif has_window and _begins_at_zero(keywords):
+        rows = torch.arange(keywords["batch_size"] + 1, device=keywords.get("device"))
+        starts, longest = (rows * length).int(), length
+    else:
         return None
-    is_first = numbers.diff(prepend=numbers[:, :1] - 1).flatten() != 0
-    starts = torch.nn.functional.pad(is_first, (0, 1), value=True).nonzero()[:, 0].int()
-    longest = int(starts.diff().max())
-    size = parts[2][1]["sliding_window"] if len(parts) == 3 else longest
-    window = (size - 1, size - 1) if size < longest else None
+    window = (size - 1, size - 1) if size and size < longest else None
     return Packing(Documents(starts, starts, longest, longest), window)
+
+
+def _begins_at_zero(keywords: dict[str, Any]) -> bool:
+    """A static cache gives its offsets as tensors, which are not read."""
+    offsets = keywords.get("q_offset"), keywords.get("kv_offset")
+    return all(isinstance(each, int) and each == 0 for each in offsets)
 
 
 def _parts(function: Any) -> Iterator[tuple[str, Any]]:
@@ -60,14 +74,14 @@ def _parts(function: Any) -> Iterator[tuple[str, Any]]:
         yield name, values
 
 
-def is_quick(x: torch.Tensor) -> bool:
-    """Returns whether packed attention on such a tensor has a kernel for each of its passes."""
+def is_quick(x: torch.Tensor, layer: Any) -> bool:
+    """Returns whether a layer's packed attention on such a tensor has a kernel for each pass."""
     if not x.is_cuda:
         return True
     is_narrow = x.element_size() == 2 or torch_private.is_any_autocast_on()
-    return torch.cuda.get_device_capability(x.device)[0] >= 8 and (
-        is_narrow or not torch.is_grad_enabled()
-    )
+    # A reentrant checkpoint's first run has no gradient, and must draw the second's dropout mask.
+    trains = torch.is_grad_enabled() or getattr(layer, "training", False)
+    return torch.cuda.get_device_capability(x.device)[0] >= 8 and (is_narrow or not trains)
 
 
 def pack_towers(module: types.ModuleType, our_names: Collection[str]) -> None:
@@ -92,10 +106,9 @@ def _packing(forward: Any, our_names: Collection[str]) -> Callable[..., Any]:
     def packing(layer: Any, hidden_states: torch.Tensor, *arguments: Any, **keywords: Any) -> Any:
         function = forward
         if getattr(getattr(layer, "config", None), "_attn_implementation", None) in our_names:
-            keywords = {
-                name: x for name, x in keywords.items() if name not in OFFSETS
-            }  # The text's.
-            if not torch.compiler.is_compiling() and is_quick(hidden_states):
+            # Any offsets among the keywords are the text's.
+            keywords = {name: x for name, x in keywords.items() if name not in OFFSETS}
+            if not torch.compiler.is_compiling() and is_quick(hidden_states, layer):
                 names = forward.__globals__ | {_ASKS: lambda *_, **__: True}
                 function = types.FunctionType(
                     forward.__code__, names, None, forward.__defaults__, forward.__closure__
