@@ -35,7 +35,7 @@ struct Append {
   vortex::OptionalView<const int32_t, 2> table;
   vortex::View<const int32_t, 1> lengths;
   const int32_t* starts;
-  bool zero_pads;  // A length of 0 marks a sequence that only pads the batch.
+  bool zero_pads;  // A length of 0 marks a sequence that only pads the batch, even with a page.
 };
 
 __device__ inline void write_row(const Side& side, int token, int page, int slot) {
@@ -67,7 +67,7 @@ static __global__ void __launch_bounds__(kThreads) append_kernel(const __grid_co
   }
   if (token < start(0) || token >= start(sequences)) return;
   const int sequence = attention::owner_of(token, sequences, start), length = a.lengths(sequence);
-  if (length == 0 && a.zero_pads) return;
+  if (length == 0 && (a.zero_pads || (a.table.data && a.table(sequence, 0) < 0))) return;
 
   const vortex::View<STORED_T, 4>& cache = a.sides[0].cache;
   const int slots = cache.size[1];

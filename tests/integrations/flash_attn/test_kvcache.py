@@ -169,6 +169,26 @@ def test_padding_needs_a_cache_that_can_be_viewed_as_slots():
         flash_attn_with_kvcache(**given | {x: given[x][:, :155] for x in ("k_cache", "v_cache")})
 
 
+def test_a_pool_of_pages_and_a_padded_batch_as_transformers_has_them(device):
+    """V is K's view, one page on. A row that pads has no page, and -1 keys before its new one."""
+    pool = random(device, 9, 16, 2, 64)
+    q, (k, v) = random(device, 3, 1, 8, 64), random(device, 2, 3, 1, 2, 64)
+    table = torch.tensor([[4, 0], [-1, -1], [6, -1]], dtype=torch.int32, device=device)
+    used, expected = table.new_tensor([20, -1, 3]), pool.clone()
+    out = flash_attn_with_kvcache(q, pool[:-1], pool[1:], k, v, None, None, used, block_table=table)
+    expected[0, 4], expected[1, 4], expected[6, 3], expected[7, 3] = (
+        k[0, 0],
+        v[0, 0],
+        k[2, 0],
+        v[2, 0],
+    )
+    assert same_bits(pool, expected) and not out[1].any()
+    for i, pages, length in ((0, [4, 0], 21), (2, [6], 4)):
+        seen = (x[pages].flatten(0, 1)[:length] for x in (expected, expected[1:]))
+        own, *qkv = (x.transpose(0, 1)[None] for x in (out[i], q[i], *seen))
+        assert_matches(own, None, *qkv)
+
+
 def test_a_negative_length_with_new_keys_is_named(device):
     script = f"""
 from tests.integrations.flash_attn.test_kvcache import call_on, flash_attn_with_kvcache

@@ -31,7 +31,8 @@ _Write = Callable[[Tensors, torch.Tensor, Any], None]
 def write(call: Call, k: torch.Tensor, v: Any, zero_pads: bool) -> None:
     """Writes the new tokens to the cache of a call that has `Paged` keys and no q.
 
-    With `zero_pads`, a length of 0 marks a sequence that only pads the batch. Otherwise it is bad.
+    With `zero_pads`, a length of 0 marks a sequence that only pads the batch. Otherwise it does so
+    only where the sequence has no first page.
     """
     key, run = PLANS.look_up(PLANS.writes, call, (k, v), (zero_pads,))
     (run or remember(PLANS.writes, key, _plan(call, k, v, zero_pads)))(call.tensors, k, v)
@@ -78,7 +79,7 @@ def _plan(call: Call, k: torch.Tensor, v: Any, zero_pads: bool) -> _Write:
     def run(tensors: Tensors, k: torch.Tensor, v: Any) -> None:
         sequences = cache.count_sequences(tensors, k.shape[0], _STARTS)
         caches = (tensors.k,) if pages.latent else (tensors.k, tensors.v)
-        _refuse_overlap(caches, {"k": k, "v": v}, apart)
+        _refuse_overlap(caches, {"k": k, "v": v}, apart, bool(pages.size))
         if sequences:
             store(*(_readable(tensors, k, v) if copied else (tensors, k, v)))
             torch.autograd.graph.increment_version(caches)
@@ -101,12 +102,20 @@ def _check_side(name: str, new: torch.Tensor, stored: torch.Tensor, k: torch.Ten
         )
 
 
-def _refuse_overlap(caches: tuple[Any, ...], new: dict[str, Any], apart: set[int]) -> None:
+def _refuse_overlap(
+    caches: tuple[Any, ...], new: dict[str, Any], apart: set[int], paged: bool
+) -> None:
     if len(caches) == 2 and (distance := caches[1].data_ptr() - caches[0].data_ptr()) not in apart:
-        if overlap.overlaps(*caches):
+        if overlap.overlaps(*caches) and not (paged and _are_pages_apart(*caches, distance)):
             raise UnsupportedInput("k_cache overlaps v_cache in memory; accepted: separate caches")
         apart.add(distance)
     for stored, (name, x) in itertools.product(caches, new.items()):
         same_storage = x is not None and x.untyped_storage() is stored.untyped_storage()
         if same_storage and overlap.overlaps(stored, x):
             raise UnsupportedInput(f"{name} overlaps the cache in memory; accepted: a copy")
+
+
+def _are_pages_apart(k: torch.Tensor, v: torch.Tensor, distance: int) -> bool:
+    """Returns whether both view one pool, whole pages apart. The table then keeps them apart."""
+    alike = k.shape == v.shape and k.stride() == v.stride() and len(k) > 1
+    return alike and distance != 0 and distance % (k.stride(0) * k.element_size()) == 0

@@ -14,7 +14,9 @@ def append_in_pytorch(keys: Paged, zero_pads: bool, tensors: Tensors, *new: torc
     writes = []  # All are checked before any is made.
     for span in cache.spans(tensors, len(new[0]), "cu_seqlens"):
         length, count = span.keys.stop, span.queries.stop - span.queries.start
-        if length < count and not zero_pads:
+        table = tensors.page_table
+        has_no_page = table is not None and (table[span.sequence, :1] < 0).any()
+        if length < count and not (zero_pads or (has_no_page and not length)):
             raise UnsupportedInput("cache_seqlens must not be negative")
         if 0 < length < count:
             raise UnsupportedInput("key_lengths must count the new tokens, or be 0")
