@@ -13,13 +13,15 @@ from vortex_kernels.integrations.sdpa import scopes
 def names_of(adapter: ModuleType) -> dict[str, Any]:
     """Returns an adapter's public names, with attention's functions counted in open reports."""
     found = {name: getattr(adapter, name) for name in adapter.__all__}
-    return {k: _counted(x) if "attn" in k and "backward" not in k else x for k, x in found.items()}
+    return {
+        k: _counted(x, k) if "attn" in k and "backward" not in k else x for k, x in found.items()
+    }
 
 
 @functools.cache
-def _counted(function: Callable[..., Any]) -> Callable[..., Any]:
-    kernel = "int8" if function.__name__.startswith("sage") else "exact"
-    reason = f"called as {function.__name__}"
+def _counted(function: Callable[..., Any], name: str) -> Callable[..., Any]:
+    kernel = "int8" if name.startswith("sage") else "exact"
+    reason = f"called as {name}"
 
     @functools.wraps(function)
     def counted(*arguments: Any, **keywords: Any) -> Any:

@@ -89,7 +89,8 @@ def _without_our_names(start: Callable[..., Any]) -> Callable[..., Any]:
         if (name := model.config._attn_implementation) in _names:
             raise UnsupportedInput(
                 f"attn_implementation is {name!r}, which transformers' continuous batching does "
-                "not take. Use 'sdpa' with ContinuousBatchingConfig(auto_switch_to_flash=False), "
+                "not take. Use 'flash_attention_2' under `vortex-kernels run`. "
+                "Or use 'sdpa' with ContinuousBatchingConfig(auto_switch_to_flash=False), "
                 "or 'paged|sdpa' where that option does not exist, and generate inside "
                 "`with vortex_kernels.override_sdpa(all_threads=True):`."
             )
