@@ -4,6 +4,7 @@ import gc
 import math
 import os
 import random
+import signal
 import subprocess
 import zlib
 
@@ -75,6 +76,8 @@ def place_in_the_run(item):
 def pytest_configure():
     if "PYTEST_XDIST_WORKER" in os.environ:  # The workers already fill the cores.
         torch.set_num_threads(1)
+    else:  # A background job ignores SIGINT, and so would the programs that tests interrupt.
+        signal.signal(signal.SIGINT, signal.default_int_handler)
 
 
 def pytest_runtest_setup(item):

@@ -62,7 +62,6 @@ def test_the_end_of_the_program_ends_its_builds_though_a_forked_child_lives(cach
     script = f"""
 import os, signal, sys, time, vortex_kernels as vk
 from vortex_kernels.jit import background, batch
-signal.signal(2, signal.default_int_handler)
 background.are_built([batch.Request(vk.Template({ENDLESS!r}), "sm_90a", {{}})])
 if not (child := os.fork()):
     vk.wait_for_builds()  # It has none of its own.

@@ -99,9 +99,7 @@ def test_a_killed_build_is_redone_and_cleared_away(cache, tmp_path, monkeypatch,
     temporary = tmp_path / "tmp"
     temporary.mkdir()
     lookup.library_for(launcher.job(target.current_arch()))  # So that only one build is killed.
-    # A background job inherits SIGINT as ignored.
-    script = "import signal; signal.signal(2, signal.default_int_handler); " + build_script()
-    process = start_build(script, TMPDIR=temporary)
+    process = start_build(TMPDIR=temporary)
     while not list(temporary.glob("vortex-build-*/build.ninja")):
         assert process.poll() is None
         time.sleep(0.01)
