@@ -112,7 +112,7 @@ def _cases(model, inputs):
         batches["padded "] = inputs | {
             "attention_mask": shown.flip(1) if "logits_to_keep" in names else shown
         }
-    cases = {}
+    cases = {"as in training": functools.partial(_forward, inputs=inputs, with_grad=True)}
     for label, batch in batches.items():
         cases[f"{label}forward"] = functools.partial(_forward, inputs=batch)
         if "logits_to_keep" in names:
@@ -162,14 +162,14 @@ def _packed(model, inputs, **offsets):
     return found
 
 
-@torch.no_grad()
-def _forward(model, inputs):
+def _forward(model, inputs, with_grad=False):
     """The outputs, less the rows of padding."""
     torch.manual_seed(0)
-    outputs, shown = model(**inputs), inputs.get("attention_mask")
+    with torch.set_grad_enabled(with_grad):
+        outputs, shown = model(**inputs), inputs.get("attention_mask")
     values = outputs.values() if isinstance(outputs, dict) else outputs
     return [
-        x[shown.bool()] if shown is not None and x.shape[:2] == shown.shape else x
+        (x[shown.bool()] if shown is not None and x.shape[:2] == shown.shape else x).detach()
         for x in values
         if isinstance(x, torch.Tensor) and x.is_floating_point()
     ]

@@ -34,6 +34,7 @@ SAMPLE = {
     "clip": ("equal", {}),  # passes its text's offsets to its vision tower
     "bart": ("equal", {}),  # and to its decoder
     "t5gemma": ("equal", {}),
+    "t5gemma2": ("equal", {}),  # joins a window's mask to a boolean one
     "videoprism": ("refused", {}),  # has a token that its offsets do not count
     "git": ("refused", {}),  # has a table of attention classes
     "bloom": ("refused", {}),  # has attention of its own

@@ -82,15 +82,18 @@ def test_layers_that_need_the_mask_share_one(monkeypatch):
     assert len(made) == 1
 
 
-def test_a_model_that_reads_the_mask_gets_eagers():
-    ours, eager = tiny_pair("mistral", "cpu", sliding_window=4)
+@pytest.mark.parametrize(("model_type", "like"), [("mistral", "sdpa"), ("gpt_oss", "eager")])
+def test_a_model_that_reads_the_mask_gets_the_kind_of_its_others(model_type, like):
+    ours, theirs = tiny_pair(model_type, "cpu", sliding_window=4)
+    theirs.set_attn_implementation(like)
     seen, positions = [], torch.arange(24).view(2, 12) % 7
-    for model in (ours, eager):
+    for model in (ours, theirs):
         model.model.layers[0].register_forward_pre_hook(
-            lambda _, __, named: seen.append(named["attention_mask"] + 0), with_kwargs=True
+            lambda _, __, named: seen.append(named["attention_mask"].to(torch.float64)),
+            with_kwargs=True,
         )
         seen.append(model(positions + 5, position_ids=positions, use_cache=False).logits)
-    assert seen[0].equal(seen[2]) and error(seen[1], seen[3].double()) < 1e-4
+    assert (seen[0] != 0).equal(seen[2] != 0) and error(seen[1], seen[3].double()) < 1e-4
 
 
 def test_a_vision_tower_makes_one_call_in_each_layer(device):

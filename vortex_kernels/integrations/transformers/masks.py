@@ -27,7 +27,7 @@ class EagerMask(torch.Tensor):
 
     Most models pass it straight on. The kernel then gets `visible`, whose hidden blocks it skips,
     or where that is None, no mask but causality within any `packed` documents. Any torch function
-    gets the `built` tensor.
+    gets the `built` tensor. A packed one is boolean in a model whose other masks are.
     """
 
     visible: torch.Tensor | None
@@ -47,7 +47,7 @@ class EagerMask(torch.Tensor):
             if visible is None:
                 visible = torch.ones(queries, keys, dtype=torch.bool, device=self.device)
                 visible = (visible.tril() if queries > 1 else visible).expand(self.shape)
-            self.built = _additive(visible, self.dtype)
+            self.built = visible if self.dtype == torch.bool else _additive(visible, self.dtype)
         return self.built
 
     @classmethod
@@ -64,7 +64,9 @@ class EagerMask(torch.Tensor):
             if func is torch.Tensor.to:
                 like = torch.empty(0, dtype=mask.dtype, device=mask.device)
                 like = like.to(*args[1:], **kwargs or {})
-                if like.is_floating_point():
+                if like.dtype == mask.dtype or (
+                    like.is_floating_point() and mask.is_floating_point()
+                ):
                     return _unbuilt(mask.visible, mask.shape, like.dtype, like.device, mask.packed)
         return func(*_built(args), **{name: _built(x) for name, x in (kwargs or {}).items()})
 
@@ -79,7 +81,9 @@ def make_mask(sdpa_mask: Callable[..., Any], **keywords: Any) -> torch.Tensor | 
         )
     queries, keys = keywords["q_length"], keywords["kv_length"]
     dtype, device = keywords.get("dtype", torch.float32), keywords.get("device", "cpu")
+    is_boolean = all(map(conventions.takes_boolean_masks, _config_classes(config)))
     if packed := packing.in_mask(keywords):
+        dtype = torch.bool if is_boolean else dtype  # A model may join it to its other masks.
         return _unbuilt(None, (keywords["batch_size"], 1, queries, keys), dtype, device, packed)
     may_be_causal = keywords.get("allow_is_causal_skip", False)
     may_be_causal = may_be_causal and not keywords.get("allow_is_bidirectional_skip")
@@ -88,7 +92,7 @@ def make_mask(sdpa_mask: Callable[..., Any], **keywords: Any) -> torch.Tensor | 
         return None
     # Causality is never left to a layer's flag: in several models that is wrong, or not heeded.
     needs_no_flag = visible is not None or queries == 1
-    if needs_no_flag and all(map(conventions.takes_boolean_masks, _config_classes(config))):
+    if needs_no_flag and is_boolean:
         return visible
     if visible is not None and tracing.is_exporting():
         return _additive(visible, dtype)
