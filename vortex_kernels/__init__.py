@@ -26,6 +26,8 @@ from vortex_kernels.ops.attention import (
     mla_attention,
     mla_decode,
     paged_attention,
+    select_keys,
+    sparse_mla,
     tune_attention,
 )
 from vortex_kernels.ops.mla import concat_mla_absorb_q, concat_mla_k
@@ -61,7 +63,9 @@ __all__ = [
     "profile",
     "sanitize",
     "sdpa",
+    "select_keys",
     "sequence_parallel_attention",
+    "sparse_mla",
     "tune_attention",
     "wait_for_builds",
 ]

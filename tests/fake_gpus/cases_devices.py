@@ -56,3 +56,27 @@ def test_a_forked_child_traces_a_new_score_function():
         finally:
             os._exit(2)
     assert os.waitpid(child, 0)[1] == 0
+
+
+@pytest.mark.filterwarnings("ignore:Synchronization debug mode")
+def test_sparse_mla_reads_nothing_back(monkeypatch):
+    def product(a, b):  # cuBLAS cannot start on the stand-in.
+        return (a[..., None] * b[..., None, :, :]).sum(-2)
+
+    def blank(*shape, dtype=torch.bfloat16):
+        return torch.empty(shape, dtype=dtype, device="cuda:1")
+
+    monkeypatch.setattr(torch.Tensor, "__matmul__", product)
+    q, cache = blank(6, 4, 576).requires_grad_(), blank(3, 8, 576).requires_grad_()
+    table, ends = blank(2, 3, dtype=torch.int32), blank(6, dtype=torch.int32)
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        scored = blank(6, 2, 128), blank(3, 8, 132, dtype=torch.uint8), blank(6, 2)
+        indices = vk.select_keys(*scored, 5, ends=ends, page_table=table)
+        extra = blank(3, 8, 656, dtype=torch.uint8), indices
+        vk.sparse_mla(q, cache, indices, scale=0.1, counts=ends, extra=extra).sum().backward()
+        with pytest.raises(RuntimeError, match="synchronizing"):
+            indices.tolist()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+    assert cache.grad.device == q.grad.device == q.device

@@ -149,6 +149,9 @@ cudaError_t cudaDeviceGetAttribute(int* value, cudaDeviceAttr which, int) {
   static const std::map<cudaDeviceAttr, int> known = {
       {cudaDevAttrMultiProcessorCount, 132},
       {cudaDevAttrComputeCapabilityMajor, 9},
+      {cudaDevAttrWarpSize, 32},
+      {cudaDevAttrMaxThreadsPerBlock, 1024},
+      {cudaDevAttrMaxThreadsPerMultiProcessor, 2048},
       {cudaDevAttrMaxSharedMemoryPerBlockOptin, kMostSharedBytes}};
   return give(value, known.count(which) ? known.at(which) : 0);
 }

@@ -75,6 +75,26 @@ def check_axes(name: str, tensor: torch.Tensor, *axes: str) -> None:
         )
 
 
+def check_indices(name: str, indices: torch.Tensor | None, *axes: str) -> None:
+    if indices is not None:
+        check_axes(name, indices, *axes)
+        if indices.dtype not in (torch.int32, torch.int64):
+            raise UnsupportedInput(f"{name} is {indices.dtype}; accepted: int32 or int64")
+
+
+def check_tokens(name: str, tensor: torch.Tensor | None, q: torch.Tensor) -> None:
+    if tensor is not None and len(tensor) != len(q):
+        raise UnsupportedInput(f"{name} has {len(tensor)} tokens, but q has {len(q)}")
+
+
+def require(holds: torch.Tensor, message: str) -> None:
+    """Checks that all of a tensor is true. On CUDA, and in a graph, that reads nothing back."""
+    if holds.is_cuda or torch.compiler.is_compiling():
+        torch_private.assert_async(holds.all(), message)
+    elif not holds.all():
+        raise UnsupportedInput(message)
+
+
 def check_rank(name: str, value: object, axes: tuple[str, ...]) -> None:
     """A quick check of what must be a tensor, and is about to be viewed in another shape."""
     if not isinstance(value, torch.Tensor):

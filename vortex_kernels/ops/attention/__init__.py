@@ -4,6 +4,7 @@ from vortex_kernels.ops.attention.api.dense import attention, attention_varlen, 
 from vortex_kernels.ops.attention.api.flex import create_block_mask, flex_attention, flex_source
 from vortex_kernels.ops.attention.api.merge import merge_attention
 from vortex_kernels.ops.attention.api.paged import append_to_cache, mla_decode, paged_attention
+from vortex_kernels.ops.attention.api.sparse import select_keys, sparse_mla
 from vortex_kernels.ops.attention.api.tune import tune_attention
 
 __all__ = [
@@ -17,5 +18,7 @@ __all__ = [
     "mla_attention",
     "mla_decode",
     "paged_attention",
+    "select_keys",
+    "sparse_mla",
     "tune_attention",
 ]

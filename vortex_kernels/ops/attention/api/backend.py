@@ -7,10 +7,12 @@ of `run` itself: `record` where something traces, and otherwise `plan_for`.
 # ruff: noqa: F401
 from vortex_kernels.ops.attention.api.dense import Pair
 from vortex_kernels.ops.attention.api.dispatch import prepare, run, write
+from vortex_kernels.ops.attention.api.sparse import chosen_rows
 from vortex_kernels.ops.attention.call import gpus
 from vortex_kernels.ops.attention.call.call import Call
 from vortex_kernels.ops.attention.call.gradients import Upstream
 from vortex_kernels.ops.attention.call.keys.dense import BATCHED, TOKENS_FIRST
+from vortex_kernels.ops.attention.call.keys.gathered import Gathered
 from vortex_kernels.ops.attention.call.keys.packed import Packed
 from vortex_kernels.ops.attention.call.keys.paged import Paged
 from vortex_kernels.ops.attention.call.layout import WIDEST_ON_CHIP, compact_mask, empty_output

@@ -33,6 +33,10 @@ class Tensors(NamedTuple):
     key_lengths: torch.Tensor | None = None
     k_scales: torch.Tensor | None = None
     v_scales: torch.Tensor | None = None
+    indices: torch.Tensor | None = None  # The rows of `k` that each query has chosen.
+    counts: torch.Tensor | None = None  # How many of its indices each query reads.
+    extra_cache: torch.Tensor | None = None  # More chosen rows, in the same softmax.
+    extra_indices: torch.Tensor | None = None
     variant: tuple[torch.Tensor, ...] | None = None  # What score and mask functions read.
 
     @classmethod

@@ -15,6 +15,7 @@ from vortex_kernels.ops import checks
 from vortex_kernels.ops.attention.call.call import Call
 from vortex_kernels.ops.attention.call.gradients import Upstream
 from vortex_kernels.ops.attention.call.keys.dense import TOKENS_FIRST
+from vortex_kernels.ops.attention.call.keys.gathered import Gathered
 from vortex_kernels.ops.attention.call.keys.paged import Paged
 from vortex_kernels.ops.attention.call.options import precision_with_gradient
 from vortex_kernels.ops.attention.call.tensors import EXTRAS, SINGLE, Result, Tensors
@@ -32,8 +33,6 @@ from vortex_kernels.ops.attention.planning.forward import plan_for
 from vortex_kernels.ops.attention.planning.gradients import gradients
 from vortex_kernels.ops.attention.reference import dropout
 from vortex_kernels.ops.buffers import laid_out
-
-_WITH_GRADIENTS = Tensors._fields.index("seed")  # `wanted` has a flag for each field before this.
 
 # Each is told which kernel a `counted` call takes, when its graph runs.
 listeners: list[Callable[[str], None]] = []
@@ -53,6 +52,8 @@ def record(call: Call, **functions: Any) -> Result:
     if isinstance(keys, Paged):
         name = "paged_attention"
         checks.refuse_gradients(tensors._asdict())
+    elif isinstance(keys, Gathered):
+        name = "sparse_attention"
     elif tracing.needs_gradient(tensors.flat()):
         call = call.with_options(precision=precision_with_gradient(request.precision))
     if request.dropout_p and tensors.seed is None:
@@ -121,7 +122,7 @@ def _write(named: Named) -> None:
 
 def _save(name: str, ctx: Any, inputs: tuple[Any, ...], output: Result) -> None:
     named = dict(zip(FIELDS[name], inputs, strict=True))
-    if named["precision"] != "exact":
+    if named.get("precision", "exact") != "exact":
         raise UnsupportedInput("an input requires a gradient; accepted precision: 'exact'")
     flat = call_of(named).tensors.flat()
     ctx.set_materialize_grads(False)
@@ -131,7 +132,7 @@ def _save(name: str, ctx: Any, inputs: tuple[Any, ...], output: Result) -> None:
     if "program" in named:
         ctx.named["learned"] = [slot for slot, need in enumerate(needs[SINGLE:]) if need]
     else:
-        ctx.named["wanted"] = needs[:_WITH_GRADIENTS]
+        ctx.named["wanted"] = needs
 
 
 def _differentiate(name: str, ctx: Any, grad_out: Any, grad_lse: Any) -> tuple[Any, ...]:

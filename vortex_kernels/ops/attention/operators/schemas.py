@@ -9,6 +9,7 @@ from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.ops.attention.call.call import Call
 from vortex_kernels.ops.attention.call.keys.base import Keys
 from vortex_kernels.ops.attention.call.keys.dense import BATCHED, ONE_SEQUENCE
+from vortex_kernels.ops.attention.call.keys.gathered import Gathered
 from vortex_kernels.ops.attention.call.keys.packed import Packed
 from vortex_kernels.ops.attention.call.keys.paged import Latent, Paged
 from vortex_kernels.ops.attention.call.options import Request
@@ -28,12 +29,18 @@ _FLEX = (
     "Tensor q, Tensor k, Tensor v, Tensor[] tensors, str program, int[] block_size, float? scale, "
     "str precision, str? kernel"
 )
+_SPARSE = (
+    "Tensor q, Tensor k_cache, Tensor indices, Tensor? counts, Tensor? sinks, Tensor? extra_cache, "
+    "Tensor? extra_indices, float scale, SymInt value_dim, bool statistics"
+)
 # Exported programs hold the schemas, so only append to one, and give what is new a default.
 SCHEMAS = {
     "attention": f"({_DENSE}) -> (Tensor, Tensor)",
     "attention_backward": f"({_UPSTREAM}, bool[] wanted, {_DENSE}) -> Tensor[]",
     "flex_attention": f"({_FLEX}) -> (Tensor, Tensor)",
     "flex_attention_backward": f"({_UPSTREAM}, int[] learned, {_FLEX}) -> Tensor[]",
+    "sparse_attention": f"({_SPARSE}) -> (Tensor, Tensor)",
+    "sparse_attention_backward": f"({_UPSTREAM}, bool[] wanted, {_SPARSE}) -> Tensor[]",
     "paged_attention": (
         "(Tensor k_cache, Tensor? v_cache, Tensor? k_scales, Tensor? v_scales, Tensor? sinks, "
         "Tensor? page_table, Tensor key_lengths, Tensor? cu_seqlens_q, Tensor q, "
@@ -97,6 +104,8 @@ def call_of(named: Named) -> Call:
 
 
 def _keys_of(tensors: Tensors, named: Named) -> Keys:
+    if tensors.indices is not None:
+        return Gathered(named["value_dim"], named["statistics"])
     if tensors.key_lengths is not None:
         numbers = map(named.get, ("max_seqlen_q", "k_scale", "v_scale", "value_dim"))
         kind: Any = Latent if tensors.v is None else Paged

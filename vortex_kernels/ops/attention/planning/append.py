@@ -14,7 +14,7 @@ from vortex_kernels.jit.binding.steps import Argument, Step
 from vortex_kernels.ops import overlap, shipped
 from vortex_kernels.ops.attention.call import layout
 from vortex_kernels.ops.attention.call.call import Call
-from vortex_kernels.ops.attention.call.keys import cache
+from vortex_kernels.ops.attention.call.keys import cache, rows
 from vortex_kernels.ops.attention.call.keys.paged import Paged
 from vortex_kernels.ops.attention.call.keys.pages import UNSCALED, Pages
 from vortex_kernels.ops.attention.call.tensors import Tensors, input_view
@@ -65,8 +65,8 @@ def _plan(call: Call, k: torch.Tensor, v: Any, zero_pads: bool) -> _Write:
         raise UnsupportedInput("v_cache is None; accepted with that: None for v and v_scale")
     new = {"k": k} if keys.latent else {"k": k, "v": v}
     cache.check(tensors, keys.latent, new, _STARTS)
-    for side, rows in new.items():
-        _check_side(side, rows, getattr(tensors, side), k)
+    for side, tokens in new.items():
+        _check_side(side, tokens, getattr(tensors, side), k)
     pages = cache.describe(tensors, keys.latent, keys.k_scale, keys.v_scale)
     store: _Write = functools.partial(append_in_pytorch, keys, zero_pads)
     if k.is_cuda:
@@ -92,8 +92,9 @@ def _readable(tensors: Tensors, k: torch.Tensor, v: Any) -> tuple[Tensors, Any, 
 
 
 def _check_side(name: str, new: torch.Tensor, stored: torch.Tensor, k: torch.Tensor) -> None:
-    if new.shape[1:] != stored.shape[2:] or len(new) != len(k):
-        accepted = ", ".join(map(str, ["tokens" if new is k else len(k), *stored.shape[2:]]))
+    row = *stored.shape[2:-1], rows.width(stored)
+    if new.shape[1:] != row or len(new) != len(k):
+        accepted = ", ".join(map(str, ["tokens" if new is k else len(k), *row]))
         raise UnsupportedInput(f"{name} has shape {list(new.shape)}; accepted: [{accepted}]")
     if overlap.overlaps_itself(stored):
         raise UnsupportedInput(

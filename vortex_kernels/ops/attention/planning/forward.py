@@ -21,6 +21,7 @@ from vortex_kernels.ops.attention.call import gpus, layout
 from vortex_kernels.ops.attention.call.call import Call
 from vortex_kernels.ops.attention.call.keys.base import Keys
 from vortex_kernels.ops.attention.call.keys.dense import TOKENS_FIRST, TokensFirst
+from vortex_kernels.ops.attention.call.keys.gathered import Gathered
 from vortex_kernels.ops.attention.call.options import Options, precision_with_gradient
 from vortex_kernels.ops.attention.call.tensors import Result, Sizes, Tensors
 from vortex_kernels.ops.attention.kernels.steps.operands import Operands
@@ -28,7 +29,7 @@ from vortex_kernels.ops.attention.planning import autograd, tile_counters
 from vortex_kernels.ops.attention.planning.plans import PLANS, keeps_lengths
 from vortex_kernels.ops.attention.planning.selection import baking, saved
 from vortex_kernels.ops.attention.planning.selection.choice import Choice, choose
-from vortex_kernels.ops.attention.reference import dropout, forward
+from vortex_kernels.ops.attention.reference import dropout, forward, gathered
 from vortex_kernels.ops.buffers import memory_order
 from vortex_kernels.ops.plans import remember
 
@@ -84,6 +85,8 @@ def _plan(call: Call) -> Plan:
         return Plan(functools.partial(autograd.differentiable, (run, call.request, keys)), kernel)
     if options.static and tensors.query_starts is not None:
         raise UnsupportedInput("static is True, but packed lengths are only known on the device")
+    if isinstance(keys, Gathered):  # No kernel gathers its keys.
+        return Plan(functools.partial(gathered.attend, keys, options.scale), "reference")
     in_pytorch = functools.partial(forward.in_pytorch, keys=keys, options=options)
     if not q.is_cuda:
         return Plan(in_pytorch, "reference")

@@ -15,12 +15,14 @@ from vortex_kernels.ops import shipped
 from vortex_kernels.ops.attention.call import gpus, layout
 from vortex_kernels.ops.attention.call.call import Call
 from vortex_kernels.ops.attention.call.gradients import Backward, Upstream, Wanted
+from vortex_kernels.ops.attention.call.keys.gathered import Gathered
 from vortex_kernels.ops.attention.call.options import Options
 from vortex_kernels.ops.attention.call.tensors import Sizes, Tensors
 from vortex_kernels.ops.attention.kernels import backward_kernel_for
 from vortex_kernels.ops.attention.kernels.steps.operands import BackwardOperands
 from vortex_kernels.ops.attention.planning.plans import PLANS, keeps_lengths
 from vortex_kernels.ops.attention.reference import backward as by_formula
+from vortex_kernels.ops.attention.reference import gathered
 from vortex_kernels.ops.attention.reference.forward import wide_dtype
 from vortex_kernels.ops.buffers import memory_order
 from vortex_kernels.ops.plans import remember
@@ -36,6 +38,9 @@ def gradients(call: Call, upstream: Upstream, needed: Sequence[bool]) -> list[to
     deterministic = request.deterministic
     if deterministic is None:
         deterministic = torch.are_deterministic_algorithms_enabled()
+    if type(keys) is Gathered:
+        scale = request.check(tensors.q.shape[-1]).scale
+        return _those(needed, gathered.gradients(scale, tensors, upstream, needs, deterministic))
     learned = request.variant.learned if request.variant else ()
     wanted = Wanted(deterministic, bool(needs.mask), bool(needs.sinks), bool(learned))
     call = call if whole is tensors else Call(whole, request, keys)
@@ -54,8 +59,11 @@ def gradients(call: Call, upstream: Upstream, needed: Sequence[bool]) -> list[to
     if tensors.k_rope is not None:
         dk, rope = dk.split([tensors.k.shape[-1], tensors.rope_dim], -1)
         rope = rope.sum(1, keepdim=True, dtype=rope.dtype)
-    found = Tensors(dq, dk, dv, grad_mask, grad_sinks, k_rope=rope, variant=captured).flat()
-    return [gradient if need else None for gradient, need in zip(found, needed, strict=True)]
+    return _those(needed, Tensors(dq, dk, dv, grad_mask, grad_sinks, k_rope=rope, variant=captured))
+
+
+def _those(needed: Sequence[bool], found: Tensors) -> list[torch.Tensor | None]:
+    return [gradient if need else None for gradient, need in zip(found.flat(), needed, strict=True)]
 
 
 def has_kernel(dtype: torch.dtype, sizes: Sizes, wanted: Wanted) -> bool:

@@ -5,7 +5,7 @@ from __future__ import annotations
 import torch
 
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.ops.attention.call.keys import cache
+from vortex_kernels.ops.attention.call.keys import cache, rows
 from vortex_kernels.ops.attention.call.keys.paged import Paged
 from vortex_kernels.ops.attention.call.tensors import Tensors
 
@@ -23,10 +23,10 @@ def append_in_pytorch(keys: Paged, zero_pads: bool, tensors: Tensors, *new: torc
         if length:
             writes.append((span.queries, cache.places(tensors, span, length - count)))
     scales = (keys.k_scale, tensors.k_scales), (keys.v_scale, tensors.v_scales)
-    for rows, stored, scale in zip(new, (tensors.k, tensors.v), scales, strict=True):
+    for given, stored, scale in zip(new, (tensors.k, tensors.v), scales, strict=True):
         if stored is not None:
-            values = rows.float() / cache.factor(*scale)
+            values = given.float() / cache.factor(*scale)
             if stored.dtype == cache.FP8:
                 values = values.clamp(torch.finfo(cache.FP8).min, torch.finfo(cache.FP8).max)
             for tokens, places in writes:
-                stored[places] = values[tokens].to(stored.dtype)
+                rows.write(stored, places, values[tokens])

@@ -1,1 +1,1 @@
-"""The policies for where a call's keys are: dense, packed or paged."""
+"""The policies for where a call's keys are: dense, packed, paged or gathered."""

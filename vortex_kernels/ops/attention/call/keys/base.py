@@ -46,9 +46,9 @@ class Keys(abc.ABC):
         The call has not been checked, so this may raise anything.
         """
 
-    @abc.abstractmethod
     def complete(self, problem: Problem, tensors: Tensors, exact: bool) -> Problem:
         """Returns the problem with these keys in it, and its lengths rounded unless `exact`."""
+        return problem
 
     def output_order(self, q: torch.Tensor) -> tuple[int, ...]:
         return buffers.memory_order(q)

@@ -9,6 +9,7 @@ import torch
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.ops import checks
 from vortex_kernels.ops.attention.call import layout
+from vortex_kernels.ops.attention.call.keys import rows
 from vortex_kernels.ops.attention.call.keys.base import Span, slices_between
 from vortex_kernels.ops.attention.call.keys.pages import Pages, Scaling
 from vortex_kernels.ops.attention.call.limits import MAX_TOKENS
@@ -34,6 +35,9 @@ def check(tensors: Tensors, latent: bool, new: dict[str, Any], starts_name: str)
         raise UnsupportedInput(f"{name} is {dtype}; accepted with a cache: bfloat16 or float16")
     for cache_name, cache in caches.items():
         checks.check_axes(cache_name, cache, "pages", "slots", *["heads"] * (not latent), "dim")
+        if latent and cache.dtype == torch.uint8 and not cache.is_cuda:
+            rows.check(cache_name, cache, rows.LATENT)
+            continue
         if cache.dtype not in (dtype, FP8):
             raise UnsupportedInput(
                 f"{cache_name} is {cache.dtype}; accepted: {name}'s {dtype}, or {FP8}"
@@ -44,9 +48,9 @@ def check(tensors: Tensors, latent: bool, new: dict[str, Any], starts_name: str)
             f"v_cache has shape {list(tensors.v.shape)}, but k_cache has "
             f"{list(tensors.k.shape)}; only the last axis may differ"
         )
-    _check_indices("page_table", tensors.page_table, "sequences", "most pages")
-    _check_indices("key_lengths", tensors.key_lengths, "sequences")
-    _check_indices(starts_name, tensors.query_starts, "sequences + 1")
+    checks.check_indices("page_table", tensors.page_table, "sequences", "most pages")
+    checks.check_indices("key_lengths", tensors.key_lengths, "sequences")
+    checks.check_indices(starts_name, tensors.query_starts, "sequences + 1")
     assert tensors.key_lengths is not None
     sequences = len(tensors.key_lengths)
     if (table := tensors.page_table) is not None and len(table) != sequences:
@@ -84,6 +88,8 @@ def count_sequences(tensors: Tensors, tokens: int, starts_name: str) -> int:
 def describe(tensors: Tensors, latent: bool, k_scale: Any, v_scale: Any) -> Pages:
     """Returns how a checked cache lies, after checking its scales. These two are the numbers."""
     heads = 1 if latent else tensors.k.shape[2]
+    if tensors.k.dtype == torch.uint8 and not (k_scale is None and tensors.k_scales is None):
+        raise UnsupportedInput("k_scale is given; accepted with rows that hold their scales: None")
     return Pages(
         latent=latent,
         size=0 if tensors.page_table is None else tensors.k.shape[1],
@@ -111,7 +117,7 @@ def spans(tensors: Tensors, tokens: int, starts_name: str) -> list[Span]:
     room = tensors.k.shape[1] * (1 if table is None else table.shape[1])
     if not all(0 <= length <= room for length in lengths):
         raise UnsupportedInput(f"key_lengths must be from 0 to the {room} slots of a sequence")
-    return [Span(i, rows, slice(0, lengths[i])) for i, rows in each if rows.stop > rows.start]
+    return [Span(i, new, slice(0, lengths[i])) for i, new in each if new.stop > new.start]
 
 
 def places(tensors: Tensors, span: Span, begin: int) -> tuple[torch.Tensor, torch.Tensor]:
@@ -156,10 +162,3 @@ def _check_rows(name: str, cache: torch.Tensor) -> None:
             f"{name} has shape {list(cache.shape)} and strides {cache.stride()}; accepted: rows "
             "that are contiguous, and start and end on multiples of 16 bytes"
         )
-
-
-def _check_indices(name: str, indices: torch.Tensor | None, *axes: str) -> None:
-    if indices is not None:
-        checks.check_axes(name, indices, *axes)
-        if indices.dtype not in (torch.int32, torch.int64):
-            raise UnsupportedInput(f"{name} is {indices.dtype}; accepted: int32 or int64")

@@ -12,7 +12,7 @@ from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.jit.binding.launcher import LiveAxes
 from vortex_kernels.ops import checks
 from vortex_kernels.ops.attention.call import limits
-from vortex_kernels.ops.attention.call.keys import cache
+from vortex_kernels.ops.attention.call.keys import cache, rows
 from vortex_kernels.ops.attention.call.keys.base import Keys, Span, live_axes, one_sequence
 from vortex_kernels.ops.attention.call.layout import WIDEST_ON_CHIP
 from vortex_kernels.ops.attention.call.options import Options, is_count
@@ -53,7 +53,9 @@ class Paged(Keys):
         q = tensors.q
         cache.check(tensors, self.latent, {"q": q}, _STARTS)
         checks.check_axes("q", q, "tokens", "heads", "dim")
-        if (width := tensors.k.shape[-1]) != q.shape[-1]:
+        if tensors.k.dtype == torch.uint8:
+            rows.check("the cache", tensors.k, [rows.V32])
+        if (width := rows.width(tensors.k)) != q.shape[-1]:
             raise UnsupportedInput(
                 f"q has head dim {q.shape[-1]}, but the cache's keys have {width}"
             )
@@ -110,7 +112,7 @@ class Paged(Keys):
     def part(self, tensors: Tensors, span: Span, options: Options) -> Tensors:
         q = tensors.q[span.queries]
         places = cache.places(tensors, span, options.band(len(q), span.keys.stop).start)
-        k = tensors.k[places][:, None] if self.latent else tensors.k[places]
+        k = rows.read(tensors.k, places)[:, None] if self.latent else tensors.k[places]
         v = k[..., : self.value_dim] if self.latent else tensors.v[places]
         k = k.float() * cache.factor(self.k_scale, tensors.k_scales)
         v = v.float() * cache.factor(self.v_scale, tensors.v_scales)
