@@ -9,7 +9,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import vortex_kernels as vk
 from tests.ops.attention.oracle import offsets
 from tests.support import run_python
-from vortex_kernels.integrations import flash_attn, sageattention
+from vortex_kernels.integrations import flash_attn, flash_mla, sageattention
 from vortex_kernels.ops import rotary
 
 # A verdict that another test has stored could move `sdpa` to torch.
@@ -64,6 +64,15 @@ def decode(cache, q, k, cos, sin, used):
     return out, k_cache, v_cache
 
 
+def sparse(q, cache, extra, indices, sinks):
+    return vk.sparse_mla(q, cache, indices, scale=0.1, sinks=sinks, extra=(extra, indices // 2))
+
+
+def chosen(device, length):
+    q, caches = random(device, length, 4, 576), random(device, 2, length, 576)
+    return [q, *caches, torch.randint(-1, length, (length, 5), device=device), random(device, 4)]
+
+
 # A function, and what makes its inputs from a device and a length.
 OPERATIONS = {
     "attention": (lambda *x: vk.attention(*x, causal=True), heads_inside),
@@ -93,6 +102,14 @@ OPERATIONS = {
     "mla_decode": (
         lambda *x: vk.mla_decode(*x, scale=0.1),
         lambda device, n: [random(device, 3, 16, 576), *cached(device, n, 576)],
+    ),
+    "sparse_mla": (sparse, chosen),
+    "select_keys": (
+        lambda q, k, weights, ends: vk.select_keys(q, k, weights, 9, ends=ends),
+        lambda device, n: [
+            *(random(device, n, *shape) for shape in ((4, 128), (128,), (4,))),
+            torch.arange(n, device=device),
+        ],
     ),
     "append": (append, lambda device, n: [*cached(device, n, 2, 128), random(device, 3, 2, 128)]),
     "rotary": (lambda *x: rotary.rotate(rotary.Inputs(*x), True, True), to_turn),
@@ -124,6 +141,12 @@ ADAPTERS = {
     "flash_attn_with_kvcache": (
         decode,
         lambda device, n: [random(device, 3, n, 4, 64), *to_turn(device, n)],
+    ),
+    "flash_mla": (
+        lambda q, kv, _, indices, sinks: flash_mla.flash_mla_sparse_fwd(
+            q, kv[:, None], indices[:, None], 0.1, attn_sink=sinks
+        ),
+        chosen,
     ),
     "sageattn": (
         lambda *x: sageattention.sageattn(*x, "NHD", is_causal=True),
@@ -163,7 +186,7 @@ def test_opcheck(device, name):
     torch.library.opcheck(operator, arguments)
 
 
-@pytest.mark.parametrize("name", ["attention", "varlen", "mla"])
+@pytest.mark.parametrize("name", ["attention", "varlen", "mla", "sparse_mla"])
 def test_opcheck_with_gradients(device, name):
     function, make = EVERY[name]
     inputs = [x.requires_grad_(x.is_floating_point()) for x in make(device, 70)]
@@ -186,7 +209,7 @@ def test_one_full_graph_serves_every_length(device, name):
             torch.testing.assert_close(compiled(*inputs), function(*inputs), atol=0, rtol=0)
 
 
-@pytest.mark.parametrize("name", ["attention", "sdpa", "flash_attn"])
+@pytest.mark.parametrize("name", ["attention", "sdpa", "flash_attn", "sparse_mla"])
 def test_a_compiled_backward(device, name):
     function, make = EVERY[name]
     backend = "inductor" if device == "cuda" else "aot_eager"
