@@ -1,7 +1,7 @@
 """DeepSeek-V3's attention layer: with K built for SDPA, and then in prefill and decoding with none.
 
-The weights are random, and the rotary embedding has no YaRN scaling. On a machine with no GPU, this
-runs the CPU reference on a few tokens.
+A last step is sparse, as in V3.2. The weights are random, and the rotary embedding has no YaRN
+scaling. On a machine with no GPU, this runs the CPU reference on a few tokens.
 """
 
 import torch
@@ -12,6 +12,7 @@ import vortex_kernels as vk
 HIDDEN, HEADS, Q_RANK, KV_RANK = 7168, 128, 1536, 512
 NOPE, ROPE, VALUE = 128, 64, 128
 PAGE = 64
+INDEX_HEADS, INDEX_DIM, TOP_K = 64, 128, 2048
 
 
 def rotate(x, positions):
@@ -65,12 +66,20 @@ class ModelNew(Model):
         vk.append_to_cache(*cache[:, :, None].split([KV_RANK, ROPE], -1), table, lengths, *row)
         return q
 
-    def decode(self, x, cache, table, lengths):
-        """`x` has one token of each sequence. `kv_up` is absorbed into q and into the output."""
+    def decode(self, x, cache, table, lengths, chosen=None):
+        """`x` has one token of each sequence. `kv_up` is absorbed into q and into the output.
+
+        A sparse step reads only the `chosen` positions of each sequence.
+        """
         q_nope, q_rope = self.store(x, lengths - 1, cache, table, lengths).split([NOPE, ROPE], -1)
         k_up, v_up = self.kv_up.weight.unflatten(0, (HEADS, -1)).split([NOPE, VALUE], 1)
         q = vk.concat_mla_absorb_q(torch.einsum("thn,hnr->thr", q_nope, k_up), q_rope)
-        latents = vk.mla_decode(q, cache, table, lengths, scale=(NOPE + ROPE) ** -0.5)
+        scale = (NOPE + ROPE) ** -0.5
+        if chosen is None:
+            latents = vk.mla_decode(q, cache, table, lengths, scale=scale)
+        else:
+            rows = table.gather(1, chosen.clamp(min=0).long() // PAGE) * PAGE + chosen % PAGE
+            latents = vk.sparse_mla(q, cache, rows.where(chosen >= 0, -1), scale=scale)
         return self.out(torch.einsum("thr,hvr->thv", latents, v_up).flatten(1))
 
 
@@ -89,7 +98,14 @@ with torch.no_grad():
     model_new.store(x[:-1], torch.arange(tokens - 1, device=device), cache, table, lengths - 1)
     decoded = model_new.decode(x[-1:], cache, table, lengths)
 
-for name, out in (("prefill", prefilled), ("decoding", decoded)):
+    # Random numbers stand for the indexer's projections. Up to TOP_K tokens it chooses them all,
+    # so the sparse step can be checked against the dense one.
+    shapes = (1, INDEX_HEADS, INDEX_DIM), (len(cache), PAGE, INDEX_DIM), (1, INDEX_HEADS)
+    index_q, index_k, weights = (x.new_empty(shape).normal_() for shape in shapes)
+    chosen = vk.select_keys(index_q, index_k, weights, TOP_K, ends=lengths, page_table=table)
+    sparse = model_new.decode(x[-1:], cache, table, lengths, chosen)
+
+for name, out in (("prefill", prefilled), ("decoding", decoded), ("a sparse step", sparse)):
     difference = (out - expected[-len(out) :]).norm() / expected[-len(out) :].norm()
     assert difference < 0.01, difference
     print(f"ModelNew matches Model in {name} on {device}, to {difference:.2%}")

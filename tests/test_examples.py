@@ -12,7 +12,7 @@ from tests.support import ROOT, Guarded, needs_gpu_memory, run_python, torchrun
 EXPECTED = {
     "drop_in.py": ("ModelNew matches SDPA", 1),
     "compile_and_reuse.py": ("second use: ", 1),
-    "deepseek_layer.py": ("ModelNew matches Model in decoding", 4),
+    "deepseek_layer.py": ("ModelNew matches Model in a sparse step", 4),
     "continuous_batching.py": ("6 requests match an unpaged run", 2),
 }
 
