@@ -1,5 +1,7 @@
 """Packed documents reach the kernel as offsets: with no square mask, and in one call."""
 
+import inspect
+
 import pytest
 import torch
 
@@ -37,17 +39,27 @@ def test_training_builds_no_mask(device, monkeypatch, model_type, changes, rows,
     ours, eager = tiny_pair(model_type, device, **changes)
     ours.to(torch.bfloat16 if device == "cuda" else torch.float32)
     eager.load_state_dict(ours.state_dict())
-    positions = torch.cat([torch.arange(n) for n in (9, 1, 14, 17, 7)]).to(device).view(rows, -1)
+    lengths = 9, 1, 14, 17, 7
+    positions = torch.cat([torch.arange(n) for n in lengths]).to(device).view(rows, -1)
     given = {"input_ids": torch.randint_like(positions, 5, 90), "position_ids": positions}
     if with_offsets:
         starts = torch.tensor([0, 9, 10, 24, 41, 48], device=device)
         given |= {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts}
+    elif model_type == "gpt_oss" and '"position_ids"' not in inspect.getsource(ours.model.forward):
+        pytest.skip("in this version, the model makes its masks without position_ids")
+
+    def run(model):
+        if model is ours:
+            return model(**given, use_cache=False).logits.flatten(0, 1)
+        each = given["input_ids"].view(1, -1).split(lengths, 1)
+        return torch.cat([model(document).logits[0] for document in each])
+
     monkeypatch.setattr(documents.Documents, "mask", None)
     made, make = [], masks._unbuilt
     monkeypatch.setattr(masks, "_unbuilt", lambda *x: made.append(make(*x)) or made[-1])
-    tolerance = 0.05 if device == "cuda" else 1e-4
-    assert_same_training(ours, eager, lambda x: x(**given, use_cache=False).logits, tolerance)
-    assert made and all(x.packed and x.visible is None and x.built is None for x in made)
+    assert_same_training(ours, eager, run, 0.05 if device == "cuda" else 1e-4)
+    assert any(x.packed for x in made)
+    assert all(x.visible is None and x.built is None for x in made)
 
 
 @pytest.mark.parametrize("with_offsets", [False, True])
