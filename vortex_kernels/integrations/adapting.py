@@ -3,7 +3,7 @@
 from __future__ import annotations
 
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -52,6 +52,20 @@ def renamed(error: UnsupportedInput, names: Mapping[str, str]) -> UnsupportedInp
     """One of our refusals, with the caller's names for the arguments. Quoted values stay."""
     text = re.sub(r"\B'[^']*'|\w+", lambda word: names.get(word[0], word[0]), str(error))
     return UnsupportedInput(text)
+
+
+def forward_only(
+    function: str, names: Mapping[str, str], inputs: Sequence[Any], run: Callable[[], Any]
+) -> Any:
+    """Returns `run()` for a function that has no gradient. A refusal gets the caller's `names`."""
+    try:
+        if not tracing.needs_gradient(inputs):
+            return run()
+        with torch.no_grad():
+            result = run()
+    except UnsupportedInput as error:
+        raise renamed(error, names) from None
+    return without_gradient(function, result, inputs)
 
 
 def without_gradient(function: str, result: Any, inputs: Iterable[Any]) -> Any:

@@ -2,19 +2,19 @@
 
 from __future__ import annotations
 
+import functools
 import math
 from typing import Any
 
 import torch
 from torch import Tensor
 
-from vortex_kernels import tracing
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.integrations.adapting import longest, number, renamed, switch, without_gradient
+from vortex_kernels.integrations.adapting import forward_only, longest, number, switch
 from vortex_kernels.ops import checks
 from vortex_kernels.ops.attention import attention_varlen, mla_decode
 from vortex_kernels.ops.attention.api import backend
-from vortex_kernels.ops.attention.api.backend import Gathered, Pair, Request
+from vortex_kernels.ops.attention.api.backend import Gathered, Pair, Request, Tensors
 
 __all__ = [
     "FlashMLASchedMeta",
@@ -73,19 +73,20 @@ def flash_mla_with_kvcache(
             raise UnsupportedInput(
                 "attn_sink, topk_length or an extra cache is given; accepted only with indices"
             )
-        arguments: Any = q.flatten(0, 1), cache, block_table, cache_seqlens
-        options = {"scale": scale, "value_dim": head_dim_v, "causal": causal, "return_lse": True}
-        out, lse = _forward_only("flash_mla_with_kvcache", mla_decode, *arguments, **options)
+        inputs: Any = q.flatten(0, 1), cache, block_table, cache_seqlens
+        options: Any = {"scale": scale, "value_dim": head_dim_v, "causal": causal}
+        decode = functools.partial(mla_decode, *inputs, **options, return_lse=True)
+        out, lse = forward_only("flash_mla_with_kvcache", _NAMES, inputs, decode)
     else:
         if causal:
             raise UnsupportedInput("causal is True; accepted with indices: False")
-        extra: Any = None, None
+        extra = None
         if any(x is not None for x in extras):
             second = _pages("extra_k_cache", extra_k_cache, fp8)
             extra = second, _chosen("extra_indices_in_kvcache", second, outer, *extras[1:])
         chosen = _chosen("indices", cache, outer, indices, topk_length)
-        arguments = q.flatten(0, 1), cache, chosen, attn_sink, *extra, scale, head_dim_v
-        out, (lse, _) = _forward_only("flash_mla_with_kvcache", _sparse, *arguments)
+        tensors = backend.chosen_rows(q.flatten(0, 1), cache, chosen, None, attn_sink, extra)
+        out, (lse, _) = _sparse("flash_mla_with_kvcache", tensors, scale, head_dim_v)
     return out.unflatten(0, outer), _positive_without_keys(lse).unflatten(0, outer).mT.contiguous()
 
 
@@ -105,8 +106,8 @@ def flash_mla_sparse_fwd(
     checks.check_rank("q", q, ("tokens", "heads", "dim"))
     cache = _one_head("kv", kv, "rows")
     chosen = _chosen("indices", cache, (q.shape[0], 1), indices, topk_length)
-    arguments = q, cache, chosen, attn_sink, None, None, number(sm_scale), d_v
-    out, (lse, largest) = _forward_only("flash_mla_sparse_fwd", _sparse, *arguments)
+    tensors = backend.chosen_rows(q, cache, chosen, None, attn_sink, None)
+    out, (lse, largest) = _sparse("flash_mla_sparse_fwd", tensors, number(sm_scale), d_v)
     return out, largest, _positive_without_keys(lse)
 
 
@@ -196,22 +197,10 @@ def _chosen(name: str, cache: Tensor, outer: Any, indices: Any, lengths: Tensor 
     return indices.masked_fill(skipped, -1).flatten(0, 1)
 
 
-def _sparse(q: Tensor, cache: Tensor, indices: Tensor, sinks: Any, *rest: Any) -> Pair:
+def _sparse(function: str, tensors: Tensors, scale: float, value_dim: int) -> Pair:
     """Returns the output, and then the LSE without the sinks stacked on the largest logits."""
-    extra_cache, extra_indices, scale, value_dim = rest
-    tensors = backend.chosen_rows(q, cache, indices, None, sinks, (extra_cache, extra_indices))
-    return backend.run(tensors, Request(scale=scale, return_lse=True), Gathered(value_dim, True))
-
-
-def _forward_only(name: str, function: Any, *arguments: Any, **options: Any) -> Any:
-    try:
-        with torch.no_grad():
-            result = function(*arguments, **options)
-    except UnsupportedInput as error:
-        raise renamed(error, _NAMES) from None
-    return (
-        without_gradient(name, result, arguments) if tracing.needs_gradient(arguments) else result
-    )
+    request, keys = Request(scale=scale, return_lse=True), Gathered(value_dim, statistics=True)
+    return forward_only(function, _NAMES, tensors, lambda: backend.run(tensors, request, keys))
 
 
 def _positive_without_keys(lse: Tensor) -> Tensor:

@@ -4,12 +4,10 @@ from __future__ import annotations
 
 from typing import Any
 
-import torch
 from torch import Tensor
 
-from vortex_kernels import tracing
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.integrations.adapting import longest, number, renamed, switch, without_gradient
+from vortex_kernels.integrations.adapting import forward_only, longest, number, switch
 from vortex_kernels.ops.attention.api import backend
 from vortex_kernels.ops.attention.api.backend import TOKENS_FIRST, Packed, Request, Tensors
 
@@ -106,11 +104,4 @@ def _request(
 
 
 def _run(tensors: Tensors, request: Request, keys: Any) -> Any:
-    try:
-        if tracing.needs_gradient(tensors):
-            with torch.no_grad():
-                result = backend.run(tensors, request, keys)
-            return without_gradient("sageattn", result, tensors)
-        return backend.run(tensors, request, keys)
-    except UnsupportedInput as error:
-        raise renamed(error, _NAMES) from None
+    return forward_only("sageattn", _NAMES, tensors, lambda: backend.run(tensors, request, keys))
