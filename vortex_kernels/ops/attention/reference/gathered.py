@@ -70,6 +70,8 @@ def gradients(
             grad_sinks -= (chunk.weights[..., -1] * shift).sum(0)
             grad_scores = weights * (grad_weights - shift[..., None]) * scale
             dq[chunk.tokens] = grad_scores @ chunk.keys
+            if not (needs.k or needs.extra_cache):
+                continue
             grad_keys = grad_scores.mT @ chunk.q
             grad_keys[..., :value_dim] += weights.mT @ grad_out
             each = grad_keys.split([choice.rows.shape[1] for choice in chunk.choices], 1)
