@@ -13,7 +13,7 @@ from vortex_kernels.ops.attention.call.limits import MAX_TOKENS
 from vortex_kernels.ops.attention.call.options import is_count
 from vortex_kernels.ops.attention.call.tensors import FLOATS
 
-_DTYPES = (torch.float8_e4m3fn, *FLOATS)
+_DTYPES = (rows.FP8, *FLOATS)
 _WIDTH = 128  # The CPU takes any.
 
 

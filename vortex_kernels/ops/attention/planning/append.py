@@ -40,7 +40,7 @@ def write(call: Call, k: torch.Tensor, v: Any, zero_pads: bool) -> None:
 
 def step(dtype: torch.dtype, pages: Pages, zero_pads: bool = True) -> Step:
     """Returns the launch. Its inputs are `Tensors`, then the new keys and the new values."""
-    stored, rank = cache.FP8 if pages.fp8 else dtype, 3 - pages.latent
+    stored, rank = rows.FP8 if pages.fp8 else dtype, 3 - pages.latent
     caches = [input_view(side, rank + 1, stored) for side in "kv"]
     new = [input_view(side, rank, dtype, ["new k", "new v"]) for side in ("new k", "new v")]
     own: dict[str, Argument] = {

@@ -26,7 +26,5 @@ def append_in_pytorch(keys: Paged, zero_pads: bool, tensors: Tensors, *new: torc
     for given, stored, scale in zip(new, (tensors.k, tensors.v), scales, strict=True):
         if stored is not None:
             values = given.float() / cache.factor(*scale)
-            if stored.dtype == cache.FP8:
-                values = values.clamp(torch.finfo(cache.FP8).min, torch.finfo(cache.FP8).max)
             for tokens, places in writes:
                 rows.write(stored, places, values[tokens])

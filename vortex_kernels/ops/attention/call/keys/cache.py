@@ -16,8 +16,6 @@ from vortex_kernels.ops.attention.call.limits import MAX_TOKENS
 from vortex_kernels.ops.attention.call.options import LARGEST, SMALLEST, is_between
 from vortex_kernels.ops.attention.call.tensors import Tensors
 
-FP8 = torch.float8_e4m3fn
-
 
 def check(tensors: Tensors, latent: bool, new: dict[str, Any], starts_name: str) -> None:
     """Checks all but the shapes of the `new` tokens, which are by the caller's names for them."""
@@ -38,9 +36,9 @@ def check(tensors: Tensors, latent: bool, new: dict[str, Any], starts_name: str)
         if latent and cache.dtype == torch.uint8 and not cache.is_cuda:
             rows.check(cache_name, cache, rows.LATENT)
             continue
-        if cache.dtype not in (dtype, FP8):
+        if cache.dtype not in (dtype, rows.FP8):
             raise UnsupportedInput(
-                f"{cache_name} is {cache.dtype}; accepted: {name}'s {dtype}, or {FP8}"
+                f"{cache_name} is {cache.dtype}; accepted: {name}'s {dtype}, or {rows.FP8}"
             )
         _check_rows(cache_name, cache)
     if not latent and tensors.v.shape[:3] != tensors.k.shape[:3]:
@@ -93,7 +91,7 @@ def describe(tensors: Tensors, latent: bool, k_scale: Any, v_scale: Any) -> Page
     return Pages(
         latent=latent,
         size=0 if tensors.page_table is None else tensors.k.shape[1],
-        fp8=tensors.k.dtype == FP8,
+        fp8=tensors.k.dtype == rows.FP8,
         offsets=tensors.query_starts is not None,
         k_scaling=_scaling("k_scale", tensors.k_scales, k_scale, heads),
         v_scaling=_scaling("v_scale", tensors.v_scales, v_scale, heads),

@@ -66,7 +66,7 @@ class Paged(Keys):
                 f"value_dim is {self.value_dim!r}; "
                 f"accepted: a multiple of 8, up to the cache's {width}"
             )
-        sizes, fp8 = self.sizes(tensors), tensors.k.dtype == cache.FP8
+        sizes, fp8 = self.sizes(tensors), tensors.k.dtype == rows.FP8
         if not sizes.heads or sizes.heads % sizes.kv_heads:
             raise UnsupportedInput(
                 f"q has {sizes.heads} heads; accepted: a multiple of the cache's {sizes.kv_heads}"

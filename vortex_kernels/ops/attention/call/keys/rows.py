@@ -10,8 +10,8 @@ import torch
 from vortex_kernels.errors import UnsupportedInput
 
 Places = tuple[torch.Tensor, ...]  # Indexes all axes of a cache but the last.
-_FP8 = torch.float8_e4m3fn
-_LARGEST, _LEAST_SCALE = torch.finfo(_FP8).max, 2.0**-126
+FP8 = torch.float8_e4m3fn
+_LARGEST, _LEAST_SCALE = torch.finfo(FP8).max, 2.0**-126
 
 
 class Format(NamedTuple):
@@ -78,7 +78,7 @@ def read(cache: torch.Tensor, at: Places) -> torch.Tensor:
         return cache[at]
     own = _FORMATS[cache.shape[-1]]
     narrow, scales, wide = (part[at] for part in own.parts(cache))
-    groups = narrow.view(_FP8).float().unflatten(-1, (-1, own.group))
+    groups = narrow.view(FP8).float().unflatten(-1, (-1, own.group))
     columns = groups.mul_(scales.view(own.scale_dtype).float()[..., None]).flatten(-2)
     return torch.cat([columns, wide.view(torch.bfloat16)], -1) if own.wide else columns
 
@@ -86,14 +86,18 @@ def read(cache: torch.Tensor, at: Places) -> torch.Tensor:
 def write(cache: torch.Tensor, at: Places, values: torch.Tensor) -> None:
     """Stores float32 rows. A group's scale is the least power of two that lets it fit e4m3."""
     if cache.dtype != torch.uint8:
-        cache[at] = values.to(cache.dtype)
+        cache[at] = _saturated(values) if cache.dtype == FP8 else values.to(cache.dtype)
         return
     own = _FORMATS[cache.shape[-1]]
     narrow, wide = values.split([own.narrow, own.wide], -1)
     groups = narrow.unflatten(-1, (-1, own.group))
     largest = groups.nan_to_num(0, 0, 0).abs().amax(-1, keepdim=True)
     scales = (largest / _LARGEST).clamp(min=_LEAST_SCALE).log2().ceil().exp2()
-    narrow = (groups / scales).clamp(-_LARGEST, _LARGEST).flatten(-2).to(_FP8)
+    narrow = _saturated(groups / scales).flatten(-2)
     stored = narrow, scales[..., 0].to(own.scale_dtype), wide.bfloat16()
     for part, numbers in zip(own.parts(cache), stored, strict=True):
         part[at] = numbers.contiguous().view(torch.uint8)
+
+
+def _saturated(values: torch.Tensor) -> torch.Tensor:
+    return values.clamp(-_LARGEST, _LARGEST).to(FP8)
