@@ -1,4 +1,4 @@
-"""`sparse_mla` against float64. No kernel serves it, so on a GPU too this tests the reference."""
+"""`sparse_mla` against float64."""
 
 import math
 import random
@@ -9,15 +9,10 @@ import torch
 import vortex_kernels as vk
 from tests.ops.attention.oracle import error
 from tests.ops.attention.sparse.oracle import exact, fp8_pages, listed
-from tests.support import DEVICES, same_bits
+from tests.support import same_bits
 from vortex_kernels.ops.attention.reference import gathered
 
 SCALE = 0.07
-
-
-@pytest.fixture(params=DEVICES)
-def device(request):
-    return request.param
 
 
 def draw_choice(draw, tokens, width, dtype, device):

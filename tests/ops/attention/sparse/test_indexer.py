@@ -1,4 +1,4 @@
-"""`select_keys` against a sort. No kernel serves it, so on a GPU too this tests the reference."""
+"""`select_keys` against a sort."""
 
 import math
 import random
@@ -8,13 +8,7 @@ import torch
 
 import vortex_kernels as vk
 from tests.ops.attention.sparse.oracle import FP8, best_keys, fp8_pages
-from tests.support import DEVICES
 from vortex_kernels.ops.attention.reference import indexer
-
-
-@pytest.fixture(params=DEVICES)
-def device(request):
-    return request.param
 
 
 def sets_of(chosen):
