@@ -40,12 +40,15 @@ def test_training_builds_no_mask(device, monkeypatch, model_type, changes, rows,
     ours.to(torch.bfloat16 if device == "cuda" else torch.float32)
     eager.load_state_dict(ours.state_dict())
     lengths = 9, 1, 14, 17, 7
+    is_blind = model_type == "gpt_oss" and '"position_ids"' not in inspect.getsource(
+        ours.model.forward
+    )
     positions = torch.cat([torch.arange(n) for n in lengths]).to(device).view(rows, -1)
     given = {"input_ids": torch.randint_like(positions, 5, 90), "position_ids": positions}
     if with_offsets:
         starts = torch.tensor([0, 9, 10, 24, 41, 48], device=device)
         given |= {"cu_seq_lens_q": starts, "cu_seq_lens_k": starts}
-    elif model_type == "gpt_oss" and '"position_ids"' not in inspect.getsource(ours.model.forward):
+    elif is_blind:
         pytest.skip("in this version, the model makes its masks without position_ids")
 
     def run(model):
@@ -58,7 +61,7 @@ def test_training_builds_no_mask(device, monkeypatch, model_type, changes, rows,
     made, make = [], masks._unbuilt
     monkeypatch.setattr(masks, "_unbuilt", lambda *x: made.append(make(*x)) or made[-1])
     assert_same_training(ours, eager, run, 0.05 if device == "cuda" else 1e-4)
-    assert any(x.packed for x in made)
+    assert made and (any if is_blind else all)(x.packed for x in made)
     assert all(x.visible is None and x.built is None for x in made)
 
 
