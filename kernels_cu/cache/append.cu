@@ -1,20 +1,23 @@
 // Writes each sequence's new keys and values into the last slots that it has in a cache of pages.
 //
 // A thread block takes one token, and each thread eight columns at a time. With SCALED it divides
-// them by a scale, and FP8 saturates.
+// them by a scale, and FP8 saturates. With ROW_BYTES it finds a scale for each group of columns.
 
 #include <cassert>
 
 #include <vortex/launch.cuh>
+#include <vortex/numeric.cuh>
 #include <vortex/view.cuh>
 
 #include "../attention/common/run.cuh"
 #include "../attention/keys/owner.cuh"
+#include "../attention/keys/row_format.cuh"
 
 #ifndef VORTEX_JIT  // The loader supplies these. The values here are for editors.
 using T = __nv_bfloat16;
 using STORED_T = __nv_fp8_e4m3;
 constexpr bool SCALED = true;
+constexpr int ROW_BYTES = 0;
 #endif
 
 constexpr int kThreads = 128, kRun = 8;
@@ -57,6 +60,40 @@ __device__ inline void write_row(const Side& side, int token, int page, int slot
   }
 }
 
+// A group's scale is the least power of two that lets its finite values fit e4m3.
+__device__ inline void write_row_with_scales(const Side& side, int token, int page, int slot) {
+  using Format = attention::RowFormat<ROW_BYTES>;
+  const int column = threadIdx.x * kRun;
+  const bool exists = column < side.tokens.size[2];
+  const auto given = *reinterpret_cast<const Run<T>*>(&side.tokens(token, 0, 0) + exists * column);
+  float values[kRun], largest = 0;
+#pragma unroll
+  for (int j = 0; j < kRun; ++j) {
+    values[j] = float(given.values[j]);
+    if (fabsf(values[j]) < vortex::kInfinity) largest = fmaxf(largest, fabsf(values[j]));
+  }
+  for (int distance = 1; distance < Format::kGroup / kRun; distance *= 2) {
+    largest = fmaxf(largest, __shfl_xor_sync(0xffffffff, largest, distance));
+  }
+  auto* start = reinterpret_cast<unsigned char*>(&side.cache(page, 0, 0, 0));
+  const auto to = Format::parts(start, slot, side.cache.size[1]);
+  if (column < Format::kNarrow) {
+    const int least = __float_as_int(fmaxf(largest / 448, 0x1p-126f));
+    const float scale = __int_as_float((least + 0x7fffff) & 0x7f800000);
+    Run<STORED_T> stored;
+#pragma unroll
+    for (int j = 0; j < kRun; ++j) stored.values[j] = STORED_T(values[j] / scale);
+    *reinterpret_cast<Run<STORED_T>*>(to.columns + column) = stored;
+    if (column % Format::kGroup == 0) Format::set_scale(to.scales, column, scale);
+  } else if (exists) {
+    auto* pairs = reinterpret_cast<uint32_t*>(to.columns + Format::wide_offset(column));
+#pragma unroll
+    for (int j = 0; j < kRun; j += 2) {
+      pairs[j / 2] = vortex::pack_pair<__nv_bfloat16>(values[j], values[j + 1]);
+    }
+  }
+}
+
 static __global__ void __launch_bounds__(kThreads) append_kernel(const __grid_constant__ Append a) {
   const int token = blockIdx.x, tokens = gridDim.x, sequences = a.lengths.size[0];
   const auto start = [&](int s) { return a.starts ? a.starts[s] : tokens / sequences * s; };
@@ -79,7 +116,11 @@ static __global__ void __launch_bounds__(kThreads) append_kernel(const __grid_co
   const int page = a.table.data ? a.table(sequence, int(position) / slots) : sequence;
   assert(page >= 0 && page < cache.size[0] &&
          "page_table must hold page numbers of the cache, as far as key_lengths reach");
-  for (const Side& side : a.sides) write_row(side, token, page, int(position) % slots);
+  if constexpr (ROW_BYTES != 0) {
+    write_row_with_scales(a.sides[0], token, page, int(position) % slots);
+  } else {
+    for (const Side& side : a.sides) write_row(side, token, page, int(position) % slots);
+  }
 }
 
 VORTEX_ENTRY cudaError_t

@@ -40,7 +40,9 @@ def test_sparse_prefill(device):
 @pytest.mark.parametrize(("size", "width"), [(656, 576), (584, 512)])
 def test_sparse_decoding(device, size, width):
     q, sinks = random(device, 3, 2, 4, width), random(device, 4).float()
-    (cache, numbers), (extra, extra_numbers) = (fp8_pages(size, 2, n, device) for n in (8, 2))
+    (cache, numbers), (extra, extra_numbers) = (
+        fp8_pages(size, 2, n, device, torch.bfloat16) for n in (8, 2)
+    )
     indices, extra_indices = torch.randint(-1, 18, (2, 3, 2, 12), device=device).int()
     lengths = indices.new_tensor([12, 0, 5])
     out, lse = flash_mla.flash_mla_with_kvcache(

@@ -14,6 +14,7 @@ from vortex_kernels.bench import (
     models,
     serving,
     short,
+    sparse,
     startup,
     training,
     variants,
@@ -141,6 +142,7 @@ GROUPS: dict[str, dict[str, Case]] = {
     "training": training.CASES,
     "variants": variants.CASES,
     "serving": serving.CASES,
+    "sparse": sparse.CASES,
     "models": models.CASES,
     "startup": {
         "cold-concat": startup.cold_concat,

@@ -9,6 +9,7 @@ from typing import Any
 import torch
 
 from vortex_kernels import timing
+from vortex_kernels.bench import baselines
 from vortex_kernels.bench.results import Ceilings, Result
 from vortex_kernels.errors import WrongResult
 from vortex_kernels.integrations.sdpa import override_sdpa
@@ -34,6 +35,17 @@ def with_flops(result: Result, flops: float, ceilings: Ceilings) -> Result:
 def with_bytes(result: Result, moved: int, copy_gbps: float) -> Result:
     rate = moved / result.ours_ms / 1e6
     return dataclasses.replace(result, rate=rate, unit="GB/s", share_of_ceiling=rate / copy_gbps)
+
+
+def against_a_copy(name: str, work: timing.Work, read: int) -> Result:
+    result = timed(name, "a copy of as many bytes", timing.compare(work, baselines.copy(read // 2)))
+    return with_bytes(result, read, read / result.baseline_ms / 1e6)
+
+
+def against_a_gemm(name: str, work: timing.Work, flops: float, ceilings: Ceilings) -> Result:
+    times, share = timing.compare(work, baselines.large_gemm()), flops / baselines.GEMM_FLOPS
+    scaled = share * times.baseline_ms, share * times.speedup
+    return with_flops(Result(name, "as much GEMM", times.ours_ms, *scaled), flops, ceilings)
 
 
 def on_our_kernels(name: str, work: Callable[[], Any], precision: Precision) -> Any:

@@ -12,7 +12,15 @@ import torch
 from vortex_kernels import timing
 from vortex_kernels.bench import baselines
 from vortex_kernels.bench.results import Ceilings, Result
-from vortex_kernels.bench.rows import Case, check_close, timed, with_bytes, with_flops
+from vortex_kernels.bench.rows import (
+    Case,
+    against_a_copy,
+    against_a_gemm,
+    check_close,
+    timed,
+    with_bytes,
+    with_flops,
+)
 from vortex_kernels.bench.shapes import AttentionShape, random_bf16
 from vortex_kernels.ops.attention import attention, mla_decode, paged_attention
 
@@ -49,14 +57,9 @@ def _checked_decoding(name: str, cache: Sequence[Any], **scales: Any) -> timing.
     return work
 
 
-def _against_a_copy(name: str, work: timing.Work, read: int) -> Result:
-    result = timed(name, "a copy of as many bytes", timing.compare(work, baselines.copy(read // 2)))
-    return with_bytes(result, read, read / result.baseline_ms / 1e6)
-
-
 def _decode(lengths: Sequence[int], page: int, name: str, ceilings: Ceilings) -> Result:
     work = _checked_decoding(name, _cache(lengths, page))
-    return _against_a_copy(name, work, 4 * sum(lengths) * _KV_HEADS * _DIM)
+    return against_a_copy(name, work, 4 * sum(lengths) * _KV_HEADS * _DIM)
 
 
 def _decode_fp8(name: str, ceilings: Ceilings) -> Result:
@@ -87,13 +90,8 @@ def _mla(heads: int, queries: int, name: str, ceilings: Ceilings) -> Result:
     expected = baselines.sdpa(first_q[:, None, :, -1], k, v)
     check_close(name, ours()[queries - 1], expected[0, 0])
     if queries == 1:
-        return _against_a_copy(name, ours, rows.nbytes)
-    times = timing.compare(ours, baselines.large_gemm())
-    share = shape.flops / baselines.GEMM_FLOPS
-    result = Result(
-        name, "as much GEMM", times.ours_ms, share * times.baseline_ms, share * times.speedup
-    )
-    return with_flops(result, shape.flops, ceilings)
+        return against_a_copy(name, ours, rows.nbytes)
+    return against_a_gemm(name, ours, shape.flops, ceilings)
 
 
 CASES: dict[str, Case] = {

@@ -22,6 +22,7 @@ constexpr bool SCALE_FIRST = false;  // scores are scaled before their maximum i
 constexpr bool DROPOUT = false;
 constexpr bool SINKS = false;
 using SINK_T = float;
+constexpr bool STATISTICS = false;  // the source keeps the largest logits, and LSEs without sinks
 constexpr bool MASK = false;
 using MASK_T = bool;
 constexpr bool MASK_PER_ROW = false;  // the rows of a tile may differ in their mask

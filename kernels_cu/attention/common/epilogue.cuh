@@ -28,6 +28,13 @@ __device__ void finish_rows(float (&factor)[2], const RunningSoftmax& softmax,
     const RowTotal total = softmax.finish(half, sink);
     factor[half] = DROPOUT ? total.factor * problem.dropout_scale : total.factor;
     if (Problem::kScattered) factor[half] *= problem.value_scale_of(tile);
+    if constexpr (STATISTICS) {
+      const float of_keys = softmax.finish(half, -vortex::kInfinity).lse;
+      const float largest = softmax.largest(half);
+      if (first_column() == 0 && tile.has_row(row)) {
+        problem.keep_statistics(tile, row, of_keys, largest);
+      }
+    }
     if (lse.data && first_column() == 0 && tile.has_row(row)) {
       float* to = &lse(problem.output_batch(tile), tile.head_of(row), tile.output_query(row));
       to[0] = total.lse;

@@ -40,6 +40,7 @@ __device__ inline RowTotal row_total(float top, float sum, float sink) {
   float share = 1;
   if (SINKS && sink != -vortex::kInfinity) {
     const float keys_top = top;
+    if (sink == vortex::kInfinity) sink = 0x1.fffffep127f;  // It takes all the weight.
     top = fmaxf(top, sink);
     share = vortex::fast_exp2((keys_top - top) * vortex::kLog2E);
     sum = fmaf(sum, share, vortex::fast_exp2((sink - top) * vortex::kLog2E));
@@ -57,6 +58,10 @@ class Softmax {
   template <int Count>
   __device__ void update(float (&scores)[Count]) {
     moved_ = false;
+#pragma unroll
+    for (int i = 0; STATISTICS && i < Count; ++i) {
+      largest_[half_of(i)] = fmaxf(largest_[half_of(i)], scores[i]);
+    }
     if (needs_maximum_ || exceeds_limit(scores)) move_reference(scores);
     exponentiate(scores, 0, Count);
   }
@@ -98,13 +103,20 @@ class Softmax {
     float sum = sum_[half];
     sum += __shfl_xor_sync(vortex::kWholeWarp, sum, 1);
     sum += __shfl_xor_sync(vortex::kWholeWarp, sum, 2);
-    return row_total(reference_[half] * (SCALE_FIRST ? 1.f : to_log2_ * vortex::kLn2), sum, sink);
+    return row_total(logit_of(reference_[half]), sum, sink);
   }
+
+  // With STATISTICS, returns a row's largest logit.
+  __device__ float largest(int half) const { return logit_of(max_over_row(largest_[half])); }
 
  private:
   static constexpr float kSlack = 4;  // weights stay below 2^kSlack
   // Beyond this, rounding reference * to_log2_ would show in the weights.
   static constexpr float kLargestOffset = 1024;
+
+  __device__ float logit_of(float score) const {
+    return score * (SCALE_FIRST ? 1.f : to_log2_ * vortex::kLn2);
+  }
 
   // Floats order as their bits do, when compared with one that is not negative. That allows the
   // three-way integer maximum, which takes half the instructions.
@@ -162,6 +174,7 @@ class Softmax {
   const float to_log2_;
   float reference_[2] = {-vortex::kInfinity, -vortex::kInfinity};
   float limit_[2] = {-vortex::kInfinity, -vortex::kInfinity};
+  float largest_[2] = {-vortex::kInfinity, -vortex::kInfinity};
   float offset_[2] = {0, 0};
   float sum_[2] = {0, 0};
   float shrink_[2] = {1, 1};

@@ -3,7 +3,8 @@
 //
 // Roles. In warpgroup 0, one warp schedules tiles and loads Q, one loads K and one loads V. Each
 // further warpgroup is a Consumer of 64 rows of the tile: S = Q K^T, the softmax, O += P V. An
-// FP8 cache has one more before those; see hopper/scattered.cuh.
+// FP8 cache, or rows that TMA cannot bring, may have one more before those; see
+// hopper/scattered.cuh.
 //
 // Layout. Q, K and V lie in shared memory as swizzled panels of columns, zero past the end of the
 // sequence. S, P and O stay in registers.
@@ -70,16 +71,23 @@ __device__ void run_roles(const Parameters<Keys>& parameters, void* memory) {
   vortex::wait_for_previous_kernel();
   if (Problem::kScattered || parameters.problem.is_split()) vortex::allow_next_kernel();
 
-  if (warp < 4 * kProducerGroups) {
+  if (kGroupCopies && warp / 4 == 1) {
+    if constexpr (kGroupCopies) {
+      vortex::shrink_warpgroup_registers<kCopierRegisters>();
+      copy_as_group(parameters, shared, warp % 4);
+    }
+  } else if (warp < 4 * kProducerGroups) {
     if constexpr (kGroups > 2) vortex::shrink_warpgroup_registers<kProducerRegisters>();
     if (warp == 0) {
       schedule_and_load_queries(parameters, shared);
-    } else if (warp == 1) {
-      load_keys_or_values<true>(parameters, shared);
-    } else if (warp == 2) {
-      load_keys_or_values<false>(parameters, shared);
-    } else if constexpr (FP8_CACHE) {
-      if (warp >= 4) widen_blocks(parameters.problem, shared);
+    } else if constexpr (!kGroupCopies) {
+      if (warp == 1) {
+        load_keys_or_values<true>(parameters, shared);
+      } else if (warp == 2) {
+        load_keys_or_values<false>(parameters, shared);
+      } else if constexpr (FP8_CACHE) {
+        if (warp >= 4) widen_blocks(parameters.problem, shared);
+      }
     }
   } else {
     if constexpr (kGroups > 2) vortex::grow_warpgroup_registers<kConsumerRegisters>();

@@ -1,4 +1,4 @@
-// Decoding on MLA's cache on Hopper, where V is the first columns of K and each row is read once.
+// Attention on MLA's cache on Hopper, where V is the first columns of K and each row is read once.
 //
 // Roles. Those of hopper/kernel.cuh, but 64 rows of the output fill the registers of two
 // warpgroups, so each holds half of its columns. The leader also works out the weights, and hands
@@ -23,6 +23,8 @@ static_assert(Problem::kScattered && LATENT && TILE_ROWS == 64 && !TAKE_TURNS &&
               VALUE_DIM % 128 == 0);
 
 constexpr int kHalf = VALUE_DIM / 2, kSteps = TILE_KEYS / 16;
+// ptxas wants each instruction to fit the registers that a thread is launched with.
+constexpr int kSumParts = kGroupCopies && kHalf == 256 ? 2 : 1;
 constexpr int kWritten = 1, kRead = 2, kNearlyScored = 3;
 
 using RowTile = vortex::SwizzledTile<TILE_KEYS, HEAD_DIM>;
@@ -71,7 +73,7 @@ struct LatentConsumer {
       Weights weights;
       int stage = weigh_block<true>(weights, output, softmax, blocks, tile);
       while (!blocks.done()) {
-        start_sum(output, weights, buffers().rows[stage], kHalf);
+        start_sum<kSumParts>(output, weights, buffers().rows[stage], kHalf);
         stage = weigh_block<false>(weights, output, softmax, blocks, tile);
       }
       add_block(output, weights, buffers().rows[stage], kHalf);
@@ -163,7 +165,7 @@ struct LatentConsumer {
 
   __device__ static void add_block(Half& output, Weights& weights, const RowTile& rows,
                                    int column) {
-    start_sum(output, weights, rows, column);
+    start_sum<kSumParts>(output, weights, rows, column);
     vortex::wgmma_wait<0>();
     vortex::pin(output);
   }

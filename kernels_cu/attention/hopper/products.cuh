@@ -34,8 +34,9 @@ __device__ void start_product(float (&product)[Count], const vortex::SharedOpera
   vortex::wgmma_commit();
 }
 
-// sums += left * block, from `row` and from the start of the panel at `column`.
-template <int Count, int Steps, typename Tile>
+// sums += left * block, from `row` and from the start of the panel at `column`. Each
+// instruction takes one of so many Parts of the columns.
+template <int Parts = 1, int Count, int Steps, typename Tile>
 __device__ void start_sum(float (&sums)[Count], uint32_t (&left)[Steps][4], const Tile& block,
                           int column = 0, int row = 0, bool add = true) {
   const vortex::SharedOperand right(block, row, column);
@@ -43,8 +44,10 @@ __device__ void start_sum(float (&sums)[Count], uint32_t (&left)[Steps][4], cons
   vortex::pin(left);
   vortex::wgmma_begin();
 #pragma unroll
-  for (int step = 0; step < Steps; ++step) {
-    vortex::wgmma<T, true>(sums, left[step], right.descriptor(16 * step, 0), add || step > 0);
+  for (int i = 0; i < Steps * Parts; ++i) {
+    const int step = i / Parts, first = i % Parts * Count / Parts;
+    vortex::wgmma<T, true>(reinterpret_cast<float (&)[Count / Parts]>(sums[first]), left[step],
+                           right.descriptor(16 * step, 2 * first), add || step > 0);
   }
   vortex::wgmma_commit();
 }

@@ -10,19 +10,24 @@ namespace attention {
 
 constexpr int kConsumerGroups = LATENT ? 2 : TILE_ROWS / 64;
 constexpr int kConsumerWarps = 4 * kConsumerGroups;
-constexpr int kProducerGroups = 1 + FP8_CACHE;  // The second widens what the first has loaded.
+// Latent rows that TMA cannot bring are too much for two warps, so a warpgroup copies them.
+constexpr bool kGroupCopies = LATENT && (ROW_BYTES || Problem::kRunKeys % 8);
+// With an FP8_CACHE, the second widens what the first has loaded.
+constexpr int kProducerGroups = 1 + (FP8_CACHE || kGroupCopies);
 constexpr int kGroups = kProducerGroups + kConsumerGroups;
 constexpr int kThreads = 128 * kGroups;
 
 // The roles share out the registers that the block is launched with. Walking a mask or a table of
 // pages takes the loaders more than the minimum.
-constexpr int kProducerRegisters = kConsumerGroups > 2                 ? 32
+constexpr int kProducerRegisters = kGroupCopies                        ? 24
+                                   : kConsumerGroups > 2               ? 32
                                    : kConsumerGroups == 1 && FP8_CACHE ? 128
                                    : MASK || Problem::kScattered       ? 40
                                                                        : 24;
 constexpr int kBlockRegisters = 65536 / kThreads / 8 * 8 * kGroups;
+constexpr int kCopierRegisters = kGroupCopies ? 72 : FP8_CACHE * kProducerRegisters;
 constexpr int kConsumerRegisters =
-    (kBlockRegisters - kProducerGroups * kProducerRegisters) / kConsumerGroups;
+    (kBlockRegisters - kProducerRegisters - kCopierRegisters) / kConsumerGroups;
 
 extern __shared__ __align__(1024) unsigned char shared_memory[];
 

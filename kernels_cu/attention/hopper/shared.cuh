@@ -45,12 +45,13 @@ struct Shared {
   alignas(16) float4 block_scales[STAGES];
 
   __device__ void init_barriers() {
-    tiles.ring.init(kConsumerWarps + 2 + 4 * FP8_CACHE);  // those who bring K and V read it too
+    // Those who bring K and V read the tiles too.
+    tiles.ring.init(kConsumerWarps + (kGroupCopies ? 4 : 2 + 4 * FP8_CACHE));
     query_ring.init(kConsumerWarps);
-    key_ring.init(kConsumerWarps, FP8_CACHE ? 4 : 1);
-    value_ring.init(kConsumerWarps, FP8_CACHE ? 4 : 1);
+    key_ring.init(kConsumerWarps, kProducerGroups == 2 ? 4 : 1);
+    value_ring.init(kConsumerWarps, kProducerGroups == 2 ? 4 : 1);
     for (int i = 0; i < 2 * STAGES * FP8_CACHE; ++i) stored[i].init(1);
-    tile_nearly_loaded.init(1);
+    tile_nearly_loaded.init(kGroupCopies ? 4 : 1);
     vortex::publish_barriers();
   }
 

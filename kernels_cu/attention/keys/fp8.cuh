@@ -11,24 +11,6 @@ namespace attention {
 // Returns the 16-bit elements that hold this many columns of a cache.
 __host__ __device__ constexpr int stored(int columns) { return FP8_CACHE ? columns / 2 : columns; }
 
-// Widens the low or the high two bytes of `four`. The Native conversion needs sm_89.
-template <bool Native>
-__device__ uint32_t widen_pair(uint32_t four, bool high) {
-  uint32_t halves;
-  if constexpr (Native) {
-    asm("cvt.rn.f16x2.e4m3x2 %0, %1;" : "=r"(halves) : "h"(uint16_t(four >> 16 * high)));
-  } else {
-    const uint32_t bytes = __byte_perm(four, 0, high ? 0x3424 : 0x1404);
-    const uint32_t size = (bytes & 0x7f007f00) >> 1, nan = (size + 0x00800080) & 0x40004000;
-    asm("mul.rn.f16x2 %0, %1, %2;"  // by 256, for the exponents' biases
-        : "=r"(halves)
-        : "r"((bytes & 0x80008000) | size | nan), "r"(0x5c005c00));
-  }
-  if constexpr (std::is_same_v<T, __half>) return halves;
-  const float2 pair = vortex::unpack_pair<__half>(halves);
-  return __byte_perm(__float_as_uint(pair.x), __float_as_uint(pair.y), 0x7632);
-}
-
 // The first half of each of `block`'s rows holds its FP8. `thread` is one of Threads, in whole
 // warps.
 template <int Threads, bool Native, typename To>
@@ -57,8 +39,10 @@ __device__ void widen(To& block, unsigned thread) {
     __syncwarp();
     for_each_piece(first, [&](int i, unsigned char* rows, int column) {
       *reinterpret_cast<uint4*>(rows + To::swizzled_offset(own_row, column)) = {
-          widen_pair<Native>(eights[i].x, false), widen_pair<Native>(eights[i].x, true),
-          widen_pair<Native>(eights[i].y, false), widen_pair<Native>(eights[i].y, true)};
+          vortex::widen_pair<T, Native>(eights[i].x, false),
+          vortex::widen_pair<T, Native>(eights[i].x, true),
+          vortex::widen_pair<T, Native>(eights[i].y, false),
+          vortex::widen_pair<T, Native>(eights[i].y, true)};
     });
   }
 }

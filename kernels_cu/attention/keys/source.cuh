@@ -13,6 +13,8 @@
 constexpr bool PAGED = false;      // K and V are in a cache. VARLEN and SPLIT are then set.
 constexpr int PAGE_SIZE = 0;       // With 0 there is no table, and sequence i is page i.
 constexpr bool FP8_CACHE = false;  // K and V are stored as e4m3.
+constexpr bool GATHERED = false;   // Each query has chosen its own rows of a latent cache.
+constexpr int ROW_BYTES = 0;       // Or 656 or 584, for the FP8 rows of row_format.cuh.
 #endif
 
 #include "fp8.cuh"
@@ -21,6 +23,9 @@ constexpr bool FP8_CACHE = false;  // K and V are stored as e4m3.
 #if PAGED
 #include "paged/launch.cuh"
 #define SOURCE PagedProblem
+#elif GATHERED
+#include "gathered/problem.cuh"
+#define SOURCE GatheredProblem
 #elif VARLEN
 #include "packed.cuh"
 #define SOURCE PackedProblem

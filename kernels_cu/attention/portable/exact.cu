@@ -20,8 +20,8 @@ class ExactWarp {
 
   __device__ ExactWarp(const Parameters& parameters, Memory& shared)
       : shared_(shared),
-        keys_(parameters.k, shared.tile, shared.tile.kv_head),
-        values_(parameters.v, shared.tile, shared.tile.kv_head),
+        keys_(parameters.problem, parameters.k, shared.tile),
+        values_(parameters.problem, parameters.v, shared.tile),
         rope_(parameters.k_rope, shared.tile, 0),
         rows_(parameters.problem) {}
 

@@ -66,6 +66,8 @@ class KeyRows {
                     VARLEN ? warp_uniform(tile.key_start) : 0, 0)),
         stride_(from.stride[2]),
         keys_(KEY_LEN ? KEY_LEN : warp_uniform(tile.key_len)) {}
+  __device__ KeyRows(const Problem&, const Input& from, const Tile& tile)
+      : KeyRows(from, tile, tile.kv_head) {}
 
   __device__ vortex::StridedRows of(int block, int column = 0) const {
     const int first = block * TILE_KEYS;
@@ -80,23 +82,24 @@ class KeyRows {
 };
 
 // One head of scattered K or V, in a tile's sequence.
-template <typename Tile>
+template <typename Problem>
 class ScatteredKeyRows {
  public:
-  __device__ ScatteredKeyRows(const Input& cache, const Tile& tile, int head)
-      : cache_(cache), tile_(tile), head_(warp_uniform(head)) {}
+  __device__ ScatteredKeyRows(const Problem& problem, const Input& cache, const Tile& tile)
+      : problem_(problem), cache_(cache), tile_(tile), head_(warp_uniform(tile.kv_head)) {}
 
   __device__ auto of(int block, int column = 0) const {
-    return ScatteredRows<decltype(block_of(tile_, 0))>{block_of(tile_, block), cache_, head_,
-                                                       column};
+    using KeyBlock = decltype(problem_.block_of(tile_, 0));
+    return ScatteredRows<KeyBlock>{problem_.block_of(tile_, block), cache_, head_, column};
   }
 
  private:
+  const Problem& problem_;
   const Input& cache_;
   const Tile& tile_;
   int head_;
 };
 
-using SourceRows = std::conditional_t<Problem::kScattered, ScatteredKeyRows<Tile>, KeyRows>;
+using SourceRows = std::conditional_t<Problem::kScattered, ScatteredKeyRows<Problem>, KeyRows>;
 
 }  // namespace attention

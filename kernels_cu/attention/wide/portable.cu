@@ -35,8 +35,8 @@ class WarpEngine {
   __device__ WarpEngine(const Parameters& parameters, Shared& shared)
       : parameters_(parameters),
         shared_(shared),
-        keys_(parameters.k, shared.tile, shared.tile.kv_head),
-        values_(parameters.v, shared.tile, shared.tile.kv_head),
+        keys_(parameters.problem, parameters.k, shared.tile),
+        values_(parameters.problem, parameters.v, shared.tile),
         loads_(parameters.problem, shared.tile) {
 #pragma unroll 1
     for (int stage = 0; stage < STAGES - 1; ++stage) load_next(shared.stages[stage]);

@@ -42,6 +42,9 @@ class Live:
     def __floordiv__(self, other: Int) -> Live:
         return Live(Operation.DIVIDE, self, other)
 
+    def __rfloordiv__(self, other: int) -> Live:
+        return Live(Operation.DIVIDE, other, self)
+
     def __bool__(self) -> bool:
         raise TypeError("a live integer has no value until the call runs")
 

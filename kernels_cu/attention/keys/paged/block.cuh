@@ -4,12 +4,14 @@
 // page that its row of the table gives at n / PAGE_SIZE. Keys past its length, and those that its
 // window has left behind, may hold anything: they arrive as zeros, and their entries are not read.
 //
-// FP8 arrives as it is stored, in the first half of each row, for keys/fp8.cuh.
+// FP8 arrives as it is stored, in the first half of each row, for keys/fp8.cuh. Rows
+// with their own scales come through keys/rows.cuh, with the nearest key in place of zeros.
 #pragma once
 
 #include <vortex/async_copy.cuh>
 
 #include "../fp8.cuh"
+#include "../rows.cuh"
 #include "problem.cuh"
 
 namespace attention {
@@ -21,7 +23,7 @@ class PagedBlock {
       : first_(block * TILE_KEYS), held_{tile.first_key, tile.key_len} {
 #pragma unroll
     for (int row = 0; row < TILE_KEYS; row += 32) {
-      const unsigned key = min(max(first_ + row + vortex::lane_index(), begin()), held_.end - 1);
+      const unsigned key = nearest_key(row + vortex::lane_index());
       pages_[row / 32] = PAGE_SIZE ? __ldg(tile.table + key / kPageSize) : tile.sequence;
     }
   }
@@ -43,6 +45,37 @@ class PagedBlock {
   template <int Threads, int First, int End, typename To>
   __device__ void copy(To& to, const Input& from, int head, int column, int columns,
                        int thread) const {
+    if constexpr (ROW_BYTES == 0) {
+      copy_plain<Threads, First, End>(to, from, head, column, columns, thread);
+    } else {
+      copy_stored_rows<ROW_BYTES, Threads, First, End>(to, column, thread, [&](int first, int own) {
+        return row(from, first + own,
+                   __shfl_sync(vortex::kWholeWarp, pages_[first / 32], first + own));
+      });
+    }
+  }
+
+  // A warpgroup calls this for 64 rows.
+  __device__ void prefetch(const Input& from, int warp) const {
+    const int page = warp % 2 ? pages_[TILE_KEYS > 32] : pages_[0];
+    prefetch_row<ROW_BYTES>(row(from, warp % 2 * 32 + vortex::lane_index(), page), warp / 2);
+  }
+
+ private:
+  static constexpr int kRunKeys = PagedProblem::kRunKeys;
+  static constexpr unsigned kPageSize = PAGE_SIZE ? PAGE_SIZE : 1u << 31;
+
+  __device__ int begin() const { return LEFT_BOUND ? held_.begin : 0; }
+  __device__ unsigned nearest_key(int row) const {
+    return min(max(first_ + row, begin()), held_.end - 1);
+  }
+  __device__ StoredRow row(const Input& from, int row, int page) const {
+    return stored_row<ROW_BYTES>(from, page, nearest_key(row) % kPageSize);
+  }
+
+  template <int Threads, int First, int End, typename To>
+  __device__ void copy_plain(To& to, const Input& from, int head, int column, int columns,
+                             int thread) const {
     constexpr int kFilled = stored(ceil_div(End - First, 16) * 16);
     constexpr int kAcross = kFilled <= 32 && Threads <= 128 ? 4 : 8, kStep = Threads / kAcross;
     const int own_row = thread / kAcross, own_column = thread % kAcross * 8;
@@ -70,17 +103,13 @@ class PagedBlock {
     }
   }
 
- private:
-  static constexpr int kRunKeys = PagedProblem::kRunKeys;
-  static constexpr unsigned kPageSize = PAGE_SIZE ? PAGE_SIZE : 1u << 31;
-
-  __device__ int begin() const { return LEFT_BOUND ? held_.begin : 0; }
-
   int first_;
   Range held_;
   int pages_[ceil_div(TILE_KEYS, 32)];
 };
 
-__device__ inline PagedBlock block_of(const PagedTile& tile, int block) { return {tile, block}; }
+__device__ inline PagedBlock PagedProblem::block_of(const Tile& tile, int block) const {
+  return {tile, block};
+}
 
 }  // namespace attention

@@ -69,18 +69,6 @@ __device__ inline float estimate_time(const PagedProblem& problem, int limit) {
   return fmaxf(longest, waves * mean + (longest - mean) / 2);
 }
 
-// Returns the sum of `own` over the lanes and the calls before this one, and adds all to `total`.
-__device__ inline int running_sum(int own, int& total) {
-  int sum = own;
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int below = __shfl_up_sync(vortex::kWholeWarp, sum, distance);
-    if (vortex::lane_index() >= distance) sum += below;
-  }
-  const int before = total + sum - own;
-  total += __shfl_sync(vortex::kWholeWarp, sum, 31);
-  return before;
-}
-
 __device__ inline void write_divisions(const PagedProblem& problem, int limit) {
   Division totals = {};
   for (int first = 0; first <= problem.batch; first += 32) {
@@ -90,9 +78,9 @@ __device__ inline void write_divisions(const PagedProblem& problem, int limit) {
     totals.splits = max(totals.splits, __reduce_max_sync(vortex::kWholeWarp, splits));
     const Division own = {
         s < problem.batch ? splits : totals.splits,
-        running_sum(problem.heads / PACKED_HEADS * work.tiles * splits, totals.first_unit),
-        running_sum(merged * splits, totals.first_partial),
-        running_sum(merged, totals.first_merged)};
+        vortex::running_sum(problem.heads / PACKED_HEADS * work.tiles * splits, totals.first_unit),
+        vortex::running_sum(merged * splits, totals.first_partial),
+        vortex::running_sum(merged, totals.first_merged)};
     if (s <= problem.batch) problem.divisions[s] = own;
   }
 }

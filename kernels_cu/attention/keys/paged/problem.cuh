@@ -28,6 +28,8 @@ struct PagedTile : BaseTile {
   }
 };
 
+class PagedBlock;
+
 // `key_len` is the most keys that a sequence has room for, and `partial` has Division's rows.
 struct PagedProblem : BaseProblem {
   vortex::OptionalView<const int32_t, 2> table;  // Its rows are contiguous.
@@ -51,6 +53,7 @@ struct PagedProblem : BaseProblem {
     return tile.splits > 1 ? partial_lse : lse;
   }
   __device__ int output_batch(const Tile&) const { return 0; }
+  __device__ PagedBlock block_of(const Tile& tile, int block) const;
 
   // Returns how many tiles of one head there is room to split into.
   __host__ __device__ int most_split_tiles() const { return partial.size[2] / kTileQueries; }

@@ -11,8 +11,8 @@ def as_bytes(x):
     return x.contiguous().view(torch.uint8)
 
 
-def fp8_pages(size, pages, slots, device):
-    """Returns random pages with rows of that size, and the numbers that they stand for."""
+def fp8_pages(size, pages, slots, device, dtype=torch.float64):
+    """Returns random pages with rows of that size, and the numbers that they are read as."""
     narrow, group, wide = {656: (512, 128, 64), 584: (448, 64, 64), 132: (128, 128, 0)}[size]
     low = (64 * torch.randn(pages, slots, narrow)).clamp(-448, 448).to(FP8)
     high = torch.randn(pages, slots, wide).bfloat16()
@@ -29,7 +29,7 @@ def fp8_pages(size, pages, slots, device):
     numbers = low.double() * scales.double().repeat_interleave(group, 2)
     padded = torch.nn.functional.pad(stored, (0, 64), value=255).to(device)
     pages = padded[:, : slots * size].unflatten(1, (slots, size))
-    return pages, torch.cat([numbers, high.double()], 2).to(device)
+    return pages, torch.cat([numbers, high.double()], 2).to(dtype).to(device, torch.float64)
 
 
 def exact(q, choices, scale, value_dim=512, sinks=None):

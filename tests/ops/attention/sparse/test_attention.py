@@ -10,19 +10,25 @@ import vortex_kernels as vk
 from tests.ops.attention.oracle import error
 from tests.ops.attention.sparse.oracle import exact, fp8_pages, listed
 from tests.support import same_bits
+from vortex_kernels.ops.attention.planning import sparse_gradients
 from vortex_kernels.ops.attention.reference import gathered
 
 SCALE = 0.07
+PATHS = "kernel", "kernel-tall", "portable-a100", "portable-rtx-tall"
 
 
 def draw_choice(draw, tokens, width, dtype, device):
     """Returns a cache, the numbers in it, and indices with holes and repeats."""
-    pages, slots, k = draw.randint(1, 4), draw.choice([1, 7, 64]), draw.choice([0, 1, 5, 70])
+    pages, slots, k = (
+        draw.randint(1, 4),
+        draw.choice([1, 7, 64]),
+        draw.choice([0, 1, 5, 70, 600, 2100]),
+    )
     indices = torch.randint(-2, pages * slots, (tokens, k), device=device)
     indices = indices.to(draw.choice([torch.int32, torch.int64]))
     indices[draw.randrange(tokens)] = -1
     if draw.random() < 0.4:
-        return *fp8_pages(656 if width == 576 else 584, pages, slots, device), indices
+        return *fp8_pages(656 if width == 576 else 584, pages, slots, device, dtype), indices
     cache = torch.randn(pages * slots, width, device=device).to(dtype)
     unnamed = torch.ones(len(cache), dtype=torch.bool, device=device)
     unnamed[indices[indices >= 0]] = False
@@ -31,16 +37,24 @@ def draw_choice(draw, tokens, width, dtype, device):
     return cache.requires_grad_(), cache.detach().double().requires_grad_(), indices
 
 
-@pytest.mark.parametrize("seed", range(40))
-def test_random_calls_match_float64(device, monkeypatch, seed):
+@pytest.mark.parametrize(
+    ("seed", "path"),
+    [
+        *((seed, "cpu") for seed in range(40)),
+        *(pytest.param(seed, PATHS[seed % 4], marks=pytest.mark.gpu) for seed in range(40)),
+    ],
+)
+def test_random_calls_match_float64(take_path, monkeypatch, seed, path):
+    device = take_path(path)
     draw = random.Random(seed)
     torch.manual_seed(seed)
     monkeypatch.setattr(gathered, "_NUMBERS_AT_ONCE", draw.choice([1, 2**17, 2**25]))
-    tokens, heads, width = draw.randint(2, 9), draw.choice([1, 3, 128]), draw.choice([576, 512])
+    tokens, heads, width = draw.randint(2, 9), draw.choice([1, 3, 24, 128]), draw.choice([576, 512])
     dtype = draw.choice([torch.bfloat16, torch.float16])
     q = torch.randn(heads, tokens, width, device=device).to(dtype).transpose(0, 1).requires_grad_()
     choices = [draw_choice(draw, tokens, width, dtype, device) for _ in range(draw.randint(1, 2))]
-    counts = torch.randint(80, (tokens,), device=device) if draw.random() < 0.5 else None
+    most = choices[0][2].shape[1] + 9
+    counts = torch.randint(most, (tokens,), device=device) if draw.random() < 0.5 else None
     sinks = torch.randn(heads, device=device, requires_grad=True) if draw.random() < 0.5 else None
     options = {"counts": counts, "sinks": sinks, "extra": choices[1][::2] if choices[1:] else None}
     out, lse = vk.sparse_mla(q, *choices[0][::2], scale=SCALE, return_lse=True, **options)
@@ -92,7 +106,8 @@ def test_a_nan_query_spoils_only_the_rows_that_it_chose(device):
     assert cache.grad.isnan().any(1).nonzero().flatten().tolist() == [9]
 
 
-def test_deterministic_gradients_repeat(device):
+def test_deterministic_gradients_repeat(device, monkeypatch):
+    monkeypatch.setattr(sparse_gradients, "_OWNED_BYTES", 2**20)
     q, cache, indices = small(device, 300).values()
     torch.use_deterministic_algorithms(True, warn_only=True)
     try:
@@ -101,6 +116,8 @@ def test_deterministic_gradients_repeat(device):
         torch.use_deterministic_algorithms(False)
     first, second = (torch.autograd.grad(out, cache, out, retain_graph=True)[0] for _ in range(2))
     assert same_bits(first, second)
+    unordered = vk.sparse_mla(q, cache, indices, scale=SCALE)
+    assert error(first, torch.autograd.grad(unordered, cache, out)[0].double()) < 2**-8
 
 
 @pytest.mark.parametrize(
@@ -147,8 +164,38 @@ def test_appended_fp8_rows_read_back(size, width):
         vk.append_to_cache(cache, None, table, lengths, new, None, k_scale=2.0)
 
 
-def test_mla_decode_reads_fp8_rows():
-    cache, numbers = fp8_pages(656, 3, 4, "cpu")
-    q, table = torch.randn(1, 4, 576).bfloat16(), torch.tensor([[2, 0]])
-    out = vk.mla_decode(q, cache, table, torch.tensor([6]), scale=SCALE)
-    assert error(out, exact(q, [(numbers, [[8, 9, 10, 11, 0, 1]])], SCALE)[0]) < 2**-8
+@pytest.mark.gpu
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
+@pytest.mark.parametrize(("size", "width"), [(656, 576), (584, 512)])
+def test_the_kernel_appends_the_bytes_that_the_cpu_does(size, width, dtype):
+    cache, _ = fp8_pages(size, 3, 5, "cpu")
+    on_gpu, table, lengths = cache.cuda(), torch.tensor([[2, 0]]), torch.tensor([9])
+    new = (torch.randn(7, width) * 10.0 ** torch.linspace(-20, 20, 7)[:, None]).to(dtype)
+    new[2, :128], new[3, 5], new[3, 200] = 0, math.inf, 448
+    vk.append_to_cache(cache, None, table, lengths, new, None)
+    vk.append_to_cache(on_gpu, None, table.cuda(), lengths.cuda(), new.cuda(), None)
+    assert torch.equal(on_gpu.cpu(), cache)
+
+
+@pytest.mark.parametrize("window", [None, (99, 0)])
+def test_mla_decode_reads_fp8_rows(device, window):
+    cache, numbers = fp8_pages(656, 9, 48, device, torch.bfloat16)
+    q, table = torch.randn(1, 4, 576, device=device).bfloat16(), torch.randperm(9)[None].to(device)
+    cache[table[0, 8], 17:] = 255
+    lengths = torch.tensor([401], device=device)
+    out = vk.mla_decode(q, cache, table, lengths, scale=SCALE, window=window)
+    seen = list(range(301 if window else 0, 401))
+    assert error(out, exact(q, [(numbers[table[0]], [seen])], SCALE)[0]) < 2**-8
+
+
+@pytest.mark.gpu
+def test_a_captured_call_reads_new_indices_and_counts(each_kernel):
+    q, cache = (torch.randn(*x, 576, device="cuda").bfloat16() for x in ((300, 16), (5000,)))
+    indices, counts = (q.new_zeros(300, *x, dtype=torch.int32) for x in ([700], []))
+    vk.sparse_mla(q, cache, indices, scale=SCALE, counts=counts)
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        out = vk.sparse_mla(q, cache, indices, scale=SCALE, counts=counts)
+    for _ in range(2):
+        indices.random_(-500, 5000), counts.random_(700), out.fill_(math.nan)
+        graph.replay()
+        assert error(out, exact(q, [(cache, listed(indices, counts))], SCALE)[0]) < 2**-8

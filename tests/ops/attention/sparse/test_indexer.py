@@ -25,11 +25,12 @@ def test_random_calls_match_a_sort(device, monkeypatch, seed):
     torch.manual_seed(seed)
     monkeypatch.setattr(indexer, "_KEYS_AT_ONCE", draw.choice([7, 64, 4096]))
     monkeypatch.setattr(indexer, "_RANKS_AT_ONCE", draw.choice([1, 300, 2**20]))
-    sequences, share, heads = draw.randint(1, 3), draw.randint(1, 5), draw.choice([1, 2, 64])
-    tokens, slots, top_k = sequences * share, draw.choice([1, 16]), draw.choice([1, 9, 200])
+    sequences, share, heads = draw.randint(1, 3), draw.randint(1, 11), draw.choice([1, 2, 64, 128])
+    tokens, slots, top_k = sequences * share, draw.choice([1, 16, 77]), draw.choice([1, 9, 200])
     dtype = draw.choice([torch.bfloat16, torch.float16, FP8])
     q, k = (
-        torch.randint(-1, 2, (*x, 128)).to(device, dtype) for x in ((tokens, heads), (9, slots))
+        torch.randint(-1, 2, (*x, 128)).to(device, draw.choice([dtype, dtype, FP8]))
+        for x in ((tokens, heads), (9, slots))
     )
     weights = torch.randint(-2, 3, (tokens, heads), device=device).float()
     scales = torch.randint(1, 4, (9, slots), device=device) / 4 if draw.random() < 0.5 else None
@@ -57,6 +58,24 @@ def test_logits_one_bit_apart(device):
     assert sets_of(chosen) == [(steps >= 9000 - 2048).nonzero().flatten().tolist()]
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize(("tokens", "keys", "top_k"), [(1100, 30_000, 2048), (5, 99_000, 40_000)])
+def test_long_rows_full_of_ties(each_kernel, tokens, keys, top_k):
+    """The first takes two chunks of queries, and the second rows that no registers hold."""
+    q, k = (torch.randint(-1, 2, (*x, 128), device="cuda").to(FP8) for x in ((tokens, 2), (keys,)))
+    weights = torch.randint(-1, 3, (tokens, 2), device="cuda").float()
+    starts, ends = torch.randint(keys // 4, (2, tokens), device="cuda")
+    chosen = vk.select_keys(q, k, weights, top_k, starts=starts, ends=keys - ends)
+    logits = (weights[..., None] * (q.float() @ k.float().T).relu()).sum(1)
+    places = torch.arange(keys, device="cuda")
+    logits[(places < starts[:, None]) | (places >= keys - ends[:, None])] = -math.inf
+    best = logits.sort(descending=True, stable=True).indices[:, :top_k]
+    assert torch.equal(chosen.sort().values, best.sort().values.int())
+    assert torch.equal(
+        vk.select_keys(q, k, weights, top_k, starts=starts, ends=keys - ends), chosen
+    )
+
+
 def test_rows_that_hold_their_scales(device):
     k, numbers = fp8_pages(132, 3, 64, device)
     q, weights = torch.randn(2, 8, 128, device=device).to(FP8), torch.rand(2, 8, device=device)
@@ -82,7 +101,6 @@ def test_nothing_to_choose(device):
 @pytest.mark.gpu
 def test_scratch_stays_under_128_mb():
     q, k = (torch.randn(*x, 128, device="cuda").bfloat16() for x in ((64, 64), (2**20,)))
-    vk.select_keys(q, k[:9], q[..., 0], 1)  # cuBLAS takes its workspace once.
     torch.cuda.reset_peak_memory_stats()
     chosen = vk.select_keys(q, k, q[..., 0], 2048)
     assert (chosen >= 0).all()

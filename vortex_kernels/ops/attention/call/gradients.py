@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import torch
 
+from vortex_kernels.ops.attention.call import layout
 from vortex_kernels.ops.attention.call.problem import Problem
 
 
@@ -23,6 +24,11 @@ class Upstream(NamedTuple):
         """Takes gradients as autograd gives them, with None for a result that was not used."""
         grad_out, grad_lse = gradients
         return cls(out, lse, torch.zeros_like(out) if grad_out is None else grad_out, grad_lse)
+
+    def readable(self) -> Upstream:
+        """Returns these, with a copy in place of each that a kernel cannot read as it lies."""
+        out, grad_out = layout.readable_rows(self.out), layout.readable_rows(self.grad_out)
+        return self._replace(out=out, grad_out=grad_out)
 
 
 class Wanted(NamedTuple):

@@ -14,7 +14,7 @@ from vortex_kernels.ops.attention.call.options import is_count
 from vortex_kernels.ops.attention.call.tensors import FLOATS
 
 _DTYPES = (rows.FP8, *FLOATS)
-_WIDTH = 128  # The CPU takes any.
+WIDTH, _MOST_HEADS = 128, 128  # The CPU takes any.
 
 
 class Selection(NamedTuple):
@@ -75,11 +75,17 @@ class Selection(NamedTuple):
                 raise UnsupportedInput(
                     f"{name} is {x.dtype}; accepted: 16-bit or e4m3, and on the CPU any float"
                 )
-        if q.shape[2] != rows.width(k) or (q.is_cuda and q.shape[2] != _WIDTH):
+        if q.shape[2] != rows.width(k) or (q.is_cuda and q.shape[2] != WIDTH):
             raise UnsupportedInput(
                 f"q has head dim {q.shape[2]}, and k {rows.width(k)}; "
-                f"accepted: the same, and on CUDA {_WIDTH}"
+                f"accepted: the same, and on CUDA {WIDTH}"
             )
+        if q.is_cuda and q.shape[1] > _MOST_HEADS:
+            raise UnsupportedInput(
+                f"q has {q.shape[1]} heads; accepted on CUDA: up to {_MOST_HEADS}"
+            )
+        if q.is_cuda and k.dtype != q.dtype and min(q.dtype.itemsize, k.dtype.itemsize) > 1:
+            raise UnsupportedInput(f"k is {k.dtype}; accepted on CUDA: q's {q.dtype}, or FP8")
         if scales is None:
             return
         if k.dtype == torch.uint8:

@@ -93,6 +93,10 @@ def readable(tensors: Tensors, precision: str = "exact") -> Tensors:
         k_rope=readable_rows(tensors.k_rope),
         page_table=readable_indices(tensors.page_table),
         key_lengths=readable_indices(tensors.key_lengths),
+        indices=readable_indices(tensors.indices),
+        counts=readable_indices(tensors.counts),
+        extra_cache=readable_rows(tensors.extra_cache),
+        extra_indices=readable_indices(tensors.extra_indices),
     )
 
 

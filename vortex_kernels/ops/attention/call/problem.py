@@ -54,10 +54,13 @@ class Mask(NamedTuple):
 
 @dataclass(frozen=True)
 class Source:
-    """Where kernels read K and V: here in order, from tensors. keys/pages.py has a cache."""
+    """Where kernels read K and V: here in order, from tensors. keys/ has those in a cache."""
 
     # Keys are found through a table. Only the device knows their number, so it divides the work.
     is_scattered: ClassVar[bool] = False
+    is_uneven: ClassVar[bool] = False  # Queries differ in their number of keys.
+    # Turns `[tokens, H, D]` into the kernels' `[batch, H, queries, D]`.
+    token_axes: ClassVar[tuple[int | None, ...]] = None, 1, 0, 2
     latent: bool = False  # V is the first columns of K.
 
     def features(self) -> set[str]:
@@ -69,13 +72,20 @@ class Source:
 
     def constants(self) -> dict[str, Constant]:
         """Returns the constants of kernels_cu/attention/keys/source.cuh."""
-        return {"PAGED": False, "PAGE_SIZE": 0, "FP8_CACHE": False}
+        off = dict.fromkeys(["PAGED", "FP8_CACHE", "GATHERED", "STATISTICS"], False)
+        return {**off, "PAGE_SIZE": 0, "ROW_BYTES": 0}
 
     def views(self, problem: Problem) -> dict[str, View | None]:
         """Returns those of `Operands` that are not views of tensors in order."""
         return {}
 
-    def arguments(self, problem: Problem, rows: int, heads: int, workers: int) -> dict[str, Any]:
+    def second_result(self, lse: View | None) -> View | None:
+        """Returns what a call gives after its output."""
+        return lse
+
+    def arguments(
+        self, problem: Problem, rows: int, heads: int, workers: int, splits: int
+    ) -> dict[str, Any]:
         """Returns its own arguments, for `workers` tiles at once of `rows` from so many `heads`."""
         return {}
 
@@ -153,7 +163,7 @@ class Problem(NamedTuple):
     def is_uneven(self) -> bool:
         """Whether tiles may differ in their number of keys."""
         causes = self.options.left, self.options.right, self.packed_tokens, self.mask, self.blocks
-        return any(cause is not None for cause in causes)
+        return self.source.is_uneven or any(cause is not None for cause in causes)
 
     @property
     def title(self) -> str:
@@ -162,7 +172,7 @@ class Problem(NamedTuple):
         dims = "/".join(map(str, dict.fromkeys([sizes.head_dim, sizes.value_dim])))
         band = "window" if options.left is not None or options.right else "causal"
         words = [str(self.dtype).removeprefix("torch."), f"head dim {dims}"]
-        words += ["decoding"] * (sizes.query_len == 1)
+        words += ["decoding"] * (sizes.query_len == 1 and "sparse" not in self.features)
         words += [band] * (options.left is not None or options.right is not None)
         words += ["dropout"] * (options.dropout_p > 0)
         unsaid = {"left", "right", "top_left", "dropout_p", "return_lse"}

@@ -111,7 +111,7 @@ class Kernel(Declared, abc.ABC, Generic[_Tiling]):
             tiling: Any = config.tiling
             workers = tiling.workers(problem.gpu)
             arguments |= problem.source.arguments(
-                problem, tiling.rows, tiling.packed_heads, workers
+                problem, tiling.rows, tiling.packed_heads, workers, config.splits
             )
             if not config.claims_tiles:
                 arguments["tile_counter"] = None

@@ -90,6 +90,7 @@ def _parking(
         tiles = batch * (heads // tiling.packed_heads) * ceil_div(queries, tiling.queries)
         workers = minimum(workers, tiles * splits)  # type: ignore[assignment]
     spans = operands.k.sizes[2] // (tiling.span * tiling.keys + 1)
-    several_spans = 1 if problem.source.is_scattered else minimum(1, spans)
+    in_a_cache = problem.source.is_scattered or problem.source.latent  # `k` has no length there.
+    several_spans = 1 if in_a_cache else minimum(1, spans)
     columns = ceil_div(problem.sizes.value_dim, tiling.value_chunk) * tiling.value_chunk
     return View.of_buffer([several_spans * workers * (tiling.rows * columns)], torch.float32)

@@ -8,7 +8,7 @@ import torch
 
 from vortex_kernels import tracing
 from vortex_kernels.ops.attention.call.indexer import Selection
-from vortex_kernels.ops.attention.reference import indexer
+from vortex_kernels.ops.attention.planning import indexer
 
 _SCHEMA = (
     "(Tensor q, Tensor k, Tensor weights, SymInt top_k, Tensor? starts, Tensor? ends, "
@@ -19,8 +19,7 @@ _SCHEMA = (
 @torch.no_grad()
 def run(*arguments: Any) -> torch.Tensor:
     """Returns the keys chosen for the fields of a `Selection`."""
-    (call := Selection(*arguments)).check()
-    return indexer.select(call)
+    return indexer.select(Selection(*arguments))
 
 
 def _fake(q: torch.Tensor, k: Any, weights: Any, top_k: int, *others: Any) -> torch.Tensor:

@@ -40,7 +40,7 @@ def write(call: Call, k: torch.Tensor, v: Any, zero_pads: bool) -> None:
 
 def step(dtype: torch.dtype, pages: Pages, zero_pads: bool = True) -> Step:
     """Returns the launch. Its inputs are `Tensors`, then the new keys and the new values."""
-    stored, rank = rows.FP8 if pages.fp8 else dtype, 3 - pages.latent
+    stored, rank = rows.FP8 if pages.fp8 or pages.row_bytes else dtype, 3 - pages.latent
     caches = [input_view(side, rank + 1, stored) for side in "kv"]
     new = [input_view(side, rank, dtype, ["new k", "new v"]) for side in ("new k", "new v")]
     own: dict[str, Argument] = {
@@ -55,7 +55,13 @@ def step(dtype: torch.dtype, pages: Pages, zero_pads: bool = True) -> Step:
     own |= pages.table_arguments() | {"starts": pages.starts(), "zero_pads": zero_pads}
     scaled = pages.scales_keys() or pages.v_scaling != UNSCALED
     title = f"append_to_cache ({str(stored).removeprefix('torch.')})"
-    return Step(SOURCE, "append", {"T": dtype, "STORED_T": stored, "SCALED": scaled}, own, title)
+    constants: Any = {
+        "T": dtype,
+        "STORED_T": stored,
+        "SCALED": scaled,
+        "ROW_BYTES": pages.row_bytes,
+    }
+    return Step(SOURCE, "append", constants, own, title)
 
 
 def _plan(call: Call, k: torch.Tensor, v: Any, zero_pads: bool) -> _Write:

@@ -8,7 +8,7 @@ from __future__ import annotations
 
 import functools
 from collections.abc import Callable
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 
@@ -85,9 +85,8 @@ def _plan(call: Call) -> Plan:
         return Plan(functools.partial(autograd.differentiable, (run, call.request, keys)), kernel)
     if options.static and tensors.query_starts is not None:
         raise UnsupportedInput("static is True, but packed lengths are only known on the device")
-    if isinstance(keys, Gathered):  # No kernel gathers its keys.
-        return Plan(functools.partial(gathered.attend, keys, options.scale), "reference")
-    in_pytorch = functools.partial(forward.in_pytorch, keys=keys, options=options)
+    reference: Any = gathered.attend if isinstance(keys, Gathered) else forward.in_pytorch
+    in_pytorch = functools.partial(reference, keys=keys, options=options)
     if not q.is_cuda:
         return Plan(in_pytorch, "reference")
     if sizes.value_dim == 0 and q.numel():

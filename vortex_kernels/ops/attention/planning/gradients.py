@@ -20,6 +20,7 @@ from vortex_kernels.ops.attention.call.options import Options
 from vortex_kernels.ops.attention.call.tensors import Sizes, Tensors
 from vortex_kernels.ops.attention.kernels import backward_kernel_for
 from vortex_kernels.ops.attention.kernels.steps.operands import BackwardOperands
+from vortex_kernels.ops.attention.planning import sparse_gradients
 from vortex_kernels.ops.attention.planning.plans import PLANS, keeps_lengths
 from vortex_kernels.ops.attention.reference import backward as by_formula
 from vortex_kernels.ops.attention.reference import gathered
@@ -39,8 +40,10 @@ def gradients(call: Call, upstream: Upstream, needed: Sequence[bool]) -> list[to
     if deterministic is None:
         deterministic = torch.are_deterministic_algorithms_enabled()
     if type(keys) is Gathered:
+        if tensors.q.is_cuda and tensors.q.numel():
+            return _those(needed, sparse_gradients.gradients(call, upstream, needs, deterministic))
         scale = request.check(tensors.q.shape[-1]).scale
-        return _those(needed, gathered.gradients(scale, tensors, upstream, needs, deterministic))
+        return _those(needed, gathered.gradients(scale, tensors, upstream, needs))
     learned = request.variant.learned if request.variant else ()
     wanted = Wanted(deterministic, bool(needs.mask), bool(needs.sinks), bool(learned))
     call = call if whole is tensors else Call(whole, request, keys)
@@ -103,7 +106,7 @@ def _plan_kernels(
 ) -> _Run | None:
     """Returns None while the kernels are being built, for a call that does not wait."""
     device, padded = call.tensors.q.device, layout.widened(sizes)
-    copies, own_upstream = _readable(call.tensors, upstream)
+    copies, own_upstream = layout.readable(call.tensors), upstream.readable()
     copied = layout.any_copied(call.tensors + upstream, copies + own_upstream)
     call = call.with_tensors(copies)
     backward = Backward(
@@ -119,7 +122,7 @@ def _plan_kernels(
 
     def run(tensors: Tensors, upstream: Upstream, grad_mask: Any) -> Sequence[Any]:
         if copied:
-            tensors, upstream = _readable(tensors, upstream)
+            tensors, upstream = layout.readable(tensors), upstream.readable()
         sums = None if grad_mask is None else _broadcasting(grad_mask)
         dq, dk, dv, sink_terms = program(tensors.inputs(*upstream, sums))
         if operands.shares > 1:
@@ -130,11 +133,6 @@ def _plan_kernels(
         return dq, dk, dv, None if sink_terms is None else sink_terms.sum((0, 2, 3))
 
     return run
-
-
-def _readable(tensors: Tensors, upstream: Upstream) -> tuple[Tensors, Upstream]:
-    out, grad_out = layout.readable_rows(upstream.out), layout.readable_rows(upstream.grad_out)
-    return layout.readable(tensors), upstream._replace(out=out, grad_out=grad_out)
 
 
 def _summed(shares: torch.Tensor) -> torch.Tensor:

@@ -1,4 +1,4 @@
-"""Attention to chosen rows in plain PyTorch, a few queries at a time and with no host read."""
+"""Attention to chosen rows in plain PyTorch, a few queries at a time."""
 
 from __future__ import annotations
 
@@ -12,6 +12,7 @@ from vortex_kernels.ops import checks
 from vortex_kernels.ops.attention.call.gradients import Upstream
 from vortex_kernels.ops.attention.call.keys import rows
 from vortex_kernels.ops.attention.call.keys.gathered import Gathered
+from vortex_kernels.ops.attention.call.options import Options
 from vortex_kernels.ops.attention.call.tensors import Result, Tensors
 from vortex_kernels.ops.attention.reference.forward import weights_and_lse, wide_dtype
 
@@ -38,11 +39,11 @@ class _Chunk(NamedTuple):
     lse: torch.Tensor
 
 
-def attend(keys: Gathered, scale: float, tensors: Tensors) -> Result:
+def attend(tensors: Tensors, keys: Gathered, options: Options) -> Result:
     """Returns a checked call's results."""
     out, lse = keys.empty_results(tensors)
     with torch.autocast(out.device.type, enabled=False):
-        for chunk in _chunks(tensors, scale):
+        for chunk in _chunks(tensors, options.scale):
             out[chunk.tokens] = chunk.weights[..., :-1] @ chunk.keys[..., : keys.value_dim]
             if keys.statistics:
                 lse[0, chunk.tokens] = chunk.logits.logsumexp(-1)
@@ -52,9 +53,7 @@ def attend(keys: Gathered, scale: float, tensors: Tensors) -> Result:
     return out, lse
 
 
-def gradients(
-    scale: float, tensors: Tensors, upstream: Upstream, needs: Tensors, deterministic: bool
-) -> Tensors:
+def gradients(scale: float, tensors: Tensors, upstream: Upstream, needs: Tensors) -> Tensors:
     """Returns the gradients of q and the sinks, and that of each cache whose flag is in `needs`."""
     q, wide, value_dim = tensors.q, wide_dtype(tensors.q), upstream.out.shape[-1]
     dq, grad_sinks = torch.empty_like(q), q.new_zeros(q.shape[1], dtype=wide)
@@ -77,7 +76,8 @@ def gradients(
             each = grad_keys.split([choice.rows.shape[1] for choice in chunk.choices], 1)
             for total, choice, own in zip(sums, chunk.choices, each, strict=False):
                 if total is not None and total.numel():
-                    _add_rows(total.flatten(0, -2), choice, own, deterministic)
+                    terms = own.masked_fill(choice.holes[..., None], 0).flatten(0, 1)
+                    total.flatten(0, -2).index_add_(0, choice.rows.flatten(), terms)
     return tensors._replace(q=dq, k=sums[0], sinks=grad_sinks, extra_cache=sums[1])
 
 
@@ -93,7 +93,7 @@ def _chunks(tensors: Tensors, scale: float) -> Iterator[_Chunk]:
     for start in range(0, count, step):
         tokens = slice(start, start + step)
         choices = [_gather(tokens, *source) for source in sources]
-        keys = torch.cat([choice.keys.to(wide) for choice in choices], 1)
+        keys = torch.cat([choice.keys.to(tensors.q.dtype).to(wide) for choice in choices], 1)
         holes = torch.cat([choice.holes for choice in choices], 1)
         q = tensors.q[tokens].to(wide).contiguous()
         logits = (q @ keys.mT * scale).masked_fill_(holes[:, None], -math.inf)
@@ -108,17 +108,8 @@ def _gather(tokens: slice, cache: torch.Tensor, indices: torch.Tensor, counts: A
     if counts is not None:
         holes |= columns >= counts[tokens, None]
     checks.require(holes | (named < size), "an index is past the last row of its cache")
-    holes |= named >= size
     if size == 0:
         return _Choice(named, holes, cache.new_zeros(*named.shape, rows.width(cache)))
-    named = torch.where(holes, columns % size, named)  # Additions to a single row would queue up.
+    named = named.masked_fill(holes, 0)
     keys = rows.read(cache, rows.places(cache, named))
     return _Choice(named, holes, keys.masked_fill_(holes[..., None], 0))
-
-
-def _add_rows(sums: torch.Tensor, choice: _Choice, terms: torch.Tensor, in_order: bool) -> None:
-    named, terms = choice.rows.flatten(), terms.masked_fill(choice.holes[..., None], 0)
-    if in_order and sums.is_cuda:  # There, `index_add_` uses atomics, and this sorts.
-        sums.index_put_((named,), terms.flatten(0, 1), accumulate=True)
-    else:
-        sums.index_add_(0, named, terms.flatten(0, 1))

@@ -33,7 +33,7 @@ def check(tensors: Tensors, latent: bool, new: dict[str, Any], starts_name: str)
         raise UnsupportedInput(f"{name} is {dtype}; accepted with a cache: bfloat16 or float16")
     for cache_name, cache in caches.items():
         checks.check_axes(cache_name, cache, "pages", "slots", *["heads"] * (not latent), "dim")
-        if latent and cache.dtype == torch.uint8 and not cache.is_cuda:
+        if latent and cache.dtype == torch.uint8:
             rows.check(cache_name, cache, rows.LATENT)
             continue
         if cache.dtype not in (dtype, rows.FP8):
@@ -92,6 +92,7 @@ def describe(tensors: Tensors, latent: bool, k_scale: Any, v_scale: Any) -> Page
         latent=latent,
         size=0 if tensors.page_table is None else tensors.k.shape[1],
         fp8=tensors.k.dtype == rows.FP8,
+        row_bytes=rows.size(tensors.k),
         offsets=tensors.query_starts is not None,
         k_scaling=_scaling("k_scale", tensors.k_scales, k_scale, heads),
         v_scaling=_scaling("v_scale", tensors.v_scales, v_scale, heads),

@@ -9,15 +9,19 @@ from typing import Any
 import torch
 
 from vortex_kernels.errors import UnsupportedInput
-from vortex_kernels.jit.binding.launcher import EXACT, LiveAxes
+from vortex_kernels.jit.binding.launcher import LiveAxes
 from vortex_kernels.ops import checks
 from vortex_kernels.ops.attention.call.keys import rows
 from vortex_kernels.ops.attention.call.keys.base import Keys, live_axes
+from vortex_kernels.ops.attention.call.keys.chosen import Cache, Chosen
+from vortex_kernels.ops.attention.call.limits import MAX_TOKENS
 from vortex_kernels.ops.attention.call.options import is_count
+from vortex_kernels.ops.attention.call.problem import Problem, length_classes
 from vortex_kernels.ops.attention.call.tensors import FLOATS, Result, Sizes, Tensors
 
 _TOKENS, _ROWS = 1, 2
 _WIDTHS, _VALUE_DIM = (576, 512), 512  # The CPU takes any.
+_MANY_TOKENS = 1024  # From here on, all counts of queries are scheduled alike.
 
 
 @dataclass
@@ -25,7 +29,7 @@ class Gathered(Keys):
     """`k` is a cache whose first `value_dim` columns are the values. q is `[tokens, H, D]`."""
 
     live_axes = live_axes(
-        [EXACT] * 4,
+        [LiveAxes(8, third_last=_TOKENS), LiveAxes(second_last=_TOKENS)] * 2,
         q=LiveAxes(8, third_last=_TOKENS),
         k=LiveAxes(second_last=_ROWS),
         indices=LiveAxes(second_last=_TOKENS),
@@ -66,7 +70,20 @@ class Gathered(Keys):
 
     def classes(self, tensors: Tensors, lengths: tuple[int, ...]) -> Hashable:
         numbers = self.value_dim, self.statistics
-        return numbers, *map(type, numbers)
+        return numbers, *map(type, numbers), _token_class(tensors.q.shape[0])
+
+    def complete(self, problem: Problem, tensors: Tensors, exact: bool) -> Problem:
+        first, extra = (
+            None if x is None else Cache(x.dim(), rows.size(x))
+            for x in (tensors.k, tensors.extra_cache)
+        )
+        assert first
+        source = Chosen(True, first, extra, tensors.counts is not None, self.statistics)
+        sizes = problem.sizes._replace(batch=_token_class(problem.sizes.batch))
+        return problem._replace(source=source, sizes=sizes)
+
+    def output_order(self, q: torch.Tensor) -> tuple[int, ...]:
+        return 0, 1, 2
 
     def empty_results(self, tensors: Tensors) -> Result:
         q, lse_shape = tensors.q, (*[2] * self.statistics, *tensors.q.shape[:2])
@@ -88,6 +105,10 @@ class Gathered(Keys):
             )
 
 
+def _token_class(tokens: int) -> int:
+    return length_classes(min(tokens, _MANY_TOKENS), 0)[0]
+
+
 def _check_cache(name: str, cache: Any, q: torch.Tensor) -> None:
     if cache.dtype == torch.uint8:
         rows.check(name, cache, rows.LATENT)
@@ -100,3 +121,5 @@ def _check_cache(name: str, cache: Any, q: torch.Tensor) -> None:
         raise UnsupportedInput(
             f"q has head dim {q.shape[2]}, but the rows of {name} have {rows.width(cache)}"
         )
+    if cache.is_cuda and rows.count(cache) > MAX_TOKENS:
+        raise UnsupportedInput(f"{name} has {rows.count(cache)} rows; accepted: under 2^29")

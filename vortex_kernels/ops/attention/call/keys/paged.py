@@ -55,6 +55,10 @@ class Paged(Keys):
         checks.check_axes("q", q, "tokens", "heads", "dim")
         if tensors.k.dtype == torch.uint8:
             rows.check("the cache", tensors.k, [rows.V32])
+            if self.value_dim != rows.V32.narrow:
+                raise UnsupportedInput(
+                    f"value_dim is {self.value_dim!r}; accepted with FP8 rows: {rows.V32.narrow}"
+                )
         if (width := rows.width(tensors.k)) != q.shape[-1]:
             raise UnsupportedInput(
                 f"q has head dim {q.shape[-1]}, but the cache's keys have {width}"
@@ -112,7 +116,7 @@ class Paged(Keys):
     def part(self, tensors: Tensors, span: Span, options: Options) -> Tensors:
         q = tensors.q[span.queries]
         places = cache.places(tensors, span, options.band(len(q), span.keys.stop).start)
-        k = rows.read(tensors.k, places)[:, None] if self.latent else tensors.k[places]
+        k = rows.read(tensors.k, places).to(q.dtype)[:, None] if self.latent else tensors.k[places]
         v = k[..., : self.value_dim] if self.latent else tensors.v[places]
         k = k.float() * cache.factor(self.k_scale, tensors.k_scales)
         v = v.float() * cache.factor(self.v_scale, tensors.v_scales)

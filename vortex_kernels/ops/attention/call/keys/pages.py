@@ -41,18 +41,20 @@ class Pages(Source):
     is_scattered = True
     size: int = 0  # The slots of a page, or 0 where there is no table.
     fp8: bool = False
+    row_bytes: int = 0  # The size of a row in one of the FP8 formats of rows.py.
     offsets: bool = False  # Without them, the sequences have equal shares of the queries.
     k_scaling: Scaling = UNSCALED
     v_scaling: Scaling = UNSCALED
 
     def features(self) -> set[str]:
-        return {"paged", "FP8 cache"} if self.fp8 else {"paged"}
+        return {"paged", *["FP8 cache"] * self.fp8, *["FP8 rows"] * bool(self.row_bytes)}
 
     def scales_keys(self) -> bool:
         return self.fp8 or self.k_scaling != UNSCALED
 
     def constants(self) -> dict[str, Constant]:
-        return {"PAGED": True, "PAGE_SIZE": self.size, "FP8_CACHE": self.fp8}
+        stored: dict[str, Constant] = {"FP8_CACHE": self.fp8, "ROW_BYTES": self.row_bytes}
+        return super().constants() | stored | {"PAGED": True, "PAGE_SIZE": self.size}
 
     def views(self, problem: Problem) -> dict[str, View | None]:
         """Returns the caches with their pages for a batch, and a pair of FP8 for one element."""
@@ -61,7 +63,7 @@ class Pages(Source):
             v = k.narrowed(3, 0, problem.sizes.value_dim)
         else:
             k, v = (input_view(side, 4, problem.dtype).axes(0, 2, 1, 3) for side in "kv")
-        k, v = map(_in_pairs, (k, v)) if self.fp8 else (k, v)
+        k, v = map(in_pairs, (k, v)) if self.fp8 or self.row_bytes else (k, v)
         return {"k": k, "v": v, "query_starts": self.starts(), "key_starts": None}
 
     def starts(self) -> View | None:
@@ -78,7 +80,9 @@ class Pages(Source):
             "value_scale": self.v_scaling.number,
         }
 
-    def arguments(self, problem: Problem, rows: int, heads: int, workers: int) -> dict[str, Any]:
+    def arguments(
+        self, problem: Problem, rows: int, heads: int, workers: int, splits: int
+    ) -> dict[str, Any]:
         all_heads, width, table = (
             problem.sizes.heads,
             problem.sizes.value_dim,
@@ -101,6 +105,7 @@ class Pages(Source):
         }
 
 
-def _in_pairs(rows: View) -> View:
+def in_pairs(rows: View) -> View:
+    """Returns a view of bytes on four axes as one of 16-bit elements."""
     strides = *(stride // 2 for stride in rows.strides[:3]), 1
     return rows._replace(sizes=(*rows.sizes[:3], rows.sizes[3] // 2), strides=strides)

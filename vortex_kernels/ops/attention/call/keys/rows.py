@@ -53,6 +53,17 @@ def check(name: str, cache: torch.Tensor, formats: Sequence[Format]) -> None:
         )
     if not cache[:1].is_contiguous():
         raise UnsupportedInput(f"{name} has strides {cache.stride()}; accepted: contiguous pages")
+    unit = 16 if cache.shape[2] == INDEXER.size else 8
+    if cache.is_cuda and (cache.data_ptr() % unit or (len(cache) > 1 and cache.stride(0) % unit)):
+        raise UnsupportedInput(
+            f"{name} has strides {cache.stride()} and offset {cache.storage_offset()}; "
+            f"accepted on CUDA: pages that start on multiples of {unit} bytes"
+        )
+
+
+def size(cache: torch.Tensor) -> int:
+    """Returns the bytes of a row in an FP8 format, or 0 for a cache of plain numbers."""
+    return cache.shape[-1] if cache.dtype == torch.uint8 else 0
 
 
 def width(cache: torch.Tensor) -> int:

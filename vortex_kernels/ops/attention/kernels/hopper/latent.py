@@ -1,4 +1,4 @@
-"""Decoding on MLA's cache on Hopper, with one read of each row for both K and V."""
+"""Attention on MLA's cache on Hopper, with one read of each row for both K and V."""
 
 from __future__ import annotations
 
@@ -17,7 +17,7 @@ _VALUE_DIMS = (128, 256, 384, 512)  # Each warpgroup's half is of whole panels.
 
 class HopperLatent(HopperPipeline):
     source = "attention/hopper/latent.cu"
-    features = SHARED_FEATURES | {"exact", "paged", "wide heads"}
+    features = SHARED_FEATURES | {"exact", "paged", "sparse", "FP8 rows", "wide heads"}
 
     def takes(self, problem: Problem) -> bool:
         sizes, latent = problem.sizes, problem.source.latent

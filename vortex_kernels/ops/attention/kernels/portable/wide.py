@@ -9,7 +9,7 @@ from vortex_kernels.ops.attention.kernels.wide import Wide
 class PortableWide(Wide):
     source = "attention/wide/portable.cu"
     architectures = ANY_GPU
-    features = Wide.features | {"paged", "portable"}
+    features = Wide.features | {"paged", "sparse", "FP8 rows", "portable"}
     most_stages = 4
 
     def own_constants(self, config: Config) -> dict[str, Constant]:

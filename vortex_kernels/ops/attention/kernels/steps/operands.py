@@ -20,8 +20,7 @@ class Operands:
 
     def __init__(self, problem: Problem) -> None:
         rank, sizes, packed = len(problem.order), problem.sizes, problem.packed_tokens is not None
-        # `[tokens, heads, ...]` becomes a batch of one.
-        self.batched_axes = batched = (0, 1, 2, 3) if rank == 4 else (None, 1, 0, 2)
+        self.batched_axes = batched = (0, 1, 2, 3) if rank == 4 else problem.source.token_axes
         if problem.tokens_first:
             batched = 0, 2, 1, 3
         q = input_view("q", rank, problem.dtype)
@@ -68,7 +67,7 @@ class Operands:
             order, rows = tuple(map(batched.index, order)), self.q.sizes[:-1]
         out = View.of_buffer((*q.sizes[:-1], sizes.value_dim), problem.dtype, order)
         lse = View.of_buffer(rows, torch.float32) if problem.options.return_lse else None
-        self.results = out, lse
+        self.results = out, problem.source.second_result(lse)
         self.out, self.lse = out.axes(*batched), lse and lse.axes(*self.batched_axes[:3])
 
 

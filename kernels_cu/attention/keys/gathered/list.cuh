@@ -1,0 +1,147 @@
+// The rows that each query has chosen, as a list with no holes.
+//
+// A small kernel checks the indices and writes the lists, so that attention needs no mask and
+// spends nothing on padding. A list is its length and then its entries, in the order of their
+// indices. An entry is a row of the cache, or with kInExtra of the second one.
+#pragma once
+
+#include <cassert>
+
+#include "../rows.cuh"
+
+#ifndef VORTEX_JIT
+constexpr bool EXTRA_CACHE = false;
+constexpr int EXTRA_ROW_BYTES = 0;  // Without a second cache, it is ROW_BYTES.
+#endif
+
+namespace attention {
+
+constexpr uint32_t kInExtra = 1u << 31;
+
+struct ChosenRows {
+  Input caches[2];
+  vortex::Divisor slots[2];
+  vortex::View<const int32_t, 2> indices[2];  // Their rows are contiguous.
+  const int32_t* counts;
+  vortex::View<uint32_t, 2> lists;
+
+  __device__ int length(int token) const { return lists(token, 0); }
+  __device__ const uint32_t* entries(int token) const { return &lists(token, 1); }
+};
+
+#define CHOSEN_PARAMETERS                                                                     \
+  vortex::OptionalView<const Operand, 4> extra_cache, vortex::View<const int32_t, 2> indices, \
+      vortex::OptionalView<const int32_t, 2> extra_indices,                                   \
+      vortex::OptionalView<const int32_t, 1> counts, vortex::View<uint32_t, 2> lists
+
+#define CHOSEN_ROWS                                                               \
+  (ChosenRows{{k, extra_cache},                                                   \
+              {vortex::Divisor(k.size[2]), vortex::Divisor(extra_cache.size[2])}, \
+              {indices, extra_indices},                                           \
+              counts.data,                                                        \
+              lists})
+
+constexpr int kListWarps = 8, kListRounds = 8;
+
+static __global__ void __launch_bounds__(32 * kListWarps)
+    list_attention_rows(const __grid_constant__ ChosenRows chosen) {
+  __shared__ int in_warps[kListWarps];
+  vortex::wait_for_previous_kernel();
+  vortex::allow_next_kernel();
+  const int token = blockIdx.x, warp = threadIdx.x / 32, lane = vortex::lane_index();
+  int length = 0;
+  for (int cache = 0; cache <= EXTRA_CACHE; ++cache) {
+    const int64_t rows = chosen.caches[cache].size[0] * chosen.caches[cache].size[2];
+    const int32_t* indices = &chosen.indices[cache](token, 0);
+    const int count = cache == 0 && chosen.counts ? chosen.counts[token] : INT32_MAX;
+    const int end = chosen.indices[cache].size[1];
+    for (int first = 0; first < end; first += 32 * kListWarps * kListRounds) {
+      int named[kListRounds], places[kListRounds], in_warp = 0;
+#pragma unroll
+      for (int i = 0; i < kListRounds; ++i) {
+        const int at = first + 32 * (warp * kListRounds + i) + lane;
+        named[i] = at < end && at < count ? indices[at] : -1;
+      }
+      bool inside = true;
+#pragma unroll
+      for (int i = 0; i < kListRounds; ++i) {
+        inside &= named[i] < rows;
+        if (named[i] >= rows) named[i] = -1;
+        const unsigned kept = __ballot_sync(vortex::kWholeWarp, named[i] >= 0);
+        places[i] = in_warp + __popc(kept & ((1u << lane) - 1));
+        in_warp += __popc(kept);
+      }
+      assert(inside && "an index is past the last row of its cache");
+      __syncthreads();
+      if (lane == 0) in_warps[warp] = in_warp;
+      __syncthreads();
+      const int before = vortex::running_sum(lane < kListWarps ? in_warps[lane] : 0, length);
+      uint32_t* to = &chosen.lists(token, 1 + __shfl_sync(vortex::kWholeWarp, before, warp));
+#pragma unroll
+      for (int i = 0; i < kListRounds; ++i) {
+        if (named[i] >= 0) to[places[i]] = named[i] | cache * kInExtra;
+      }
+    }
+  }
+  if (threadIdx.x == 0) chosen.lists(token, 0) = length;
+}
+
+inline cudaError_t list_rows(const ChosenRows& chosen, cudaStream_t stream) {
+  const vortex::LaunchShape shape = {dim3(chosen.lists.size[0]), 32 * kListWarps, 0,
+                                     /*overlap_previous=*/true};
+  return vortex::launch<list_attention_rows>(shape, stream, chosen);
+}
+
+// One block of a list. A whole warp makes it, and each lane holds a few entries. Past the list's
+// end it repeats the last, which then gets no weight.
+class GatheredBlock {
+ public:
+  __device__ GatheredBlock(const ChosenRows& chosen, int token, int length, int block)
+      : chosen_(chosen) {
+#pragma unroll
+    for (int row = 0; row < TILE_KEYS; row += 32) {
+      const int key = min(block * TILE_KEYS + row + vortex::lane_index(), length - 1);
+      entries_[row / 32] = __ldg(chosen.entries(token) + key);
+    }
+  }
+
+  // A whole warp calls this. Row `first + own` lies among the same 32 as `first`.
+  __device__ uint32_t entry(int first, int own) const {
+    return __shfl_sync(vortex::kWholeWarp, entries_[first / 32], first + own);
+  }
+
+  // As PagedBlock's. The rows say which cache they are in, and have all the columns.
+  template <int Threads, int First, int End, typename To>
+  __device__ void copy(To& to, const Input&, int, int column, int, int thread) const {
+    constexpr bool kMixed = ROW_BYTES != EXTRA_ROW_BYTES;
+    copy_stored_rows<ROW_BYTES, Threads, First, End, kMixed>(
+        to, column, thread, [&](int first, int own) { return row<ROW_BYTES>(entry(first, own)); });
+    if constexpr (kMixed) {
+      copy_stored_rows<EXTRA_ROW_BYTES, Threads, First, End, true>(
+          to, column, thread,
+          [&](int first, int own) { return row<EXTRA_ROW_BYTES>(entry(first, own)); });
+    }
+  }
+
+  // A warpgroup calls this for 64 rows.
+  __device__ void prefetch(const Input&, int warp) const {
+    const StoredRow own = row<ROW_BYTES>(warp % 2 ? entries_[TILE_KEYS > 32] : entries_[0]);
+    if (own.columns) prefetch_row<ROW_BYTES>(own, warp / 2);
+  }
+
+ private:
+  // Returns no address for a row of another format.
+  template <int Bytes>
+  __device__ StoredRow row(uint32_t entry) const {
+    const int cache = EXTRA_CACHE && entry >= kInExtra, index = entry % kInExtra;
+    if ((cache ? EXTRA_ROW_BYTES : ROW_BYTES) != Bytes) return {};
+    const int page = chosen_.slots[cache].quotient(index);
+    return stored_row<Bytes>(chosen_.caches[cache], page,
+                             index - page * chosen_.slots[cache].value);
+  }
+
+  const ChosenRows& chosen_;
+  uint32_t entries_[ceil_div(TILE_KEYS, 32)];
+};
+
+}  // namespace attention
