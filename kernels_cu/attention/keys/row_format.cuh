@@ -29,8 +29,8 @@ struct RowFormat {
   }
 
   __device__ static float scale(const unsigned char* scales, int column) {
-    if (!kScalesApart) return __ldg(reinterpret_cast<const float*>(scales) + column / kGroup);
-    return __int_as_float(max(__ldg(scales + column / kGroup) << 23, 1 << 22));
+    if (!kScalesApart) return reinterpret_cast<const float*>(scales)[column / kGroup];
+    return __int_as_float(max(scales[column / kGroup] << 23, 1 << 22));
   }
 
   // `scale` is a power of two.

@@ -46,11 +46,11 @@ class RowPiece {
   __device__ void load(const StoredRow& row, int panel, int column) {
     const int offset = is_narrow(panel) ? panel + column : Format::wide_offset(panel + column);
     const auto* from = reinterpret_cast<const uint2*>(row.columns + offset);
-    first_ = __ldg(from);
+    first_ = from[0];
     if (is_narrow(panel)) {
       second_.x = __float_as_uint(Format::scale(row.scales, panel));
     } else {
-      second_ = __ldg(from + 1);
+      second_ = from[1];
     }
   }
 
@@ -124,6 +124,7 @@ __device__ void copy_stored_rows(To& to, int column, int thread, const RowAt& ro
       for_each_piece([&](int i, const StoredRow& row, int panel, unsigned char*) {
         pieces[i].load(row, panel, own_column);
       });
+      __syncwarp();  // Or ptxas starts some loads late, to save registers.
       for_each_piece([&](int i, const StoredRow&, int panel, unsigned char* at) {
         *reinterpret_cast<uint4*>(at) = pieces[i].widened(panel);
       });

@@ -82,6 +82,7 @@ class LogitGroup {
       start_scores(scores, keys);
       next = load(key + kBlockKeys, pages);
       pages = pages_of(key + 2 * kBlockKeys);
+      __syncwarp();  // Or ptxas starts those loads late, to save registers.
       if constexpr (WARPGROUPS) {
         vortex::wgmma_wait<0>();
         vortex::pin(scores);
@@ -130,7 +131,7 @@ class LogitGroup {
   __device__ int2 pages_of(int key) const {
     const auto page = [&](int own) -> int {
       const int index = s_.slots.quotient(position(own));
-      return table_ ? __ldg(table_ + index) : index;
+      return table_ ? __ldca(table_ + index) : index;
     };
     return {page(key), page(key + 1)};
   }
@@ -146,13 +147,13 @@ class LogitGroup {
 #pragma unroll
       for (int j = 0; j < kStoredWords; j += 4) {
         uint32_t* to = pair.words[i] + j;
-        asm volatile("ld.global.nc.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
+        asm volatile("ld.global.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
                      : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                      : "l"(from + j));
       }
       pair.scales[i] = 1;
       if (s_.scales.data)
-        pair.scales[i] = __ldg(reinterpret_cast<const float*>(&s_.scales(page, slot, 0)));
+        pair.scales[i] = __ldca(reinterpret_cast<const float*>(&s_.scales(page, slot, 0)));
     }
     return pair;
   }

@@ -1,4 +1,4 @@
-"""The kernels of `select_keys`, for any GPU from sm_80. Their inputs are a `Selection`'s tensors."""
+"""The kernels of `select_keys`, for any GPU from sm_80. They take a `Selection`'s tensors."""
 
 from __future__ import annotations
 
