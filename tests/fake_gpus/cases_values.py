@@ -189,3 +189,39 @@ def test_lengths_choose_neither_tiles_nor_splits_where_results_must_not_depend_o
     assert len({tiles(*each, False) for each in lengths}) > 1
     ((_, splits),) = {tiles(*each, True) for each in lengths}
     assert splits == 1
+
+
+def test_chosen_rows(built):
+    q, cache, extra = (blank_qkv(n, 1, 1, 8, dim=576)[0][:, 0] for n in (3, 5, 7))
+    indices, more = (q.new_empty(3, k, dtype=torch.int32) for k in (900, 100))
+    inputs = [x.requires_grad_() for x in (q, cache, extra)]
+
+    def call(q, cache, extra):
+        return vk.sparse_mla(q, cache, indices, scale=0.375, extra=(extra, more))
+
+    def view_of(x):
+        return struct.pack("5q", x.data_ptr(), *x.shape, *x.stride())
+
+    for attend in eager_and_compiled(call):
+        launches()
+        out = attend(*inputs)
+        found = {(x.out[0], x.batch, x.heads, x.scale) for x in problems(1, 1000)}
+        assert found == {(out.data_ptr(), 3, 8, 0.375)}
+        torch.autograd.grad(out, inputs, torch.empty_like(out))
+        listing, backward = launches()
+        assert view_of(indices) + view_of(more) in listing.argument
+        # The second cache's sums follow the 40 rows of the first.
+        assert struct.pack("2i", 0, 40) + bytes(40) + struct.pack("f", 0.375) in backward.argument
+    assert set(built) == paths(["hopper/latent", "sparse/backward"])
+
+
+def test_the_indexer_takes_as_many_queries_at_once_as_its_scratch_holds():
+    q, k = (torch.empty(*x, 128, dtype=torch.bfloat16, device="cuda") for x in ((70, 8), (2**20,)))
+    launches()
+    torch.cuda.reset_peak_memory_stats()
+    chosen = vk.select_keys(q, k, q[..., 0], 2048)
+    assert torch.cuda.max_memory_allocated() - torch.cuda.memory_allocated() < 128e6
+    found = launches()
+    assert all(struct.pack("3q", chosen.data_ptr(), 70, 2048) in x.argument for x in found)
+    for launch, first in zip(found, (0, 0, 3, 3, 6, 6), strict=True):
+        assert struct.pack("4i", 2**20, 70, first, 3) in launch.argument

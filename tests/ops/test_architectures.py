@@ -22,6 +22,7 @@ from tests.ops.attention.problems import (
     main_step,
     short_steps,
     sizes_of,
+    sparse_steps,
     variant_of,
 )
 from tests.support import thorough
@@ -45,7 +46,7 @@ PASSES = {
     mask_summary.ORDER_SOURCE: {},
     split_keys.SOURCE: split_keys.merge_constants(torch.bfloat16, torch.float32, True, True),
     CONCAT_SOURCE: concat_constants(*concat_tensors(2, "cpu")),
-    append.SOURCE: {"T": torch.bfloat16, "STORED_T": torch.float8_e4m3fn, "SCALED": True},
+    append.SOURCE: append.step(torch.bfloat16, Pages(latent=True, row_bytes=656)).constants,
     rotary.SOURCE: {"T": torch.bfloat16, "TABLE_T": torch.float32},
 }
 PROBLEMS = {
@@ -128,8 +129,17 @@ def test_no_source_is_left_out():
     assert shipped - probes == {
         *PASSES,
         variant.SOURCE,
+        *(step.source for step in sparse_steps("sm_90a").values()),
         *(kernel.source for kernel in [*KERNELS, *BACKWARD_KERNELS]),
     }
+
+
+@ARCHES
+@pytest.mark.parametrize("name", ["prefill", "decoding", "backward", "indexer"])
+@pytest.mark.halved
+def test_sparse_mla_compiles(arch, name):
+    step = sparse_steps(arch)[name]
+    assert_compiles_cleanly(step.source, step.constants, 64, arch)
 
 
 @pytest.fixture(params=os.environ.get("VORTEX_TEST_TOOLKITS", "").split(os.pathsep))
@@ -160,6 +170,10 @@ STEPS = {
     "variant": ("sm_80", lambda: forward_steps("sm_80", "int8", variant=variant_of(alibi, causal))),
     "short": ("sm_90a", lambda: short_steps(49, 32, mask=BIAS)),
     "latent": ("sm_90a", lambda: choose_paged(**LATENT).steps()),
+    **{
+        f"sparse {name}": ("sm_90a", lambda name=name: [sparse_steps("sm_90a")[name]])
+        for name in ("decoding", "backward", "indexer")
+    },
     "wide fp32": ("sm_90a", lambda: forward_steps("sm_90a", "wide", dtype=torch.float32)),
 }
 
@@ -169,7 +183,7 @@ STEPS = {
 def test_the_attention_kernels_compile_with_cuda_12(other_toolkit, name):
     arch, steps = STEPS[name]
     for step in steps():  # The other steps share these files, or are tested below.
-        if step.entry_point in ("attend", "differentiate"):
+        if step.entry_point in ("attend", "differentiate", "select_keys"):
             assert_compiles_cleanly(step.source, step.constants, math.inf, arch, step.header)
 
 

@@ -6,7 +6,7 @@
 //   enter(index, tile)      returns the Grid that a unit lies in, and fills in what that fixes.
 //   settle(sequence, tile)  fills in the rest, once the scheduler has chosen a row and a head.
 //   launch_on_source(...)   launches the kernel, and whatever must run around it.
-// If its keys are scattered, `block_of(tile, block)` returns what copies one block of them.
+// If its keys are scattered, its `block_of(tile, block)` returns what copies one block of them.
 #pragma once
 
 #ifndef VORTEX_JIT

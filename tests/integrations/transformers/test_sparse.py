@@ -11,7 +11,11 @@ from tests.ops.attention.oracle import error
 transformers = pytest.importorskip("transformers")
 
 from tests.integrations.transformers.test_packing import assert_same_training  # noqa: E402
-from vortex_kernels.integrations.transformers import sparse_models, use_sparse_mla  # noqa: E402
+from vortex_kernels.integrations.transformers import (  # noqa: E402
+    sparse_layer,
+    sparse_models,
+    use_sparse_mla,
+)
 
 VERSION = tuple(map(int, transformers.__version__.split(".")[:2]))
 pytestmark = pytest.mark.skipif(
@@ -102,6 +106,42 @@ def test_other_ways_to_run(pair, how):
     model = torch.compile(ours, fullgraph=True, backend="aot_eager") if how == "compiled" else ours
     with torch.autocast("cpu", enabled=how == "autocast"):
         assert error(model(**given).logits, expected) < (0.05 if how == "autocast" else 1e-5)
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize("kind", OWN)
+def test_the_kernels_train_and_generate_as_the_cpu_does(kind, monkeypatch):
+    """Rounding moves a few keys across the cut, so the CPU is given the GPU's choice."""
+    torch.manual_seed(0)
+    sizes = SIZES | {"kv_lora_rank": 512, "qk_rope_head_dim": 64, "initializer_range": 0.05}
+    sizes |= {"index_head_dim": 128, "index_topk": 70}
+    config = transformers.AutoConfig.for_model(kind, **sizes, **OWN[kind])
+    use_sparse_mla(ours := transformers.AutoModelForCausalLM.from_config(config).bfloat16())
+    on_cpu, choices = copy.deepcopy(ours).float(), []
+
+    def select_keys(q, *others, **options):
+        own = vk.select_keys(q, *others, **options)
+        if q.is_cuda:
+            choices.append(own.cpu())
+            return own
+        assert (own[..., None] == choices[0][:, None]).any(-1).float().mean() > 0.98
+        return choices.pop(0)
+
+    monkeypatch.setattr(sparse_layer, "select_keys", select_keys)
+    ids, mask = torch.randint(1, 90, (2, 200)), torch.ones(2, 200, dtype=torch.long)
+    mask[1, :30] = 0
+
+    def run(model):
+        own, kept = ids.to(model.device), mask.to(model.device)
+        first = model(own[:, :-1], kept[:, :-1], use_cache=True)
+        last = model(own[:, -1:], kept, past_key_values=first.past_key_values)
+        (out := torch.cat([first.logits, last.logits], 1)[kept == 1]).square().mean().backward()
+        gradients = [x.grad.flatten() for x in model.parameters() if x.grad is not None]
+        return out.cpu(), torch.cat(gradients).cpu()
+
+    for found, expected in zip(run(ours.cuda()), run(on_cpu), strict=True):
+        assert error(found, expected.double()) < 0.03
+    assert ours.generate(ids.cuda(), max_new_tokens=3).shape == (2, 203)
 
 
 def test_what_cannot_be_honoured_is_refused(pair):

@@ -13,11 +13,14 @@ from vortex_kernels.jit.build.folder import CUDA_UNIT, Folder
 from vortex_kernels.ops.attention.call import gpus
 from vortex_kernels.ops.attention.call.call import Call
 from vortex_kernels.ops.attention.call.gradients import Backward, Wanted
+from vortex_kernels.ops.attention.call.keys.chosen import Cache, Chosen
 from vortex_kernels.ops.attention.call.keys.dense import BATCHED
 from vortex_kernels.ops.attention.call.keys.pages import Pages
 from vortex_kernels.ops.attention.call.options import Options, Request
 from vortex_kernels.ops.attention.call.problem import Mask, Problem
 from vortex_kernels.ops.attention.call.tensors import EXTRAS, Sizes, Tensors
+from vortex_kernels.ops.attention.kernels.indexer import Indexer
+from vortex_kernels.ops.attention.kernels.sparse_gradients import SparseBackward
 from vortex_kernels.ops.attention.planning import gradients
 from vortex_kernels.ops.attention.planning.selection import choice
 from vortex_kernels.ops.attention.variants.functions import program_of
@@ -60,6 +63,23 @@ def choose_paged(heads=32, kv_heads=8, queries=1, dim=128, value_dim=None, pages
     sizes = Sizes(1, heads, kv_heads, queries, 100_000, dim, value_dim or dim)
     pages = pages or Pages(size=16)
     return choose(sizes, right=0, packed_tokens=queries, order=(0, 1, 2), source=pages, **fields)
+
+
+def choose_sparse(heads=64, tokens=1024, dim=576, source=None, **fields):
+    sizes = Sizes(tokens, heads, 1, 1, 2048, dim, 512)
+    return choose(sizes, order=(0, 1, 2), source=source or Chosen(), **fields)
+
+
+def sparse_steps(arch):
+    """Returns a step of each of sparse MLA's kernels, as DeepSeek V3.2 takes them."""
+    fp8 = Chosen(cache=Cache(3, 656))
+    dtypes = torch.float8_e4m3fn, torch.uint8, torch.float32
+    return {
+        "prefill": main_step(choose_sparse(arch=arch)),
+        "decoding": main_step(choose_sparse(tokens=4, source=fp8, arch=arch)),
+        "backward": SparseBackward(choose_sparse(arch=arch).problem).step_and_results()[0],
+        "indexer": Indexer(gpus.Gpu(arch, 132), dtypes, 64, 8, 2048, 3).step_and_result()[0],
+    }
 
 
 def backward_steps(name, wanted=(), **fields):

@@ -9,7 +9,7 @@ import torch
 import vortex_kernels as vk
 from tests.ops.attention.oracle import error
 from tests.ops.attention.sparse.oracle import exact, fp8_pages, listed
-from tests.support import same_bits
+from tests.support import run_python, same_bits
 from vortex_kernels.ops.attention.planning import sparse_gradients
 from vortex_kernels.ops.attention.reference import gathered
 
@@ -144,6 +144,27 @@ def test_bad_arguments_are_named(change, message):
     vk.sparse_mla(**given)  # A plan for the good call must not let the bad one through.
     with pytest.raises(vk.UnsupportedInput, match=message):
         vk.sparse_mla(**given | change(given))
+
+
+@pytest.mark.gpu
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        ("sparse_mla(q, q[0], indices + 3, scale=1)", "past the last row"),
+        ("select_keys(x, x, x[..., 0], 1, page_table=indices + 1)", "page_table must"),
+        ("select_keys(x, x[0], x[..., 0], 1, ends=indices[0] + 4)", "ends must"),
+    ],
+)
+def test_bad_indices_stop_the_device(call, message):
+    script = f"""
+import torch, vortex_kernels as vk
+q, indices = torch.randn(2, 4, 576).cuda().bfloat16(), torch.eye(2).cuda().int()
+x = q[..., :128]
+vk.{call}
+torch.cuda.synchronize()
+"""
+    done = run_python("-c", script, check=False)
+    assert "device-side assert" in done.stderr and message in done.stdout + done.stderr
 
 
 @pytest.mark.parametrize(("size", "width"), [(656, 576), (584, 512)])
