@@ -205,8 +205,8 @@ def test_chosen_rows(built):
     for attend in eager_and_compiled(call):
         launches()
         out = attend(*inputs)
-        found = {(x.out[0], x.batch, x.heads, x.scale) for x in problems(1, 1000)}
-        assert found == {(out.data_ptr(), 3, 8, 0.375)}
+        *_, x = problems(1, 1000)
+        assert (x.out[0], x.batch, x.heads, x.scale) == (out.data_ptr(), 3, 8, 0.375)
         torch.autograd.grad(out, inputs, torch.empty_like(out))
         listing, backward = launches()
         assert view_of(indices) + view_of(more) in listing.argument

@@ -92,12 +92,11 @@ template <int Bytes, int Threads, int First, int End, bool Skips = false, typena
 __device__ void copy_stored_rows(To& to, int column, int thread, const RowAt& row_at) {
   static_assert(First % 64 == 0 && End % 64 == 0 && Threads % 64 == 0);
   constexpr int kStep = Threads / 8, kRows = ceil_div(To::kRows, kStep);
-  constexpr int kPanels = (End - First) / 64, kMostPieces = Skips ? 8 : 16;
+  constexpr int kPanels = (End - First) / 64, kMostPanels = Skips ? 4 : 8;
   // The rows whose loads are under way at once, as far as registers allow.
-  constexpr int kAtOnce = std::gcd(kRows, kPanels == 1                 ? 8
-                                          : 4 * kPanels <= kMostPieces ? 4
-                                          : 2 * kPanels <= kMostPieces ? 2
-                                                                       : 1);
+  constexpr int kAtOnce = std::gcd(kRows, kPanels <= kMostPanels / 2 ? 4
+                                          : kPanels <= kMostPanels   ? 2
+                                                                     : 1);
   const int own_row = thread / 8, own_column = thread % 8 * 8;
   if (kStep > To::kRows && own_row >= To::kRows) return;
   unsigned char* const place = to.bytes + To::swizzled_offset(own_row, own_column);
