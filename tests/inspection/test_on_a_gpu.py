@@ -46,6 +46,7 @@ def test_a_fault_is_found_by_its_line(x, tool, kernel, kind, faulty):
 @needs("compute-sanitizer")
 def test_an_extensions_fault(x):
     found = vk.sanitize(kernels.extension().shifted, x)
+    assert len(found.findings) == 1, (found.error, found.log)
     (finding,) = found.findings
     assert finding.kernel == "shift" and "read" in finding.kind
     assert str(finding.places[0]).startswith("shifter's cuda_sources, line 3: y[threadIdx.x] = x[")

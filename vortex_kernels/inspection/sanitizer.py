@@ -22,6 +22,7 @@ Tool = Literal["memcheck", "racecheck", "initcheck", "synccheck"]
 _OPTIONS = (
     *("--target-processes=application-only", "--report-api-errors=no", "--show-backtrace=device"),
     "--print-limit=1000",
+    "--launch-timeout=0",  # By default it gives up if importing torch takes over ten seconds.
 )
 _PADDING = "--padding=4096"  # Without it, an overrun could land in the next tensor.
 _MARGIN = "========="

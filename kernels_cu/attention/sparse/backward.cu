@@ -2,14 +2,13 @@
 //
 // Roles. A thread block takes one query's heads, TILE_ROWS at a time, in two groups of warps. For
 // each block of keys the first works out P and the second dS. Each then adds to half of dQ's
-// columns, which stay in registers. The rows' gradient, dS^T Q + P^T dO, is added to fp32 sums in
-// global memory a panel at a time, while the next block arrives. Those additions bound the kernel.
+// columns, which stay in registers. The additions of row_sums.cuh bound the kernel, so on Hopper a
+// third warpgroup makes them while the two go on. Elsewhere the two make them as a block arrives.
 //
-// Layout. Q, dO, one block of rows, P and dS lie in shared memory. With WARPGROUPS, each 16 columns
-// of the sums are in the order in which four lanes hold them, so that each adds 16 bytes.
+// Layout. Q, dO, one block of rows, P and dS lie in shared memory.
 //
-// Barriers. All threads meet when the block has arrived, when P and dS are written, and when the
-// block has been read.
+// Barriers. A named one for each of: the block has arrived, P is written, dS is written, and all
+// three have been read.
 
 #ifndef VORTEX_JIT                    // The loader supplies these. The values here are for editors.
 constexpr bool WARPGROUPS = true;     // Products are Hopper's.
@@ -18,13 +17,14 @@ constexpr bool ROWS_GRADIENT = true;  // Some cache needs its gradient.
 
 #include "../common/epilogue.cuh"
 #include "../common/run.cuh"
-#include "../keys/source.cuh"
-#include "products.cuh"
+#include "row_sums.cuh"
 
 namespace attention {
 
 constexpr int kThreads = 64 * kGroupWarps, kHalf = VALUE_DIM / 2;
-constexpr bool kHasRope = HEAD_DIM > VALUE_DIM;
+constexpr bool kHasRope = HEAD_DIM > VALUE_DIM, kThirdGroup = WARPGROUPS && ROWS_GRADIENT;
+constexpr int kAllThreads = kThreads + 128 * kThirdGroup;
+constexpr int kArrived = 1, kWeighed = 2, kWritten = 3, kRead = 4;
 
 struct Parameters {
   ChosenRows chosen;
@@ -33,11 +33,7 @@ struct Parameters {
   vortex::OptionalView<const float, 2> grad_lse;
   vortex::View<T, 3> grad_q;
   vortex::View<float, 2> shifts;  // The sum of dO * O in each row, less the LSE's gradient.
-  float* sums;
-  int first_sums[2];  // Each cache's first row in the sums, or -1 if it needs no gradient.
-  // If given, each thread block has its own row of sums for each entry, and notes here where that
-  // belongs. The caller then adds them in a fixed order.
-  vortex::OptionalView<int32_t, 2> owners;
+  RowSums sums;
   float scale;
 };
 
@@ -64,34 +60,43 @@ class GradientTile {
   __device__ void differentiate() {
     load_heads(shared_.q, p_.q);
     load_heads(shared_.grad_out, p_.grad_out);
-    const int blocks = ceil_div(length_, TILE_KEYS);
-    if (blocks > 0) load(block_of(0));
+    if (blocks() > 0) load(block_of(0));
     const float terms[2] = {row_term(0), row_term(1)};
-    float grad_q[kHalf / 2] = {}, grad_rope[32] = {};
-    for (int block = 0; block < blocks; ++block) {
+    float grad_q[kHalf / 2] = {}, grad_rope[16] = {};
+    for (int block = 0; block < blocks(); ++block) {
       const GatheredBlock next = block_of(block + 1);
       vortex::wait_for_copies();
-      sync();
+      publish();
+      vortex::named_barrier_sync(kArrived, kThreads);
       write_scores(block, terms);
+      publish();
+      vortex::named_barrier_sync(kWritten, kAllThreads);
       begin();
       add(grad_q, shared_.grad_scores, shared_.rows, kHalf * group_);
-      if (kHasRope) add(grad_rope, shared_.grad_scores, shared_.rows, VALUE_DIM);
+      if (kHasRope) add(grad_rope, shared_.grad_scores, shared_.rows, VALUE_DIM + 32 * group_);
+      commit();
       finish(grad_q, grad_rope);
-      __syncthreads();
-      if (block + 1 < blocks) load(next);
-      if (ROWS_GRADIENT) add_to_sums(block);
+      vortex::named_barrier_sync(kRead, kAllThreads);
+      if (block + 1 < blocks()) load(next);
+      if (ROWS_GRADIENT && !kThirdGroup) add_to_sums(block, 0);
     }
     vortex::wait_for_copies();
     store(grad_q, kHalf * group_);
-    if (kHasRope && group_ == 0) store(grad_rope, VALUE_DIM);
+    if (kHasRope) store(grad_rope, VALUE_DIM + 32 * group_);
   }
+
+  // A warp adds the gradient of a block's 16 keys from `first`.
+  __device__ void add_to_sums(int block, int first) const {
+    const KeyGradients keys(p_.sums, p_.chosen.entries(token_), length_, block * TILE_KEYS + first);
+    if (kThirdGroup) vortex::named_barrier_sync(kWritten, kAllThreads);
+    const Transposed grad_scores(shared_.grad_scores, first), weights(shared_.weights, first);
+    if (kThirdGroup) vortex::named_barrier_arrive(kRead, kAllThreads);
+    keys.add_all(grad_scores, shared_.q, weights, shared_.grad_out);
+  }
+
+  __device__ int blocks() const { return ceil_div(length_, TILE_KEYS); }
 
  private:
-  __device__ static void sync() {
-    publish();
-    __syncthreads();
-  }
-
   __device__ int head(int half) const {
     return first_head_ + first_warp_row() + vortex::lane_index() / 4 + 8 * half;
   }
@@ -150,13 +155,12 @@ class GradientTile {
         values[i] = column_of(i) < present ? vortex::fast_exp2(exponent) : 0;
       }
       write(shared_.weights);
-      vortex::named_barrier_arrive(1, kThreads);
+      vortex::named_barrier_arrive(kWeighed, kThreads);
     } else {
       multiply(values, shared_.grad_out, shared_.rows);
       finish(values);
-      vortex::named_barrier_sync(1, kThreads);
-      const auto weights =
-          vortex::fragments_of<vortex::Side::kA>(shared_.weights, first_warp_row());
+      vortex::named_barrier_sync(kWeighed, kThreads);
+      const auto weights = fragments_of<Side::kA>(shared_.weights, first_warp_row());
 #pragma unroll
       for (int first = 0; first < TILE_KEYS / 2; first += 8) {
         uint32_t pairs[4];
@@ -169,58 +173,6 @@ class GradientTile {
         }
       }
       write(shared_.grad_scores);
-    }
-    sync();
-  }
-
-  // Returns where a key's gradient is summed, or null.
-  __device__ float* sums_of(int key) const {
-    if (key >= length_) return nullptr;
-    const uint32_t entry = __ldg(p_.chosen.entries(token_) + key);
-    const int first = p_.first_sums[EXTRA_CACHE && entry >= kInExtra];
-    if (first < 0) return nullptr;
-    int64_t row = first + entry % kInExtra;
-    if (p_.owners.data) {
-      p_.owners(blockIdx.x, key) = row;
-      row = blockIdx.x * p_.owners.size[1] + key;
-    }
-    return p_.sums + row * HEAD_DIM + (WARPGROUPS ? 2 : 1) * first_column();
-  }
-
-  __device__ void add_to_sums(int block) const {
-    const int key =
-        block * TILE_KEYS + threadIdx.x % kTeamThreads / 32 * 16 + vortex::lane_index() / 4;
-    float* const rows[2] = {sums_of(key), sums_of(key + 8)};
-    const auto add_panel = [&](int column, bool of_values) {
-      float panel[32];
-      begin();
-      add_over_rows(panel, shared_.grad_scores, shared_.q, column, /*keep=*/false);
-      if (of_values) add_over_rows(panel, shared_.weights, shared_.grad_out, column, /*keep=*/true);
-      finish(panel);
-#pragma unroll
-      for (int half = 0; half < 2; ++half) {
-        if (rows[half]) add_row(rows[half] + column, panel, half);
-      }
-    };
-    const int team = vortex::warp_uniform(threadIdx.x / kTeamThreads);
-#pragma unroll 1
-    for (int column = 64 * team; column < VALUE_DIM; column += 64 * kThreads / kTeamThreads) {
-      add_panel(column, true);
-    }
-    if (kHasRope && team == 0) add_panel(VALUE_DIM, false);
-  }
-
-  __device__ static void add_row(float* to, const float (&panel)[32], int half) {
-#pragma unroll
-    for (int column = 0; column < 64; column += 16) {
-      const float* own = panel + column / 2 + 2 * half;
-#if WARPGROUPS
-      asm volatile("red.global.add.v4.f32 [%0], {%1, %2, %3, %4};" ::"l"(to + column), "f"(own[0]),
-                   "f"(own[1]), "f"(own[4]), "f"(own[5]));
-#else
-#pragma unroll
-      for (int i : {0, 1, 4, 5}) atomicAdd(to + column + column_of(i), own[i]);
-#endif
     }
   }
 
@@ -240,9 +192,17 @@ class GradientTile {
   const int token_, first_head_, length_, group_;
 };
 
-static __global__ void __launch_bounds__(kThreads, 1)
+static __global__ void __launch_bounds__(kAllThreads, 1)
     sparse_attention_gradients(const __grid_constant__ Parameters parameters) {
-  GradientTile(parameters, *reinterpret_cast<Shared*>(shared_memory)).differentiate();
+  GradientTile tile(parameters, *reinterpret_cast<Shared*>(shared_memory));
+  if (!kThirdGroup || vortex::warp_uniform(threadIdx.x / kThreads) == 0) {
+    if constexpr (kThirdGroup) vortex::grow_warpgroup_registers<208>();
+    tile.differentiate();
+  } else if constexpr (kThirdGroup) {
+    vortex::shrink_warpgroup_registers<88>();
+#pragma unroll 1
+    for (int block = 0; block < tile.blocks(); ++block) tile.add_to_sums(block, first_warp_row());
+  }
 }
 
 VORTEX_ENTRY cudaError_t differentiate(Input k, CHOSEN_PARAMETERS, vortex::View<const T, 3> q,
@@ -254,13 +214,14 @@ VORTEX_ENTRY cudaError_t differentiate(Input k, CHOSEN_PARAMETERS, vortex::View<
                                        vortex::OptionalView<float, 2> sums, int first_sum,
                                        int first_extra_sum, vortex::OptionalView<int32_t, 2> owners,
                                        float scale, cudaStream_t stream) {
-  const Parameters parameters = {
-      CHOSEN_ROWS, q,      out,    grad_out,  lse,
-      grad_lse,    grad_q, shifts, sums.data, {first_sum, first_extra_sum},
-      owners,      scale};
-  VORTEX_TRY(list_rows(parameters.chosen, stream));
+  const RowSums row_sums = {sums.data, {first_sum, first_extra_sum}, owners};
+  const Parameters parameters = {CHOSEN_ROWS, q,      out,    grad_out, lse,
+                                 grad_lse,    grad_q, shifts, row_sums, scale};
+  // Thread blocks then pass through the sums together, so those in use fit in L2.
+  const bool sorted = ROWS_GRADIENT && !owners.data;
+  VORTEX_TRY(list_rows(parameters.chosen, sorted, stream));
   const dim3 grid(q.size[0] * ceil_div<int64_t>(q.size[1], TILE_ROWS));
-  return vortex::launch<sparse_attention_gradients>({grid, kThreads, sizeof(Shared)}, stream,
+  return vortex::launch<sparse_attention_gradients>({grid, kAllThreads, sizeof(Shared)}, stream,
                                                     parameters);
 }
 

@@ -2,7 +2,7 @@
 //
 // Roles. The thread blocks have equal shares of the chunk's blocks of 64 keys. A warpgroup takes a
 // few queries, whose heads are the columns of its product, so the sum over them stays in registers.
-// Warpgroups never wait for each other, and one's sums run under another's product.
+// Two warpgroups take turns at their products, so that one's sums run under the other's.
 //
 // Layout. Keys go from global memory straight to registers, 16 bytes at a time. That reorders the
 // inner axis, and the queries lie in shared memory in the same order.
@@ -23,6 +23,9 @@ constexpr int kColumns = GROUP_QUERIES * HEADS;
 constexpr bool kFp8Products = WARPGROUPS && FP8_QUERIES && FP8_KEYS;
 // The words of a row that one of four lanes holds, as an operand and as it is stored.
 constexpr int kWords = kFp8Products ? 8 : 16, kStoredWords = FP8_KEYS ? 8 : 16;
+
+constexpr bool kTakesTurns = WARPGROUPS && GROUPS == 2;
+constexpr int kFirstTurn = 3;  // Each group has a named barrier for its turn, after one for itself.
 
 using QueryColumns = vortex::SwizzledTile<ceil_div(kColumns, 16) * 16, 8 * kWords>;
 
@@ -79,7 +82,9 @@ class LogitGroup {
       }
       const float2 scales = {next.scales[0], next.scales[1]};
       float scores[kColumns / 2];
+      if (kTakesTurns) vortex::named_barrier_sync(kFirstTurn + group_, 256);
       start_scores(scores, keys);
+      if (kTakesTurns) vortex::named_barrier_arrive(kFirstTurn + 1 - group_, 256);
       next = load(key + kBlockKeys, pages);
       pages = pages_of(key + 2 * kBlockKeys);
       __syncwarp();  // Or ptxas starts those loads late, to save registers.
@@ -90,8 +95,8 @@ class LogitGroup {
       }
       const float2 logits = own_logits(scores);
       if (ranks_) {
-        __stcg(reinterpret_cast<uint2*>(ranks_ + key),
-               {rank_of(logits.x * scales.x), rank_of(logits.y * scales.y)});
+        *reinterpret_cast<uint2*>(ranks_ + key) = {rank_of(logits.x * scales.x),
+                                                   rank_of(logits.y * scales.y)};
       }
     }
   }
@@ -242,6 +247,7 @@ static __global__ void __launch_bounds__(kLogitThreads, RESIDENT_BLOCKS)
   vortex::wait_for_previous_kernel();
   vortex::allow_next_kernel();
   count_blocks(selection, shared);
+  if (kTakesTurns && threadIdx.x >= 128) vortex::named_barrier_arrive(kFirstTurn, 256);
   const int64_t blocks = shared.blocks_before[selection.tiles];
   const int end = vortex::warp_uniform(blocks * (blockIdx.x + 1) / gridDim.x);
   for (int at = vortex::warp_uniform(blocks * blockIdx.x / gridDim.x); at < end;) {

@@ -10,65 +10,75 @@
 
 namespace attention {
 
+using vortex::fragments_of;
+using vortex::Side;
+
 constexpr int kGroupWarps = TILE_ROWS / 16;
 
 __device__ inline int first_warp_row() { return threadIdx.x / 32 % kGroupWarps * 16; }
 
-#if WARPGROUPS
+// A warp's 16 keys of P or dS, transposed to be a left operand.
+struct Transposed {
+  template <typename Tile>
+  __device__ Transposed(const Tile& tile, int first_key) {
+#pragma unroll
+    for (int step = 0; step < kGroupWarps; ++step) {
+      fragments_of<Side::kATransposed>(tile).read(fragments[step], 16 * step, first_key);
+    }
+  }
 
-constexpr int kTeamThreads = 128;  // So many share the result of add_over_rows.
+  uint32_t fragments[kGroupWarps][4];
+};
+
+#if WARPGROUPS
 
 __device__ inline void publish() { vortex::publish_shared_writes(); }
 __device__ inline void begin() { vortex::wgmma_begin(); }
+__device__ inline void commit() { vortex::wgmma_commit(); }
 
 template <typename... Sums>
 __device__ void finish(Sums&... sums) {
-  vortex::wgmma_commit();
   vortex::wgmma_wait<0>();
   (vortex::pin(sums), ...);
 }
 
-// product = left * right^T, over the columns of `left`.
+// product = left * right^T, over the columns of `left`. It needs no begin() or commit().
 template <int Count, typename Left, typename Right>
 __device__ void multiply(float (&product)[Count], const Left& left, const Right& right) {
   start_product<0, Left::kColumns>(product, vortex::SharedOperand(left),
                                    vortex::SharedOperand(right));
 }
 
-// sums += left * right, from the start of right's panel at `column`.
+// sums += left * right, from a `column` of right's that is a multiple of 32.
 template <int Count, typename Left, typename Right>
-__device__ void add(float (&sums)[Count], const Left& left, const Right& right, int column) {
+__device__ void add(float (&sums)[Count], const Left& left, const Right& right, unsigned column) {
   const vortex::SharedOperand first(left);
   const vortex::SharedOperand second(right, 0, column);
 #pragma unroll
   for (int at = 0; at < Left::kColumns; at += 16) {
-    vortex::wgmma<T, true>(sums, first.descriptor(0, at), second.descriptor(at, 0), true);
+    vortex::wgmma<T, true>(sums, first.descriptor(0, at), second.descriptor(at, column % 64), true);
   }
 }
 
-// The same for left^T * right. Without `keep`, it replaces the sums.
-template <int Count, typename Left, typename Right>
-__device__ void add_over_rows(float (&sums)[Count], const Left& left, const Right& right,
-                              int column, bool keep) {
-  const vortex::SharedOperand first(left);
+// Without `keep`, this one replaces the sums.
+template <int Count, typename Right>
+__device__ void add(float (&sums)[Count], const Transposed& left, const Right& right,
+                    unsigned column, bool keep) {
   const vortex::SharedOperand second(right, 0, column);
 #pragma unroll
-  for (int row = 0; row < Left::kRows; row += 16) {
-    vortex::wgmma_over_rows<T>(sums, first.descriptor(row, 0), second.descriptor(row, 0),
-                               keep || row > 0);
+  for (int step = 0; step < kGroupWarps; ++step) {
+    vortex::wgmma<T, true>(sums, left.fragments[step], second.descriptor(16 * step, column % 64),
+                           keep || step > 0);
   }
 }
 
 #else
 
 static_assert(TILE_KEYS == 16);
-constexpr int kTeamThreads = 32;
-
-using vortex::fragments_of;
-using vortex::Side;
 
 __device__ inline void publish() {}
 __device__ inline void begin() {}
+__device__ inline void commit() {}
 
 template <typename... Sums>
 __device__ void finish(Sums&...) {}
@@ -91,33 +101,31 @@ __device__ void multiply(float (&product)[8], const Left& left, const Right& rig
 
 template <int Count, typename Right>
 __device__ void add_fragment(float (&sums)[Count], const uint32_t (&a)[4], const Right& right,
-                             int row, int column) {
+                             int row, unsigned column) {
   const auto second = fragments_of<Side::kBTransposed>(right, row + column / 64 * Right::kRows);
 #pragma unroll
   for (int at = 0; at < 2 * Count; at += 16) {
     uint32_t b[4];
-    second.read(b, 0, at);
+    second.read(b, 0, column % 64 + at);
     vortex::mma_pair<T>(sums, at, a, b);
   }
 }
 
 template <int Count, typename Left, typename Right>
-__device__ void add(float (&sums)[Count], const Left& left, const Right& right, int column) {
+__device__ void add(float (&sums)[Count], const Left& left, const Right& right, unsigned column) {
   uint32_t a[4];
   fragments_of<Side::kA>(left, first_warp_row()).read(a, 0, 0);
   add_fragment(sums, a, right, 0, column);
 }
 
-template <int Count, typename Left, typename Right>
-__device__ void add_over_rows(float (&sums)[Count], const Left& left, const Right& right,
-                              int column, bool keep) {
+template <int Count, typename Right>
+__device__ void add(float (&sums)[Count], const Transposed& left, const Right& right,
+                    unsigned column, bool keep) {
 #pragma unroll
   for (float& sum : sums) sum = keep ? sum : 0;
 #pragma unroll
-  for (int row = 0; row < Left::kRows; row += 16) {
-    uint32_t a[4];
-    fragments_of<Side::kBTransposed>(left).read(a, row, 0);
-    add_fragment(sums, {a[0], a[2], a[1], a[3]}, right, row, column);
+  for (int step = 0; step < kGroupWarps; ++step) {
+    add_fragment(sums, left.fragments[step], right, 16 * step, column);
   }
 }
 

@@ -1,8 +1,8 @@
 // The rows that each query has chosen, as a list with no holes.
 //
 // A small kernel checks the indices and writes the lists, so that attention needs no mask and
-// spends nothing on padding. A list is its length and then its entries, in the order of their
-// indices. An entry is a row of the cache, or with kInExtra of the second one.
+// spends nothing on padding. A list is its length and then its entries. An entry is a row of the
+// cache, or with kInExtra of the second one.
 #pragma once
 
 #include <cassert>
@@ -43,18 +43,20 @@ struct ChosenRows {
 
 constexpr int kListWarps = 8, kListRounds = 8;
 
+// A thread block takes one query. It counts the entries of each of 32 bins, and writes them bin by
+// bin. A bin is a warp's indices, or if `sorted` a range of rows, whose order then varies by run.
 static __global__ void __launch_bounds__(32 * kListWarps)
-    list_attention_rows(const __grid_constant__ ChosenRows chosen) {
-  __shared__ int in_warps[kListWarps];
+    list_attention_rows(const __grid_constant__ ChosenRows chosen, bool sorted) {
+  __shared__ int in_bins[32];
   vortex::wait_for_previous_kernel();
   vortex::allow_next_kernel();
   const int token = blockIdx.x, warp = threadIdx.x / 32, lane = vortex::lane_index();
   int length = 0;
   for (int cache = 0; cache <= EXTRA_CACHE; ++cache) {
-    const int64_t rows = chosen.caches[cache].size[0] * chosen.caches[cache].size[2];
+    const int rows = chosen.caches[cache].size[0] * chosen.caches[cache].size[2];
     const int32_t* indices = &chosen.indices[cache](token, 0);
     const int count = cache == 0 && chosen.counts ? chosen.counts[token] : INT32_MAX;
-    const int end = chosen.indices[cache].size[1];
+    const int end = chosen.indices[cache].size[1], bin_bits = max(0, 27 - __clz(rows - 1));
     for (int first = 0; first < end; first += 32 * kListWarps * kListRounds) {
       int named[kListRounds], places[kListRounds], in_warp = 0;
 #pragma unroll
@@ -62,6 +64,9 @@ static __global__ void __launch_bounds__(32 * kListWarps)
         const int at = first + 32 * (warp * kListRounds + i) + lane;
         named[i] = at < end && at < count ? indices[at] : -1;
       }
+      __syncthreads();
+      if (warp == 0) in_bins[lane] = 0;
+      __syncthreads();
       bool inside = true;
 #pragma unroll
       for (int i = 0; i < kListRounds; ++i) {
@@ -70,26 +75,27 @@ static __global__ void __launch_bounds__(32 * kListWarps)
         const unsigned kept = __ballot_sync(vortex::kWholeWarp, named[i] >= 0);
         places[i] = in_warp + __popc(kept & ((1u << lane) - 1));
         in_warp += __popc(kept);
+        if (sorted && named[i] >= 0) places[i] = atomicAdd(&in_bins[named[i] >> bin_bits], 1);
       }
       assert(inside && "an index is past the last row of its cache");
+      if (!sorted) in_bins[warp] = in_warp;
       __syncthreads();
-      if (lane == 0) in_warps[warp] = in_warp;
-      __syncthreads();
-      const int before = vortex::running_sum(lane < kListWarps ? in_warps[lane] : 0, length);
-      uint32_t* to = &chosen.lists(token, 1 + __shfl_sync(vortex::kWholeWarp, before, warp));
+      const int before = vortex::running_sum(in_bins[lane], length);
 #pragma unroll
       for (int i = 0; i < kListRounds; ++i) {
-        if (named[i] >= 0) to[places[i]] = named[i] | cache * kInExtra;
+        const int bin = sorted ? named[i] >> bin_bits : warp;
+        const int place = __shfl_sync(vortex::kWholeWarp, before, bin) + places[i];
+        if (named[i] >= 0) chosen.lists(token, 1 + place) = named[i] | cache * kInExtra;
       }
     }
   }
   if (threadIdx.x == 0) chosen.lists(token, 0) = length;
 }
 
-inline cudaError_t list_rows(const ChosenRows& chosen, cudaStream_t stream) {
+inline cudaError_t list_rows(const ChosenRows& chosen, bool sorted, cudaStream_t stream) {
   const vortex::LaunchShape shape = {dim3(chosen.lists.size[0]), 32 * kListWarps, 0,
                                      /*overlap_previous=*/true};
-  return vortex::launch<list_attention_rows>(shape, stream, chosen);
+  return vortex::launch<list_attention_rows>(shape, stream, chosen, sorted);
 }
 
 // One block of a list. A whole warp makes it, and each lane holds a few entries. Past the list's

@@ -63,7 +63,7 @@ static __global__ void join_attention_statistics(const __grid_constant__ Gathere
 template <typename Launch>
 cudaError_t launch_on_source(const GatheredProblem& problem, cudaStream_t stream,
                              const Launch& launch) {
-  VORTEX_TRY(list_rows(problem.chosen, stream));
+  VORTEX_TRY(list_rows(problem.chosen, /*sorted=*/false, stream));
   VORTEX_TRY(launch());
   if (!STATISTICS) return cudaSuccess;
   return vortex::launch<join_attention_statistics>({dim3(problem.batch), 128}, stream, problem);
