@@ -30,6 +30,8 @@ constexpr int kWritten = 1, kRead = 2, kNearlyScored = 3;
 using RowTile = vortex::SwizzledTile<TILE_KEYS, HEAD_DIM>;
 
 struct LatentKeys {
+  static constexpr int kColumns = HEAD_DIM, kSplit = kHalf;
+
   struct Buffers {
     RowTile rows[STAGES];
     uint4 weights[kSteps][128];
@@ -53,6 +55,7 @@ struct LatentKeys {
 
   ScatteredColumns<RowTile, 0, kHalf> first;
   ScatteredColumns<RowTile, kHalf> rest;
+  Input cache;  // With kGroupCopies, it is read in place of those two.
 };
 
 struct LatentConsumer {
@@ -193,6 +196,7 @@ static __global__ void __launch_bounds__(kThreads, 1)
 VORTEX_ENTRY cudaError_t attend(ATTENTION_PARAMETERS, cudaStream_t stream) {
   Parameters<LatentKeys> parameters = {};
   parameters.problem = ATTENTION_PROBLEM;
+  parameters.keys.cache = k;
   VORTEX_TRY(parameters.keys.first.init(k));
   VORTEX_TRY(parameters.keys.rest.init(k));
   return launch_on_source(parameters.problem, stream, [&] {

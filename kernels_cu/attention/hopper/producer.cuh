@@ -28,19 +28,25 @@ __device__ void schedule(Order order, const Problem& problem, Memory& shared, co
 // A whole warp calls `visit(tile, walk, at)` for each block, with its place in the rings. One of
 // the warps that do so `Leads`.
 template <bool Leads, int Stages, typename Memory, typename Visit>
+__device__ void walk_tile(const Problem& problem, Memory& shared, const Tile& tile,
+                          vortex::RingPosition<Stages>& at, const Visit& visit) {
+  bool announced = !Leads;
+  for (BlockWalk walk(problem, tile);; walk.advance(problem, tile), at.advance()) {
+    if (!announced && walk.block() + kClaimAhead >= walk.end()) {
+      if (vortex::elect_one()) shared.tile_nearly_loaded.arrive();
+      announced = true;
+    }
+    if (walk.done()) return;
+    visit(tile, walk, at);
+  }
+}
+
+// The same for every tile.
+template <bool Leads, int Stages, typename Memory, typename Visit>
 __device__ void walk_blocks(const Problem& problem, Memory& shared, const Visit& visit) {
   vortex::RingPosition<Stages> at;
-  shared.tiles.for_each([&](const Tile& tile) {
-    bool announced = !Leads;
-    for (BlockWalk walk(problem, tile);; walk.advance(problem, tile), at.advance()) {
-      if (!announced && walk.block() + kClaimAhead >= walk.end()) {
-        if (vortex::elect_one()) shared.tile_nearly_loaded.arrive();
-        announced = true;
-      }
-      if (walk.done()) return;
-      visit(tile, walk, at);
-    }
-  });
+  shared.tiles.for_each(
+      [&](const Tile& tile) { walk_tile<Leads>(problem, shared, tile, at, visit); });
 }
 
 // One thread calls `load(tile, walk, stage)` for each block, once that stage is free.

@@ -11,7 +11,7 @@ namespace attention {
 constexpr int kConsumerGroups = LATENT ? 2 : TILE_ROWS / 64;
 constexpr int kConsumerWarps = 4 * kConsumerGroups;
 // Latent rows that TMA cannot bring are too much for two warps, so a warpgroup copies them.
-constexpr bool kGroupCopies = LATENT && (ROW_BYTES || Problem::kRunKeys % 8);
+constexpr bool kGroupCopies = LATENT && HEAD_DIM % 64 == 0 && (ROW_BYTES || Problem::kRunKeys % 8);
 // With an FP8_CACHE, the second widens what the first has loaded.
 constexpr int kProducerGroups = 1 + (FP8_CACHE || kGroupCopies);
 constexpr int kGroups = kProducerGroups + kConsumerGroups;

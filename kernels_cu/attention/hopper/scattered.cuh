@@ -2,8 +2,7 @@
 //
 // TMA takes a box for each run of keys that lie together. It cannot gather fewer than eight rows,
 // or leave out those past a sequence's end, so there all the lanes of a loading warp copy with
-// cp.async. FP8 then goes to a further warpgroup, which widens it. With kGroupCopies, that
-// warpgroup does all the copying instead.
+// cp.async. FP8 then goes to a further warpgroup, which widens it.
 #pragma once
 
 #include <vortex/async_copy.cuh>
@@ -20,9 +19,8 @@ class ScatteredColumns {
  public:
   cudaError_t init(const Input& cache) {
     cache_ = cache;
-    vortex::RowLayout rows = rows_of(cache, 1, Problem::kRunKeys);
-    rows.data = cache.data + First;
-    return kBoxed ? map_.init(rows) : cudaSuccess;
+    cache_.data += First;
+    return kBoxed ? map_.init(rows_of(cache_, 1, Problem::kRunKeys)) : cudaSuccess;
   }
 
   __device__ void prefetch() const {
@@ -32,26 +30,18 @@ class ScatteredColumns {
   // A whole warp calls this, and gives `arrived` one arrival.
   template <typename KeyBlock>
   __device__ void copy(To& to, const KeyBlock& found, int head, vortex::Barrier& arrived) const {
-    bool boxed = false;
-    if constexpr (kBoxed) {
-      boxed = vortex::warp_uniform(found.is_whole());
-      if (boxed) {
-        found.for_each_run([&](int row, int slot, int page) {
-          map_.template load_rows<vortex::Reuse::kNormal>(to, row, {head, slot, page}, arrived);
-        });
-      }
-    }
-    if (!boxed) {
-      constexpr int kCopiers = kGroupCopies ? 128 : 32;
-      found.template copy<kCopiers, First, End>(to, cache_, head, First, End - First,
-                                                threadIdx.x % kCopiers);
+    const bool boxed = kBoxed && vortex::warp_uniform(found.is_whole());
+    if (boxed) {
+      found.for_each_run([&](int row, int slot, int page) {
+        map_.template load_rows<vortex::Reuse::kNormal>(to, row, {head, slot, page}, arrived);
+      });
+    } else {
+      found.template copy<32, First, End>(to, cache_, head, 0, End - First, vortex::lane_index());
       arrived.expect_copies();
     }
     __syncwarp();
     if (vortex::elect_one()) arrived.arrive_expecting(boxed ? 2 * kStored * TILE_KEYS : 0);
   }
-
-  __device__ const Input& cache() const { return cache_; }
 
  private:
   static constexpr bool kBoxed = Problem::kRunKeys % 8 == 0 && !kGroupCopies;
@@ -74,22 +64,6 @@ __device__ void copy_scattered(const Parameters<Keys>& parameters, Shared<Keys>&
         parameters.keys.template copy<IsKeys>(shared.blocks, at.stage, found, tile.kv_head,
                                               arrived);
       });
-  vortex::wait_for_copies();
-}
-
-template <typename Keys>
-__device__ void copy_as_group(const Parameters<Keys>& parameters, Shared<Keys>& shared, int warp) {
-  const auto& problem = parameters.problem;
-  const Keys& keys = parameters.keys;
-  walk_blocks<true, STAGES>(problem, shared, [&](const auto& tile, const BlockWalk& walk, auto at) {
-    const auto found = problem.block_of(tile, walk.block());
-    const auto next = problem.block_of(tile, walk.block() + 1);
-    shared.key_ring.wait_empty(at);
-    keys.template copy<true>(shared.blocks, at.stage, found, 0, shared.key_ring.full[at.stage]);
-    if constexpr (ROW_BYTES != 0) next.prefetch(keys.rest.cache(), warp);
-    shared.value_ring.wait_empty(at);
-    keys.template copy<false>(shared.blocks, at.stage, found, 0, shared.value_ring.full[at.stage]);
-  });
   vortex::wait_for_copies();
 }
 

@@ -4,8 +4,6 @@
 // row passes through registers, where it is scaled in fp32 and rounded once.
 #pragma once
 
-#include <numeric>
-
 #include <vortex/async_copy.cuh>
 #include <vortex/numeric.cuh>
 
@@ -54,12 +52,11 @@ class RowPiece {
     }
   }
 
-  __device__ uint4 widened(int panel) const {
-    if (!is_narrow(panel)) {
-      return {wide(first_.x), wide(first_.y), wide(second_.x), wide(second_.y)};
-    }
-    return {narrow(first_.x, false), narrow(first_.x, true), narrow(first_.y, false),
-            narrow(first_.y, true)};
+  __device__ void store(unsigned char* to, int panel) const {
+    *reinterpret_cast<uint4*>(to) =
+        is_narrow(panel) ? uint4{narrow(first_.x, false), narrow(first_.x, true),
+                                 narrow(first_.y, false), narrow(first_.y, true)}
+                         : uint4{wide(first_.x), wide(first_.y), wide(second_.x), wide(second_.y)};
   }
 
  private:
@@ -84,50 +81,77 @@ class RowPiece {
   uint2 first_, second_;
 };
 
-// Fills the panels of `to` from First to End, from `column` of each `row_at(first, own)`. Whole
-// warps call that, for row first + own. `thread` is one of Threads. With Skips, a row with no
-// address is left as it is.
-template <int Bytes, int Threads, int First, int End, bool Skips = false, typename To,
-          typename RowAt>
-__device__ void copy_stored_rows(To& to, int column, int thread, const RowAt& row_at) {
-  static_assert(First % 64 == 0 && End % 64 == 0 && Threads % 64 == 0);
+template <>
+class RowPiece<0> {
+ public:
+  __device__ void load(const StoredRow& row, int panel, int column) {
+    from_ = row.columns + 2 * (panel + column);
+  }
+  __device__ void store(unsigned char* to, int) const {
+    vortex::copy_piece(vortex::shared_address(to), from_);
+  }
+
+ private:
+  const unsigned char* from_;
+};
+
+// The panels of a tile that a copy fills: from Split to End, and then any from First to Split. It
+// calls before(part) ahead of its first store to one of those two parts, and after(part) behind
+// its last.
+template <int First, int End, int Split = First>
+struct Panels {
+  static_assert(First % 64 == 0 && Split % 64 == 0 && End % 64 == 0);
+  static constexpr int kFirst = First, kParts = 1 + (Split > First);
+  static constexpr int kMost = (End - Split > Split - First ? End - Split : Split - First) / 64;
+
+  __device__ static constexpr int column(int part, int i) {
+    return (part ? First : Split) + 64 * i;
+  }
+  __device__ static constexpr bool has(int part, int i) {
+    return column(part, i) < (part ? Split : End);
+  }
+  __device__ void before(int) const {}
+  __device__ void after(int) const {}
+};
+
+// Fills the `panels` of `to`, from `column` of each `row_at(first, own)`. Whole warps call that,
+// for row first + own. `thread` is one of Threads. With Pass 1 and then 2, two copies share the
+// tile, and each leaves alone the rows that have no address.
+template <int Bytes, int Threads, int Pass = 0, typename To, typename Parts, typename RowAt>
+__device__ void copy_stored_rows(To& to, const Parts& panels, int column, int thread,
+                                 const RowAt& row_at) {
   constexpr int kStep = Threads / 8, kRows = ceil_div(To::kRows, kStep);
-  constexpr int kPanels = (End - First) / 64, kMostPanels = Skips ? 4 : 8;
-  // The rows whose loads are under way at once, as far as registers allow.
-  constexpr int kAtOnce = std::gcd(kRows, kPanels <= kMostPanels / 2 ? 4
-                                          : kPanels <= kMostPanels   ? 2
-                                                                     : 1);
+  constexpr int kRounds = Parts::kParts * kRows;
+  // The loads of so many later rounds are under way during a store, as far as registers allow.
+  constexpr int kAhead = Bytes == 0 || Pass || Parts::kMost > 5 ? 0 : Parts::kMost > 1 ? 2 : 3;
   const int own_row = thread / 8, own_column = thread % 8 * 8;
   if (kStep > To::kRows && own_row >= To::kRows) return;
   unsigned char* const place = to.bytes + To::swizzled_offset(own_row, own_column);
+  column -= Parts::kFirst;
+  RowPiece<Bytes> pieces[kRounds][Parts::kMost] = {};
+  bool skipped[kRounds];
+  const auto for_each_piece = [&](int round, const auto& visit) {
 #pragma unroll
-  for (int first = 0; first < kRows; first += kAtOnce) {
-    StoredRow rows[kAtOnce];
-    const auto for_each_piece = [&](const auto& visit) {
-#pragma unroll
-      for (int i = 0; i < kAtOnce * kPanels; ++i) {
-        const int row = i / kPanels, panel = i % kPanels * 64;
-        if (Skips && !rows[row].columns) continue;
-        visit(i, rows[row], column + panel,
-              place + To::offset((first + row) * kStep, First + panel));
+    for (int i = 0; i < Parts::kMost; ++i) {
+      if (Parts::has(round / kRows, i) && !skipped[round]) {
+        visit(pieces[round][i], Parts::column(round / kRows, i));
       }
-    };
-#pragma unroll
-    for (int i = 0; i < kAtOnce; ++i) rows[i] = row_at((first + i) * kStep, own_row);
-    if constexpr (Bytes == 0) {
-      for_each_piece([&](int, const StoredRow& row, int panel, unsigned char* at) {
-        vortex::copy_piece(vortex::shared_address(at), row.columns + 2 * (panel + own_column));
-      });
-    } else {
-      RowPiece<Bytes> pieces[kAtOnce * kPanels];
-      for_each_piece([&](int i, const StoredRow& row, int panel, unsigned char*) {
-        pieces[i].load(row, panel, own_column);
-      });
-      __syncwarp();  // Or ptxas starts some loads late, to save registers.
-      for_each_piece([&](int i, const StoredRow&, int panel, unsigned char* at) {
-        *reinterpret_cast<uint4*>(at) = pieces[i].widened(panel);
-      });
     }
+  };
+#pragma unroll
+  for (int round = -kAhead; round < kRounds; ++round) {
+    if (const int later = round + kAhead; later < kRounds) {
+      const StoredRow row = row_at(later % kRows * kStep, own_row);
+      skipped[later] = Pass && !row.columns;
+      for_each_piece(later, [&](auto& piece, int at) { piece.load(row, column + at, own_column); });
+      if (Bytes) __syncwarp();  // Or ptxas starts the loads late, to save registers.
+    }
+    if (round < 0) continue;
+    if (Pass != 2 && round % kRows == 0) panels.before(round / kRows);
+    for_each_piece(round, [&](auto& piece, int at) {
+      piece.store(place + To::offset(round % kRows * kStep, at), column + at);
+    });
+    if (Pass != 1 && round % kRows == kRows - 1) panels.after(round / kRows);
   }
 }
 

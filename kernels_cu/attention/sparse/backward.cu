@@ -104,7 +104,7 @@ class GradientTile {
   __device__ GatheredBlock block_of(int block) const { return {p_.chosen, token_, length_, block}; }
 
   __device__ void load(const GatheredBlock& block) {
-    block.copy<kThreads, 0, HEAD_DIM>(shared_.rows, {}, 0, 0, HEAD_DIM, threadIdx.x);
+    block.copy_latent<kThreads>(shared_.rows, Panels<0, HEAD_DIM>(), {}, 0, threadIdx.x);
   }
 
   template <typename To>

@@ -103,7 +103,7 @@ inline cudaError_t list_rows(const ChosenRows& chosen, bool sorted, cudaStream_t
 class GatheredBlock {
  public:
   __device__ GatheredBlock(const ChosenRows& chosen, int token, int length, int block)
-      : chosen_(chosen) {
+      : chosen_(&chosen) {
 #pragma unroll
     for (int row = 0; row < TILE_KEYS; row += 32) {
       const int key = min(block * TILE_KEYS + row + vortex::lane_index(), length - 1);
@@ -111,20 +111,25 @@ class GatheredBlock {
     }
   }
 
-  // A whole warp calls this. Row `first + own` lies among the same 32 as `first`.
-  __device__ uint32_t entry(int first, int own) const {
-    return __shfl_sync(vortex::kWholeWarp, entries_[first / 32], first + own);
+  // These two are as PagedBlock's, but the entries say which cache a row is in.
+  template <int Threads, int First, int End, typename To>
+  __device__ void copy(To& to, const Input& from, int, int column, int, int thread) const {
+    copy_latent<Threads>(to, Panels<First, End>(), from, column, thread);
   }
 
-  // As PagedBlock's. The rows say which cache they are in, and have all the columns.
-  template <int Threads, int First, int End, typename To>
-  __device__ void copy(To& to, const Input&, int, int column, int, int thread) const {
+  template <int Threads, typename To, typename Parts>
+  __device__ void copy_latent(To& to, const Parts& panels, const Input&, int column,
+                              int thread) const {
+    const auto entry = [&](int first, int own) {
+      return __shfl_sync(vortex::kWholeWarp, entries_[first / 32], first + own);
+    };
     constexpr bool kMixed = ROW_BYTES != EXTRA_ROW_BYTES;
-    copy_stored_rows<ROW_BYTES, Threads, First, End, kMixed>(
-        to, column, thread, [&](int first, int own) { return row<ROW_BYTES>(entry(first, own)); });
+    copy_stored_rows<ROW_BYTES, Threads, kMixed>(
+        to, panels, column, thread,
+        [&](int first, int own) { return row<ROW_BYTES>(entry(first, own)); });
     if constexpr (kMixed) {
-      copy_stored_rows<EXTRA_ROW_BYTES, Threads, First, End, true>(
-          to, column, thread,
+      copy_stored_rows<EXTRA_ROW_BYTES, Threads, 2>(
+          to, panels, column, thread,
           [&](int first, int own) { return row<EXTRA_ROW_BYTES>(entry(first, own)); });
     }
   }
@@ -141,12 +146,12 @@ class GatheredBlock {
   __device__ StoredRow row(uint32_t entry) const {
     const int cache = EXTRA_CACHE && entry >= kInExtra, index = entry % kInExtra;
     if ((cache ? EXTRA_ROW_BYTES : ROW_BYTES) != Bytes) return {};
-    const int page = chosen_.slots[cache].quotient(index);
-    return stored_row<Bytes>(chosen_.caches[cache], page,
-                             index - page * chosen_.slots[cache].value);
+    const int page = chosen_->slots[cache].quotient(index);
+    return stored_row<Bytes>(chosen_->caches[cache], page,
+                             index - page * chosen_->slots[cache].value);
   }
 
-  const ChosenRows& chosen_;
+  const ChosenRows* chosen_;
   uint32_t entries_[ceil_div(TILE_KEYS, 32)];
 };
 

@@ -4,8 +4,7 @@
 // page that its row of the table gives at n / PAGE_SIZE. Keys past its length, and those that its
 // window has left behind, may hold anything: they arrive as zeros, and their entries are not read.
 //
-// FP8 arrives as it is stored, in the first half of each row, for keys/fp8.cuh. Rows
-// with their own scales come through keys/rows.cuh, with the nearest key in place of zeros.
+// FP8 arrives as it is stored, in the first half of each row, for keys/fp8.cuh.
 #pragma once
 
 #include <vortex/async_copy.cuh>
@@ -48,11 +47,18 @@ class PagedBlock {
     if constexpr (ROW_BYTES == 0) {
       copy_plain<Threads, First, End>(to, from, head, column, columns, thread);
     } else {
-      copy_stored_rows<ROW_BYTES, Threads, First, End>(to, column, thread, [&](int first, int own) {
-        return row(from, first + own,
-                   __shfl_sync(vortex::kWholeWarp, pages_[first / 32], first + own));
-      });
+      copy_latent<Threads>(to, Panels<First, End>(), from, column, thread);
     }
+  }
+
+  // The same for whole panels of a latent cache, with the nearest key in place of zeros.
+  template <int Threads, typename To, typename Parts>
+  __device__ void copy_latent(To& to, const Parts& panels, const Input& from, int column,
+                              int thread) const {
+    copy_stored_rows<ROW_BYTES, Threads>(to, panels, column, thread, [&](int first, int own) {
+      const int page = __shfl_sync(vortex::kWholeWarp, pages_[first / 32], first + own);
+      return row(from, first + own, page);
+    });
   }
 
   // A warpgroup calls this for 64 rows.
