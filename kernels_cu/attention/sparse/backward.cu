@@ -10,7 +10,8 @@
 // Barriers. A named one for each of: the block has arrived, P is written, dS is written, and all
 // three have been read.
 
-#ifndef VORTEX_JIT                    // The loader supplies these. The values here are for editors.
+// The loader supplies these. The values here are for editors.
+#ifndef VORTEX_JIT
 constexpr bool WARPGROUPS = true;     // Products are Hopper's.
 constexpr bool ROWS_GRADIENT = true;  // Some cache needs its gradient.
 #endif
@@ -151,8 +152,9 @@ class GradientTile {
       const int present = length_ - block * TILE_KEYS - first_column();
 #pragma unroll
       for (int i = 0; i < TILE_KEYS / 2; ++i) {
-        const float exponent = fmaf(values[i], p_.scale, -terms[half_of(i)]) * vortex::kLog2E;
-        values[i] = column_of(i) < present ? vortex::fast_exp2(exponent) : 0;
+        // Among huge logits, rounding can leave one above the LSE.
+        const float below = vortex::max_or_nan(fmaf(values[i], -p_.scale, terms[half_of(i)]), 0);
+        values[i] = column_of(i) < present ? vortex::fast_exp2(below * -vortex::kLog2E) : 0;
       }
       write(shared_.weights);
       vortex::named_barrier_arrive(kWeighed, kThreads);
