@@ -2,11 +2,13 @@
 //
 // TMA takes a box for each run of keys that lie together. It cannot gather fewer than eight rows,
 // or leave out those past a sequence's end, so there all the lanes of a loading warp copy with
-// cp.async. FP8 then goes to a further warpgroup, which widens it.
+// cp.async. FP8 then goes to a further warpgroup, which widens it. Latent rows that TMA
+// cannot bring are all copied by that warpgroup.
 #pragma once
 
 #include <vortex/async_copy.cuh>
 
+#include "../keys/rows.cuh"
 #include "boxes.cuh"
 #include "producer.cuh"
 #include "shared.cuh"
@@ -81,6 +83,48 @@ __device__ void widen_blocks(const Problem& problem, Shared<Keys>& shared) {
     shared.stored[2 * at.stage + 1].wait(at.parity);
     pass_on(shared.blocks.values[at.stage], shared.value_ring.full[at.stage]);
   });
+}
+
+// Fills the two rings of hopper/latent.cu in turn. Each of the four warps gives them an arrival.
+template <typename Keys>
+__device__ void copy_as_group(const Parameters<Keys>& parameters, Shared<Keys>& shared, int warp) {
+  const auto& problem = parameters.problem;
+  using KeyBlock = decltype(problem.block_of({}, 0));
+
+  struct Halves : Panels<0, Keys::kColumns, Keys::kSplit> {
+    Shared<Keys>& shared;
+    vortex::RingPosition<STAGES> at;
+    const Input& cache;
+    const KeyBlock& next;
+    int warp;
+
+    __device__ auto& ring(int part) const { return part ? shared.value_ring : shared.key_ring; }
+    __device__ void before(int part) const {
+      if (ROW_BYTES && part == 0) next.prefetch(cache, warp);
+      ring(part).wait_empty(at);
+    }
+    __device__ void after(int part) const {
+      ring(part).full[at.stage].expect_copies();
+      __syncwarp();
+      if (vortex::elect_one()) ring(part).full[at.stage].arrive();
+    }
+  };
+
+  vortex::RingPosition<STAGES> at;
+  shared.tiles.for_each([&](const Tile& tile) {
+    if (vortex::warp_uniform(tile.first_block >= tile.end_block)) {
+      return walk_tile<true>(problem, shared, tile, at, [](const auto&...) {});
+    }
+    KeyBlock next = problem.block_of(tile, tile.first_block);
+    walk_tile<true>(problem, shared, tile, at, [&](const Tile&, const BlockWalk& walk, auto) {
+      const KeyBlock found = MASK ? problem.block_of(tile, walk.block()) : next;
+      next = problem.block_of(tile, walk.block() + 1);
+      const Halves halves = {{}, shared, at, parameters.keys.cache, next, warp};
+      found.template copy_latent<128>(shared.blocks.rows[at.stage], halves, halves.cache, 0,
+                                      threadIdx.x % 128);
+    });
+  });
+  vortex::wait_for_copies();
 }
 
 }  // namespace attention

@@ -5,6 +5,7 @@
 #include <vortex/tile.cuh>
 
 #include "../common/problem.cuh"
+#include "e4m3.cuh"
 
 namespace attention {
 
@@ -39,10 +40,8 @@ __device__ void widen(To& block, unsigned thread) {
     __syncwarp();
     for_each_piece(first, [&](int i, unsigned char* rows, int column) {
       *reinterpret_cast<uint4*>(rows + To::swizzled_offset(own_row, column)) = {
-          vortex::widen_pair<T, Native>(eights[i].x, false),
-          vortex::widen_pair<T, Native>(eights[i].x, true),
-          vortex::widen_pair<T, Native>(eights[i].y, false),
-          vortex::widen_pair<T, Native>(eights[i].y, true)};
+          widen_pair<T, Native>(eights[i].x, false), widen_pair<T, Native>(eights[i].x, true),
+          widen_pair<T, Native>(eights[i].y, false), widen_pair<T, Native>(eights[i].y, true)};
     });
   }
 }

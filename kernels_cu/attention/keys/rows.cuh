@@ -8,6 +8,7 @@
 #include <vortex/numeric.cuh>
 
 #include "../common/problem.cuh"
+#include "e4m3.cuh"
 #include "row_format.cuh"
 
 namespace attention {
@@ -65,9 +66,7 @@ class RowPiece {
   __device__ static bool is_narrow(int panel) { return panel < Format::kNarrow; }
 
   __device__ uint32_t narrow(uint32_t four, bool high) const {
-    constexpr bool kNative = vortex::kTarget >= 890;
-    const float2 pair =
-        vortex::unpack_pair<__half>(vortex::widen_pair<__half, kNative>(four, high));
+    const float2 pair = vortex::unpack_pair<__half>(widen_pair<__half>(four, high));
     const float scale = __uint_as_float(second_.x);
     return vortex::pack_pair<T>(pair.x * scale, pair.y * scale);
   }

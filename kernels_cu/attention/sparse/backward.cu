@@ -143,8 +143,7 @@ class GradientTile {
       uint32_t rounded[TILE_KEYS / 16][4];
       round_weights(rounded, values);
 #pragma unroll
-      for (int i = 0; i < TILE_KEYS / 16; ++i)
-        to.store_fragment(rounded[i], first_warp_row(), 16 * i);
+      for (int i = 0; i < TILE_KEYS / 16; ++i) store_fragment(to, rounded[i], 16 * i);
     };
     if (group_ == 0) {
       multiply(values, shared_.q, shared_.rows);

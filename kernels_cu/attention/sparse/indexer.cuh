@@ -10,6 +10,7 @@
 #include <vortex/view.cuh>
 
 #include "../common/elements.cuh"
+#include "../keys/counting.cuh"
 
 #ifndef VORTEX_JIT        // The loader supplies these. The values here are for editors.
 using T = __nv_bfloat16;  // What the products take, unless they take e4m3.
@@ -42,7 +43,7 @@ struct Selection {
   vortex::View<int32_t, 2> chosen;
   uint32_t* ranks;  // A row for each query of the chunk.
   int64_t row_ranks;
-  vortex::Divisor slots;
+  Divisor slots;
   int room;   // The keys that a sequence has room for.
   int share;  // The queries of a sequence.
   int first_tile, tiles;

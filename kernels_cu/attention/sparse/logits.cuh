@@ -13,6 +13,7 @@
 #include <vortex/tma.cuh>
 #include <vortex/wgmma.cuh>
 
+#include "../keys/e4m3.cuh"
 #include "../keys/owner.cuh"
 #include "indexer.cuh"
 
@@ -36,11 +37,6 @@ struct LogitShared {
 };
 
 extern __shared__ __align__(1024) unsigned char shared_memory[];
-
-template <typename Element>
-__device__ uint32_t widened(uint32_t four, bool high) {
-  return vortex::widen_pair<Element, vortex::kTarget >= 890>(four, high);
-}
 
 // A thread's share of two neighbouring keys.
 struct KeyPair {
@@ -78,7 +74,7 @@ class LogitGroup {
       for (int i = 0; i < 2 * kWords; ++i) {
         const uint32_t* words = next.words[i % 2];
         keys[i / 4][i % 4] =
-            kWords == kStoredWords ? words[i / 2] : widened<T>(words[i / 4], i / 2 % 2);
+            kWords == kStoredWords ? words[i / 2] : widen_pair<T>(words[i / 4], i / 2 % 2);
       }
       const float2 scales = {next.scales[0], next.scales[1]};
       float scores[kColumns / 2];
@@ -122,7 +118,7 @@ class LogitGroup {
       for (int lane = 0; lane < 4 && head < heads; ++lane) {
         const auto* from =
             &s_.q(token, head, 0) + (column + lane * kPieceColumns) * (FP8_QUERIES ? 1 : 2);
-        four[lane] = kWidens ? widened<T>(__ldg(reinterpret_cast<const uint16_t*>(from)), false)
+        four[lane] = kWidens ? widen_pair<T>(__ldg(reinterpret_cast<const uint16_t*>(from)), false)
                              : __ldg(reinterpret_cast<const uint32_t*>(from));
       }
       if (head < HEADS) {
@@ -234,8 +230,7 @@ __device__ inline void count_blocks(const Selection& selection, LogitShared& sha
   __syncthreads();
   for (int first = 0, total = 0; threadIdx.x < 32 && first <= selection.tiles; first += 32) {
     const int tile = first + threadIdx.x;
-    const int before =
-        vortex::running_sum(tile < selection.tiles ? shared.blocks_before[tile] : 0, total);
+    const int before = running_sum(tile < selection.tiles ? shared.blocks_before[tile] : 0, total);
     if (tile <= selection.tiles) shared.blocks_before[tile] = before;
   }
   __syncthreads();

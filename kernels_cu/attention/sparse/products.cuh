@@ -23,12 +23,29 @@ struct Transposed {
   __device__ Transposed(const Tile& tile, int first_key) {
 #pragma unroll
     for (int step = 0; step < kGroupWarps; ++step) {
-      fragments_of<Side::kATransposed>(tile).read(fragments[step], 16 * step, first_key);
+      uint32_t four[4];
+      fragments_of<Side::kBTransposed>(tile).read(four, 16 * step, first_key);
+#pragma unroll
+      for (int i = 0; i < 4; ++i) fragments[step][i] = four[i % 2 * 2 + i / 2];
     }
   }
 
   uint32_t fragments[kGroupWarps][4];
 };
+
+// Writes 16 columns of a warp's rows.
+template <typename Tile>
+__device__ void store_fragment(Tile& to, const uint32_t (&fragment)[4], int column) {
+  if constexpr (WARPGROUPS) {
+    to.store_fragment(fragment, first_warp_row(), column);
+  } else {
+    const int row = first_warp_row() + vortex::lane_index() / 4;
+#pragma unroll
+    for (int i = 0; i < 4; ++i) {
+      to.template at<uint32_t>(row + i % 2 * 8, column + first_column() + i / 2 * 8) = fragment[i];
+    }
+  }
+}
 
 #if WARPGROUPS
 

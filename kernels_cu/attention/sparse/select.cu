@@ -25,7 +25,7 @@ VORTEX_ENTRY cudaError_t select_keys(
                          chosen,
                          ranks.data,
                          ranks.stride[0],
-                         vortex::Divisor(k.size[1]),
+                         Divisor(k.size[1]),
                          room,
                          int(q.size[0] / sequences)};
   const int tiles = sequences * selection.tiles_in_sequence();

@@ -86,11 +86,11 @@ class TopKeys {
   // Returns the sum of `own` over the threads and the calls before this one.
   __device__ int running_sum(int own, int& total) {
     int in_warp = 0;
-    const int before = vortex::running_sum(own, in_warp);
+    const int before = attention::running_sum(own, in_warp);
     __syncthreads();
     if (vortex::lane_index() == 0) shared_.in_warps[threadIdx.x / 32] = in_warp;
     __syncthreads();
-    const int of_warps = vortex::running_sum(shared_.in_warps[vortex::lane_index()], total);
+    const int of_warps = attention::running_sum(shared_.in_warps[vortex::lane_index()], total);
     return before + __shfl_sync(vortex::kWholeWarp, of_warps, threadIdx.x / 32);
   }
 

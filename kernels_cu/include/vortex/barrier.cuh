@@ -30,18 +30,6 @@ __device__ inline float sum_over_warp(float value) {
   return over_warp(value, [](float a, float b) { return a + b; });
 }
 
-// Returns the sum of `own` over the lanes and the calls before this one, and adds all to `total`.
-__device__ inline int running_sum(int own, int& total) {
-  int sum = own;
-  for (int distance = 1; distance < 32; distance *= 2) {
-    const int below = __shfl_up_sync(kWholeWarp, sum, distance);
-    if (lane_index() >= distance) sum += below;
-  }
-  const int before = total + sum - own;
-  total += __shfl_sync(kWholeWarp, sum, 31);
-  return before;
-}
-
 // True in one lane of a converged warp.
 __device__ inline bool elect_one() {
 #if __CUDA_ARCH__ < 900

@@ -10,7 +10,6 @@ enum class Side {
   kA,
   kB,            // d = a * tile^T
   kBTransposed,  // d = a * tile, for 16-bit elements only
-  kATransposed,  // d = tile^T * b, likewise
 };
 
 template <Side Which, typename Tile>
@@ -18,9 +17,8 @@ class FragmentReader {
  public:
   __device__ explicit FragmentReader(const Tile& tile, int first_row = 0) {
     const int lane = lane_index();
-    constexpr bool kAcrossFirst = Which == Side::kB || Which == Side::kATransposed;
-    const int row = kAcrossFirst ? lane % 8 + lane / 16 * 8 : lane % 16;
-    const int column = kAcrossFirst ? lane & 8 : lane / 16 * 8;
+    const int row = Which == Side::kB ? lane % 8 + lane / 16 * 8 : lane % 16;
+    const int column = Which == Side::kB ? lane & 8 : lane / 16 * 8;
     address_ = tile.address() + first_row * Tile::kRowBytes + Tile::swizzled_offset(row, column);
   }
 
@@ -28,7 +26,7 @@ class FragmentReader {
   __device__ void read(uint32_t (&block)[4], int row, int column) const {
     const int within = column % Tile::kPanelColumns;
     const uint32_t from = (address_ ^ 2 * within) + Tile::offset(row, column - within);
-    if constexpr (Which == Side::kBTransposed || Which == Side::kATransposed) {
+    if constexpr (Which == Side::kBTransposed) {
       asm volatile("ldmatrix.sync.aligned.m8n8.x4.trans.shared.b16 {%0, %1, %2, %3}, [%4];"
                    : "=r"(block[0]), "=r"(block[1]), "=r"(block[2]), "=r"(block[3])
                    : "r"(from)

@@ -31,13 +31,6 @@ struct alignas(1024) SwizzledTile {
 
   // Writes the 16 x 16 block at (row, column) from a warp, which holds it as wgmma leaves it.
   __device__ void store_fragment(const uint32_t (&fragment)[4], int row, int column) {
-#if __CUDA_ARCH__ < 900
-#pragma unroll
-    for (int i = 0; i < 4; ++i) {
-      const int down = lane_index() / 4 + i % 2 * 8, across = lane_index() % 4 * 2 + i / 2 * 8;
-      at<uint32_t>(row + down, column + across) = fragment[i];
-    }
-#else
     const int within = column % kPanelColumns;
     const uint32_t to = address() +
                         swizzled_offset(row + lane_index() % 16, within + lane_index() / 16 * 8) +
@@ -45,7 +38,6 @@ struct alignas(1024) SwizzledTile {
     asm volatile("stmatrix.sync.aligned.m8n8.x4.shared.b16 [%0], {%1, %2, %3, %4};" ::"r"(to),
                  "r"(fragment[0]), "r"(fragment[1]), "r"(fragment[2]), "r"(fragment[3])
                  : "memory");
-#endif
   }
 
   // Where the element really is.

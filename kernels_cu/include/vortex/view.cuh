@@ -45,19 +45,6 @@ struct Digits {
   }
 };
 
-// Divides numbers below 2^31 by one that the host knows, with a multiplication and a shift.
-struct Divisor {
-  Divisor() = default;
-  explicit Divisor(int64_t divisor) : value(divisor < 1 ? 1 : divisor), shift(31) {
-    while (uint64_t{1} << (shift - 31) < value) ++shift;
-    factor = ((uint64_t{1} << shift) + value - 1) / value;
-  }
-
-  __device__ uint32_t quotient(uint32_t number) const { return uint64_t{number} * factor >> shift; }
-
-  uint32_t value, shift, factor;
-};
-
 // Stands for any dtype of Size bytes, in kernels that move data without reading it.
 template <int Size>
 struct alignas(Size) Bytes {

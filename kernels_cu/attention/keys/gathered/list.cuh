@@ -7,6 +7,7 @@
 
 #include <cassert>
 
+#include "../counting.cuh"
 #include "../rows.cuh"
 
 #ifndef VORTEX_JIT
@@ -20,7 +21,7 @@ constexpr uint32_t kInExtra = 1u << 31;
 
 struct ChosenRows {
   Input caches[2];
-  vortex::Divisor slots[2];
+  Divisor slots[2];
   vortex::View<const int32_t, 2> indices[2];  // Their rows are contiguous.
   const int32_t* counts;
   vortex::View<uint32_t, 2> lists;
@@ -34,11 +35,11 @@ struct ChosenRows {
       vortex::OptionalView<const int32_t, 2> extra_indices,                                   \
       vortex::OptionalView<const int32_t, 1> counts, vortex::View<uint32_t, 2> lists
 
-#define CHOSEN_ROWS                                                               \
-  (ChosenRows{{k, extra_cache},                                                   \
-              {vortex::Divisor(k.size[2]), vortex::Divisor(extra_cache.size[2])}, \
-              {indices, extra_indices},                                           \
-              counts.data,                                                        \
+#define CHOSEN_ROWS                                               \
+  (ChosenRows{{k, extra_cache},                                   \
+              {Divisor(k.size[2]), Divisor(extra_cache.size[2])}, \
+              {indices, extra_indices},                           \
+              counts.data,                                        \
               lists})
 
 constexpr int kListWarps = 8, kListRounds = 8;
@@ -80,7 +81,7 @@ static __global__ void __launch_bounds__(32 * kListWarps)
       assert(inside && "an index is past the last row of its cache");
       if (!sorted) in_bins[warp] = in_warp;
       __syncthreads();
-      const int before = vortex::running_sum(in_bins[lane], length);
+      const int before = running_sum(in_bins[lane], length);
 #pragma unroll
       for (int i = 0; i < kListRounds; ++i) {
         const int bin = sorted ? named[i] >> bin_bits : warp;

@@ -4,6 +4,7 @@
 // last SM would end. The best writes the Divisions. The result depends on the lengths alone.
 #pragma once
 
+#include "../counting.cuh"
 #include "problem.cuh"
 
 namespace attention {
@@ -78,9 +79,9 @@ __device__ inline void write_divisions(const PagedProblem& problem, int limit) {
     totals.splits = max(totals.splits, __reduce_max_sync(vortex::kWholeWarp, splits));
     const Division own = {
         s < problem.batch ? splits : totals.splits,
-        vortex::running_sum(problem.heads / PACKED_HEADS * work.tiles * splits, totals.first_unit),
-        vortex::running_sum(merged * splits, totals.first_partial),
-        vortex::running_sum(merged, totals.first_merged)};
+        running_sum(problem.heads / PACKED_HEADS * work.tiles * splits, totals.first_unit),
+        running_sum(merged * splits, totals.first_partial),
+        running_sum(merged, totals.first_merged)};
     if (s <= problem.batch) problem.divisions[s] = own;
   }
 }
