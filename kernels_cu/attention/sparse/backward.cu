@@ -5,6 +5,9 @@
 // columns, which stay in registers. The additions of row_sums.cuh bound the kernel, so on Hopper a
 // third warpgroup makes them while the two go on. Elsewhere the two make them as a block arrives.
 //
+// Order. The sums are larger than L2. So lists are sorted, and a thread block starts its own where
+// the others are in theirs, and goes round. With `owners`, it keeps the order of the indices.
+//
 // Layout. Q, dO, one block of rows, P and dS lie in shared memory.
 //
 // Barriers. A named one for each of: the block has arrived, P is written, dS is written, and all
@@ -36,6 +39,8 @@ struct Parameters {
   vortex::View<float, 2> shifts;  // The sum of dO * O in each row, less the LSE's gradient.
   RowSums sums;
   float scale;
+
+  __host__ __device__ bool is_sorted() const { return ROWS_GRADIENT && !sums.owners.data; }
 };
 
 struct Shared {
@@ -43,10 +48,14 @@ struct Shared {
   vortex::SwizzledTile<TILE_ROWS, VALUE_DIM> grad_out;
   vortex::SwizzledTile<TILE_KEYS, HEAD_DIM> rows;
   vortex::SwizzledTile<TILE_ROWS, TILE_KEYS> weights, grad_scores;
+  float start;
 };
 static_assert(sizeof(Shared) <= vortex::kMostSharedBytes);
 
 extern __shared__ __align__(1024) unsigned char shared_memory[];
+
+// How far through its list the first SM is, from 0 to 1. Any value gives a right result.
+static __device__ volatile float progress;
 
 class GradientTile {
  public:
@@ -56,16 +65,23 @@ class GradientTile {
         token_(blockIdx.x / ceil_div<int>(p_.q.size[1], TILE_ROWS)),
         first_head_(blockIdx.x % ceil_div<int>(p_.q.size[1], TILE_ROWS) * TILE_ROWS),
         length_(p_.chosen.length(token_)),
-        group_(vortex::warp_uniform(threadIdx.x / (32 * kGroupWarps))) {}
+        group_(vortex::warp_uniform(threadIdx.x / (32 * kGroupWarps))) {
+    if (threadIdx.x == 0) shared.start = p_.is_sorted() ? progress : 0;
+    __syncthreads();
+    first_block_ = vortex::warp_uniform(min(int(shared.start * blocks()), blocks() - 1));
+  }
 
   __device__ void differentiate() {
     load_heads(shared_.q, p_.q);
     load_heads(shared_.grad_out, p_.grad_out);
-    if (blocks() > 0) load(block_of(0));
+    if (blocks() > 0) load(block_of(first_block_));
     const float terms[2] = {row_term(0), row_term(1)};
     float grad_q[kHalf / 2] = {}, grad_rope[16] = {};
-    for (int block = 0; block < blocks(); ++block) {
-      const GatheredBlock next = block_of(block + 1);
+    for (int i = 0; i < blocks(); ++i) {
+      const int block = block_at(i);
+      const GatheredBlock next = block_of(block_at(i + 1));
+      if (threadIdx.x == 0 && is_first_sm())
+        progress = __fdividef(block_at(i + 1) + 0.5f, blocks());
       vortex::wait_for_copies();
       publish();
       vortex::named_barrier_sync(kArrived, kThreads);
@@ -78,7 +94,7 @@ class GradientTile {
       commit();
       finish(grad_q, grad_rope);
       vortex::named_barrier_sync(kRead, kAllThreads);
-      if (block + 1 < blocks()) load(next);
+      if (i + 1 < blocks()) load(next);
       if (ROWS_GRADIENT && !kThirdGroup) add_to_sums(block, 0);
     }
     vortex::wait_for_copies();
@@ -96,8 +112,17 @@ class GradientTile {
   }
 
   __device__ int blocks() const { return ceil_div(length_, TILE_KEYS); }
+  __device__ int block_at(int i) const {
+    return first_block_ + i - (first_block_ + i < blocks() ? 0 : blocks());
+  }
 
  private:
+  __device__ static bool is_first_sm() {
+    int sm;
+    asm("mov.u32 %0, %%smid;" : "=r"(sm));
+    return sm == 0;
+  }
+
   __device__ int head(int half) const {
     return first_head_ + first_warp_row() + vortex::lane_index() / 4 + 8 * half;
   }
@@ -191,6 +216,7 @@ class GradientTile {
   const Parameters& p_;
   Shared& shared_;
   const int token_, first_head_, length_, group_;
+  int first_block_;
 };
 
 static __global__ void __launch_bounds__(kAllThreads, 1)
@@ -202,7 +228,7 @@ static __global__ void __launch_bounds__(kAllThreads, 1)
   } else if constexpr (kThirdGroup) {
     vortex::shrink_warpgroup_registers<88>();
 #pragma unroll 1
-    for (int block = 0; block < tile.blocks(); ++block) tile.add_to_sums(block, first_warp_row());
+    for (int i = 0; i < tile.blocks(); ++i) tile.add_to_sums(tile.block_at(i), first_warp_row());
   }
 }
 
@@ -218,9 +244,7 @@ VORTEX_ENTRY cudaError_t differentiate(Input k, CHOSEN_PARAMETERS, vortex::View<
   const RowSums row_sums = {sums.data, {first_sum, first_extra_sum}, owners};
   const Parameters parameters = {CHOSEN_ROWS, q,      out,    grad_out, lse,
                                  grad_lse,    grad_q, shifts, row_sums, scale};
-  // Thread blocks then pass through the sums together, so those in use fit in L2.
-  const bool sorted = ROWS_GRADIENT && !owners.data;
-  VORTEX_TRY(list_rows(parameters.chosen, sorted, stream));
+  VORTEX_TRY(list_rows(parameters.chosen, parameters.is_sorted(), stream));
   const dim3 grid(q.size[0] * ceil_div<int64_t>(q.size[1], TILE_ROWS));
   return vortex::launch<sparse_attention_gradients>({grid, kAllThreads, sizeof(Shared)}, stream,
                                                     parameters);

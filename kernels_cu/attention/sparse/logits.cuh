@@ -5,7 +5,8 @@
 // Two warpgroups take turns at their products, so that one's sums run under the other's.
 //
 // Layout. Keys go from global memory straight to registers, 16 bytes at a time. That reorders the
-// inner axis, and the queries lie in shared memory in the same order.
+// inner axis, and the queries lie in shared memory in the same order. Working out an address is
+// slow beside the products, so with WHOLE_RUNS each lane does that for one of the next 32 blocks.
 #pragma once
 
 #include <vortex/fragments.cuh>
@@ -38,6 +39,11 @@ struct LogitShared {
 
 extern __shared__ __align__(1024) unsigned char shared_memory[];
 
+// The addresses of a key and of its scale.
+struct Place {
+  uint64_t row, scale;
+};
+
 // A thread's share of two neighbouring keys.
 struct KeyPair {
   uint32_t words[2][kStoredWords];
@@ -60,15 +66,17 @@ class LogitGroup {
     if (WARPGROUPS) vortex::publish_shared_writes();
     vortex::named_barrier_sync(1 + group_, 128);
     const bool has_query = own < GROUP_QUERIES && s_.token_of(tile, first_query + own) >= 0;
-    ranks_ = has_query ? s_.ranks_of(tile, first_query + own) : nullptr;
+    ranks_ = has_query ? s_.ranks_of(tile, first_query + own) + own_key() : nullptr;
   }
 
   __device__ void rank(int first_block, int end_block) const {
-    int key = first_block * kBlockKeys + threadIdx.x % 128 / 4 * 2;
-    KeyPair next = load(key, pages_of(key));
-    int2 pages = pages_of(key + kBlockKeys);
+    int run = first_block * kBlockKeys + threadIdx.x % 128 / 32 * 16;
+    Place runs = locate(run + vortex::lane_index() * kBlockKeys);
+    KeyPair next = load(run, runs, 0);
 #pragma unroll 1
-    for (int left = end_block - first_block; left > 0; --left, key += kBlockKeys) {
+    for (int done = 1; done <= end_block - first_block; ++done, run += kBlockKeys) {
+      if (WHOLE_RUNS && done % 32 == 0)
+        runs = locate(run + (1 + vortex::lane_index()) * kBlockKeys);
       uint32_t keys[kWords / 2][4];
 #pragma unroll
       for (int i = 0; i < 2 * kWords; ++i) {
@@ -81,8 +89,7 @@ class LogitGroup {
       if (kTakesTurns) vortex::named_barrier_sync(kFirstTurn + group_, 256);
       start_scores(scores, keys);
       if (kTakesTurns) vortex::named_barrier_arrive(kFirstTurn + 1 - group_, 256);
-      next = load(key + kBlockKeys, pages);
-      pages = pages_of(key + 2 * kBlockKeys);
+      next = load(run + kBlockKeys, runs, done);
       __syncwarp();  // Or ptxas starts those loads late, to save registers.
       if constexpr (WARPGROUPS) {
         vortex::wgmma_wait<0>();
@@ -91,7 +98,7 @@ class LogitGroup {
       }
       const float2 logits = own_logits(scores);
       if (ranks_) {
-        *reinterpret_cast<uint2*>(ranks_ + key) = {rank_of(logits.x * scales.x),
+        *reinterpret_cast<uint2*>(ranks_ + run) = {rank_of(logits.x * scales.x),
                                                    rank_of(logits.y * scales.y)};
       }
     }
@@ -127,24 +134,28 @@ class LogitGroup {
     }
   }
 
-  __device__ int position(int key) const { return min(key, s_.room - 1); }
-
-  __device__ int2 pages_of(int key) const {
-    const auto page = [&](int own) -> int {
-      const int index = s_.slots.quotient(position(own));
-      return table_ ? __ldca(table_ + index) : index;
-    };
-    return {page(key), page(key + 1)};
-  }
+  __device__ static int own_key() { return vortex::lane_index() / 4 * 2; }
 
   // An entry of the table may be anything where no query looks. top_k.cuh checks the others.
-  __device__ KeyPair load(int key, int2 pages) const {
+  __device__ Place locate(int key) const {
+    const unsigned position = min(key, s_.room - 1), index = s_.slots.quotient(position);
+    const unsigned page = min(table_ ? table_[index] : index, unsigned(s_.k.size[0] - 1));
+    const unsigned slot = position - index * s_.slots.value;
+    return {uint64_t(&s_.k(page, slot, 0)), uint64_t(&s_.scales(page, slot, 0))};
+  }
+
+  // `run` is the first of the warp's 16 keys. With WHOLE_RUNS, `lane` has found it in `runs`.
+  __device__ KeyPair load(int run, const Place& runs, int lane) const {
+    const Place first = {__shfl_sync(vortex::kWholeWarp, runs.row, lane),
+                         __shfl_sync(vortex::kWholeWarp, runs.scale, lane)};
     KeyPair pair;
 #pragma unroll
     for (int i = 0; i < 2; ++i) {
-      const unsigned own = position(key + i), slot = own - s_.slots.quotient(own) * s_.slots.value;
-      const unsigned page = min(unsigned(i ? pages.y : pages.x), unsigned(s_.k.size[0] - 1));
-      const auto* from = reinterpret_cast<const uint4*>(&s_.k(page, slot, 0)) + threadIdx.x % 4;
+      const uint64_t own = unsigned(max(0, min(own_key() + i, s_.room - 1 - run)));
+      const Place place = WHOLE_RUNS ? Place{first.row + own * unsigned(s_.k.stride[1]),
+                                             first.scale + own * unsigned(s_.scales.stride[1])}
+                                     : locate(run + own_key() + i);
+      const auto* from = reinterpret_cast<const uint4*>(place.row) + threadIdx.x % 4;
 #pragma unroll
       for (int j = 0; j < kStoredWords; j += 4) {
         uint32_t* to = pair.words[i] + j;
@@ -152,9 +163,7 @@ class LogitGroup {
                      : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
                      : "l"(from + j));
       }
-      pair.scales[i] = 1;
-      if (s_.scales.data)
-        pair.scales[i] = __ldca(reinterpret_cast<const float*>(&s_.scales(page, slot, 0)));
+      pair.scales[i] = s_.scales.data ? __ldca(reinterpret_cast<const float*>(place.scale)) : 1;
     }
     return pair;
   }

@@ -154,12 +154,14 @@ __device__ inline void check_query(const Selection& s, int sequence, Bounds give
 static __global__ void __launch_bounds__(kTopThreads, 1)
     choose_attention_keys(const __grid_constant__ Selection s) {
   __shared__ TopShared shared;
-  vortex::wait_for_previous_kernel();
-  vortex::allow_next_kernel();
   const int tile = blockIdx.x / kTileQueries, query = blockIdx.x % kTileQueries;
   const int token = s.token_of(tile, query), top_k = s.chosen.size[1];
   if (token < 0) return;
   const Bounds given = s.given_bounds(token), ranked = s.ranked(token);
+  check_query(s, s.sequence_of(tile), given);
+  // The kernel before has itself waited for all but its ranks.
+  vortex::wait_for_previous_kernel();
+  vortex::allow_next_kernel();
   int32_t* chosen = &s.chosen(token, 0);
   if (ranked.start < ranked.end) {
     TopKeys(shared, s.ranks_of(tile, query), ranked, top_k).write(chosen);
@@ -168,7 +170,6 @@ static __global__ void __launch_bounds__(kTopThreads, 1)
       chosen[i] = i < given.end - given.start ? given.start + i : -1;
     }
   }
-  check_query(s, s.sequence_of(tile), given);
 }
 
 }  // namespace attention

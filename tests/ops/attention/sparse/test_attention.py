@@ -73,7 +73,10 @@ def test_random_calls_match_float64(take_path, monkeypatch, seed, path):
     )
     upstream = torch.randn_like(out), torch.randn_like(lse)
     found = torch.autograd.grad((out, lse), ours, upstream)
-    loss = (expected * upstream[0]).sum() + (expected_lse.clamp(min=-1e9) * upstream[1]).sum()
+    # The kernel takes each row's sum of dO * O from the rounded output, as FlashAttention does.
+    rounding = ((out - expected) * upstream[0]).sum(-1).detach() * (path != "cpu")
+    through_lse = expected_lse.clamp(min=-1e9) * (upstream[1] - rounding)
+    loss = (expected * upstream[0]).sum() + through_lse.sum()
     for x, y in zip(found, torch.autograd.grad(loss, theirs), strict=True):
         assert (x - y).norm() <= step * y.norm() + 1e-4
 

@@ -28,6 +28,7 @@ class Indexer(NamedTuple):
     top_k: int
     key_rank: int = 2
     given: tuple[str, ...] = ()  # The names of the optional tensors.
+    whole_runs: bool = True  # As in kernels_cu/attention/sparse/indexer.cuh.
 
     @classmethod
     def of(cls, call: Selection, gpu: Gpu) -> Indexer:
@@ -36,7 +37,10 @@ class Indexer(NamedTuple):
         queries = next((n for n in fitting if n >= share), fitting[-1])
         given = tuple(name for name in call._fields[4:] if getattr(call, name) is not None)
         dtypes = tuple(x.dtype for x in call[:3])  # type: ignore[attr-defined]
-        return cls(gpu, dtypes, call.q.shape[1], queries, call.top_k, call.k.dim(), given)
+        k, scales = call.k, call.k_scale
+        is_near = max(k.stride(-2), 0 if scales is None else scales.stride(-1)) < 2**30
+        whole_runs = is_near and (k.shape[-2] % 16 == 0 or k.shape[-2] == call.room)
+        return cls(gpu, dtypes, call.q.shape[1], queries, call.top_k, k.dim(), given, whole_runs)
 
     def constants(self) -> dict[str, Any]:
         q, k, weights = self.dtypes
@@ -51,6 +55,7 @@ class Indexer(NamedTuple):
             "WEIGHT_T": weights,
             "FP8_QUERIES": q == FP8,
             "FP8_KEYS": k.itemsize == 1,
+            "WHOLE_RUNS": self.whole_runs,
             "HEADS": heads,
             "GROUP_QUERIES": in_group,
             "GROUPS": groups,
