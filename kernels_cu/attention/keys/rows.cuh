@@ -129,6 +129,14 @@ __device__ void copy_stored_rows(To& to, const Parts& panels, int column, int th
   column -= Parts::kFirst;
   RowPiece<Bytes> pieces[kRounds][Parts::kMost] = {};
   bool skipped[kRounds];
+  // Working out an address is slow, so where registers allow, that is done before any wait.
+  constexpr bool kFindsFirst = Bytes == 0 && Parts::kParts == 2;
+  StoredRow rows[kRows];
+#pragma unroll
+  for (int i = 0; kFindsFirst && i < kRows; ++i) {
+    rows[i] = row_at(i * kStep, own_row);
+    asm volatile("" : "+l"(rows[i].columns));
+  }
   const auto for_each_piece = [&](int round, const auto& visit) {
 #pragma unroll
     for (int i = 0; i < Parts::kMost; ++i) {
@@ -140,7 +148,8 @@ __device__ void copy_stored_rows(To& to, const Parts& panels, int column, int th
 #pragma unroll
   for (int round = -kAhead; round < kRounds; ++round) {
     if (const int later = round + kAhead; later < kRounds) {
-      const StoredRow row = row_at(later % kRows * kStep, own_row);
+      const StoredRow row =
+          kFindsFirst ? rows[later % kRows] : row_at(later % kRows * kStep, own_row);
       skipped[later] = Pass && !row.columns;
       for_each_piece(later, [&](auto& piece, int at) { piece.load(row, column + at, own_column); });
       if (Bytes) __syncwarp();  // Or ptxas starts the loads late, to save registers.

@@ -2,7 +2,7 @@
 //
 // Roles. The thread blocks have equal shares of the chunk's blocks of 64 keys. A warpgroup takes a
 // few queries, whose heads are the columns of its product, so the sum over them stays in registers.
-// Two warpgroups take turns at their products, so that one's sums run under the other's.
+// Warpgroups take turns at their products, so that one's sums run under another's product.
 //
 // Layout. Keys go from global memory straight to registers, 16 bytes at a time. That reorders the
 // inner axis, and the queries lie in shared memory in the same order. Working out an address is
@@ -26,8 +26,9 @@ constexpr bool kFp8Products = WARPGROUPS && FP8_QUERIES && FP8_KEYS;
 // The words of a row that one of four lanes holds, as an operand and as it is stored.
 constexpr int kWords = kFp8Products ? 8 : 16, kStoredWords = FP8_KEYS ? 8 : 16;
 
-constexpr bool kTakesTurns = WARPGROUPS && GROUPS == 2;
-constexpr int kFirstTurn = 3;  // Each group has a named barrier for its turn, after one for itself.
+constexpr bool kTakesTurns = WARPGROUPS && GROUPS > 1;
+constexpr int kFirstTurn =
+    1 + GROUPS;  // Each group has a named barrier for its turn, after one for itself.
 
 using QueryColumns = vortex::SwizzledTile<ceil_div(kColumns, 16) * 16, 8 * kWords>;
 
@@ -88,7 +89,8 @@ class LogitGroup {
       float scores[kColumns / 2];
       if (kTakesTurns) vortex::named_barrier_sync(kFirstTurn + group_, 256);
       start_scores(scores, keys);
-      if (kTakesTurns) vortex::named_barrier_arrive(kFirstTurn + 1 - group_, 256);
+      if (kTakesTurns)
+        vortex::named_barrier_arrive(kFirstTurn + (group_ + 1 < GROUPS ? group_ + 1 : 0), 256);
       next = load(run + kBlockKeys, runs, done);
       __syncwarp();  // Or ptxas starts those loads late, to save registers.
       if constexpr (WARPGROUPS) {
@@ -159,9 +161,14 @@ class LogitGroup {
 #pragma unroll
       for (int j = 0; j < kStoredWords; j += 4) {
         uint32_t* to = pair.words[i] + j;
-        asm volatile("ld.global.L2::128B.v4.u32 {%0, %1, %2, %3}, [%4];"
-                     : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3])
-                     : "l"(from + j));
+#define LOAD_KEYS(hints)                                            \
+  asm volatile("ld.global" hints ".v4.u32 {%0, %1, %2, %3}, [%4];"  \
+               : "=r"(to[0]), "=r"(to[1]), "=r"(to[2]), "=r"(to[3]) \
+               : "l"(from + j))
+        // Warpgroups share their keys through L1. A lone one streams them from memory.
+        if (GROUPS > 1) LOAD_KEYS(".L2::128B");
+        if (GROUPS == 1) LOAD_KEYS(".L1::no_allocate.L2::256B");
+#undef LOAD_KEYS
       }
       pair.scales[i] = s_.scales.data ? __ldca(reinterpret_cast<const float*>(place.scale)) : 1;
     }
@@ -251,7 +258,7 @@ static __global__ void __launch_bounds__(kLogitThreads, RESIDENT_BLOCKS)
   vortex::wait_for_previous_kernel();
   vortex::allow_next_kernel();
   count_blocks(selection, shared);
-  if (kTakesTurns && threadIdx.x >= 128) vortex::named_barrier_arrive(kFirstTurn, 256);
+  if (kTakesTurns && threadIdx.x / 128 == GROUPS - 1) vortex::named_barrier_arrive(kFirstTurn, 256);
   const int64_t blocks = shared.blocks_before[selection.tiles];
   const int end = vortex::warp_uniform(blocks * (blockIdx.x + 1) / gridDim.x);
   for (int at = vortex::warp_uniform(blocks * blockIdx.x / gridDim.x); at < end;) {
