@@ -13,7 +13,7 @@ import torch.nn.functional as F
 from vortex_kernels import timing
 from vortex_kernels.bench import loaders
 from vortex_kernels.bench.results import Ceilings, Result
-from vortex_kernels.bench.rows import Case, timed
+from vortex_kernels.bench.rows import Case, on_our_kernels, timed
 from vortex_kernels.bench.shapes import AttentionShape
 from vortex_kernels.integrations.flash_attn import flash_attn_func
 from vortex_kernels.integrations.sageattention import sageattn
@@ -21,6 +21,7 @@ from vortex_kernels.integrations.sdpa import sdpa
 from vortex_kernels.ops.attention import attention
 
 _SHAPE = AttentionShape("", 1, 8, 8, 256, 128)
+_LAYERS = 12
 _NEW_LENGTHS = range(300, 900)
 
 
@@ -30,6 +31,24 @@ def _against_sdpa(attend: Callable[..., object], name: str, ceilings: Ceilings) 
     return timed(
         name, "SDPA", timing.compare_host(lambda: attend(q, k, v), lambda: theirs(q, k, v))
     )
+
+
+def _both_passes(dropout_p: float, name: str, ceilings: Ceilings) -> Result:
+    """One layer in a chain of twelve, with autograd's own thread, as a training loop has it."""
+    q, k, v = (x.requires_grad_() for x in _SHAPE.tensors())
+    seed = torch.randn_like(q)
+
+    def layer_ms(attend: Callable[..., torch.Tensor]) -> float:
+        torch.cuda.synchronize()
+        out, started = q, time.perf_counter()
+        for _ in range(_LAYERS):
+            out = attend(out, k, v, dropout_p=dropout_p)
+        torch.autograd.grad(out, (q, k, v), seed)
+        return (time.perf_counter() - started) * 1e3 / _LAYERS
+
+    on_our_kernels(name, lambda: layer_ms(sdpa), "exact")
+    pairs = [(layer_ms(sdpa), layer_ms(F.scaled_dot_product_attention)) for _ in range(300)]
+    return timed(name, "SDPA", timing.Comparison.of(*zip(*pairs, strict=True)))
 
 
 def _adapter(int8: bool, name: str, ceilings: Ceilings) -> Result:
@@ -74,6 +93,8 @@ def _new_lengths(queries: int | None, name: str, ceilings: Ceilings) -> Result:
 CASES: dict[str, Case] = {
     "host-attention": functools.partial(_against_sdpa, attention),
     "host-sdpa": functools.partial(_against_sdpa, sdpa),
+    "host-train": functools.partial(_both_passes, 0.0),
+    "host-train-dropout": functools.partial(_both_passes, 0.1),
     "host-flash": functools.partial(_adapter, False),
     "host-sage": functools.partial(_adapter, True),
     "host-template": _template,

@@ -121,12 +121,12 @@ def _training_step(
     transformers = _optional("transformers")
     integration.register()
     config = transformers.AutoConfig.for_model(kind, **settings)
-    task = {"bert": "MaskedLM", "vit": "ImageClassification"}.get(kind, "CausalLM")
+    task = _TASKS.get(kind, "CausalLM")
     with torch.device("cuda"):
         model = getattr(transformers, f"AutoModelFor{task}").from_config(config).bfloat16()
         inputs = _training_inputs(name, config, batch, length)
-    # "sdpa" would drop Gemma 2's softcap.
-    baseline = "eager" if kind == "gemma2" else "sdpa"
+    # "sdpa" would drop Gemma 2's softcap, and DeepSeek V4 refuses it.
+    baseline = "eager" if kind in ("gemma2", "deepseek_v4") else "sdpa"
 
     def step() -> torch.Tensor:
         model.zero_grad()
@@ -165,6 +165,9 @@ def _training_inputs(name: str, config: Any, batch: int, length: int) -> dict[st
         images = torch.randn(batch, 3, length, length).bfloat16()
         return {"pixel_values": images, "labels": torch.randint(2, (batch,))}
     text, places = torch.randint(config.vocab_size, (batch, length)), torch.arange(length)
+    if config.model_type == "whisper":
+        sounds = torch.randn(batch, config.num_mel_bins, 3000).bfloat16()
+        return {"input_features": sounds, "labels": text, "use_cache": False}
     inputs: dict[str, Any] = {"input_ids": text, "labels": text}
     if config.model_type != "bert":
         inputs["use_cache"] = False
@@ -182,6 +185,13 @@ _LLAMA = {
     "num_attention_heads": 16,
     "num_key_value_heads": 4,
 }
+_DEEPSEEK_V4 = {  # It has its real attention, and few experts.
+    "num_hidden_layers": 2,
+    "layer_types": ["compressed_sparse_attention", "heavily_compressed_attention"],
+    "n_routed_experts": 8,
+    "vocab_size": 32_000,
+}
+_TASKS = {"bert": "MaskedLM", "vit": "ImageClassification", "whisper": "SpeechSeq2Seq"}
 # A model type and what differs from its default, the batch, and the tokens or the image's side.
 _STEPS: dict[str, tuple[str, dict[str, Any], int, int]] = {
     "llama": ("llama", _LLAMA, 2, 4096),
@@ -191,6 +201,8 @@ _STEPS: dict[str, tuple[str, dict[str, Any], int, int]] = {
     "bert": ("bert", {}, 32, 512),
     "gpt2": ("gpt2", {}, 8, 1024),
     "vit": ("vit", {}, 64, 224),
+    "whisper": ("whisper", {}, 8, 128),
+    "deepseek-v4": ("deepseek_v4", _DEEPSEEK_V4, 1, 4096),
 }
 CASES: dict[str, Case] = {
     "wan-block": functools.partial(_wan_block, "exact"),

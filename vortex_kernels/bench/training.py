@@ -27,6 +27,7 @@ _SHAPES = {
 }
 _GQA = AttentionShape("", 2, 32, 8, 4096, 128, causal=True)
 _BERT = AttentionShape("", 32, 12, 12, 512, 64)
+_WIDE = AttentionShape("", 1, 8, 8, 8192, 512, causal=True)
 _PACKED_TOKENS = 32_768
 
 
@@ -39,8 +40,13 @@ def check_gradients(name: str, ours: Sequence[Any], theirs: Sequence[Any]) -> No
         check_close(name, own, other)
 
 
-def _backward(shape: AttentionShape, name: str, ceilings: Ceilings, **options: Any) -> Result:
-    qkv, portable = _leaves(shape.tensors()), "kernel" in options
+def _backward(
+    shape: AttentionShape, name: str, ceilings: Ceilings, tokens_first: bool = False, **options: Any
+) -> Result:
+    qkv, portable = shape.tensors(), "kernel" in options
+    qkv = _leaves(
+        [x.transpose(1, 2).contiguous().transpose(1, 2) for x in qkv] if tokens_first else qkv
+    )
     q, k, v = qkv
     baseline: _Attend = baselines.flash_attention_2 if portable else baselines.sdpa
     outs = attention(q, k, v, causal=shape.causal, **options), baseline(q, k, v, shape.causal)
@@ -74,6 +80,17 @@ def through_sdpa(name: str, ceilings: Ceilings) -> Result:
     )
     check_gradients(name, on_our_kernels(name, ours, "exact"), theirs())
     return timed(name, "SDPA", timing.compare(ours, theirs))
+
+
+def _wide(name: str, ceilings: Ceilings) -> Result:
+    qkv = _leaves(_WIDE.tensors())
+    seed = torch.randn_like(qkv[0])
+    ours, theirs = (
+        functools.partial(both_passes, functools.partial(each, causal=True), qkv, seed)
+        for each in (attention, baselines.sdpa)
+    )
+    check_gradients(name, ours(), theirs())
+    return with_flops(timed(name, "SDPA", compare(ours, theirs)), 3.5 * _WIDE.flops, ceilings)
 
 
 def _with_option(name: str, ceilings: Ceilings, sinks: bool = False, **options: Any) -> Result:
@@ -146,6 +163,8 @@ CASES: dict[str, Case] = {
         for mode, options in _MODES.items()
         for name in ("4k", "llama")
     },
+    "backward-16k-bshd": functools.partial(_backward, _SHAPES["16k"], tokens_first=True),
+    "train-d512": _wide,
     "train-softcap": functools.partial(_with_option, softcap=50.0),
     "train-window": functools.partial(_with_option, window=(1023, 0)),
     "train-sinks": functools.partial(_with_option, sinks=True),

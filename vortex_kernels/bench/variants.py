@@ -14,12 +14,20 @@ from vortex_kernels import timing
 from vortex_kernels.bench import baselines, training
 from vortex_kernels.bench.results import Ceilings, Result
 from vortex_kernels.bench.rows import Case, check_close, timed, with_flops
-from vortex_kernels.bench.shapes import ATTENTION
+from vortex_kernels.bench.shapes import ATTENTION, AttentionShape
 from vortex_kernels.errors import WrongResult
 from vortex_kernels.ops.attention import attention, create_block_mask, flex_attention
 
 _SHAPE = ATTENTION["16k"]
 _TOKENS, _BLOCK, _BLOCK_MASK_TOKENS = _SHAPE.length, 128, 2**17
+_VIDEO = AttentionShape("", 1, 12, 12, 32_768, 128)
+_TABLED = AttentionShape("", 2, 12, 12, 4096, 64)
+_INDICES = {  # Each takes a query and a key to one of 65 entries.
+    "strided": lambda i, j: (i + 3 * j) % 65,
+    "relative": lambda i, j: (i - j).clamp(-32, 32) + 32,
+    "scattered": lambda i, j: (i * j + i // 8) % 65,
+    "two": lambda i, j: j % 2,
+}
 _BASELINE = "compiled FlexAttention"
 
 
@@ -116,6 +124,58 @@ def _in_8_bits(name: str, ceilings: Ceilings) -> Result:
     return timed(name, "SDPA with no mask", timing.compare(ours, theirs))
 
 
+def _blocks_of_64(precision: str, trains: bool, name: str, ceilings: Ceilings) -> Result:
+    """Each row of blocks has its own random 16% of them, in order, as in a video model."""
+    from torch.nn.attention.flex_attention import BlockMask
+
+    qkv, side = [x.requires_grad_(trains) for x in _VIDEO.tensors()], _VIDEO.length // 64
+    lists = torch.rand(1, _VIDEO.heads, side, side, device="cuda").argsort().int()
+    count = round(0.16 * side)
+    lists[..., :count] = lists[..., :count].sort().values
+    counts = lists.new_full(lists.shape[:3], count)
+    block_mask = BlockMask.from_kv_blocks(counts, lists, BLOCK_SIZE=64)
+    attend: Any = functools.partial(flex_attention, block_mask=block_mask, precision=precision)
+    kept = block_mask.to_dense()[0, 0].bool()
+    mask = kept.repeat_interleave(64, 0).repeat_interleave(64, 1)
+    first_head, masked = [x[:, :1] for x in qkv], functools.partial(baselines.sdpa, mask=mask)
+    if trains:
+        seed = torch.randn_like(qkv[0])
+        ours, theirs = (
+            functools.partial(training.both_passes, each, qkv, seed)
+            for each in (attend, baselines.sdpa)
+        )
+        expected = training.both_passes(masked, first_head, seed[:, :1])
+        training.check_gradients(name, [x[:, :1] for x in ours()], expected)
+    else:
+        ours, theirs = (functools.partial(each, *qkv) for each in (attend, baselines.sdpa))
+        check_close(name, ours()[:, :1], masked(*first_head), precision)
+    return timed(name, "SDPA with no mask", training.compare(ours, theirs))
+
+
+def _learned_table(index: Callable[..., Any], name: str, ceilings: Ceilings) -> Result:
+    """The gradient is checked against SDPA's with the same bias as a tensor, on fewer tokens."""
+    qkv, fixed = [x.requires_grad_() for x in _TABLED.tensors()], torch.randn(12, 65).cuda()
+    learned, seed = fixed.clone().requires_grad_(), torch.randn_like(qkv[0])
+
+    def with_table(table: torch.Tensor) -> Callable[..., Any]:
+        return lambda q, k, v, *_: flex_attention(
+            q, k, v, lambda score, b, h, i, j: score + table[h, index(i, j)]
+        )
+
+    def with_bias(q: Any, k: Any, v: Any, table: Any) -> torch.Tensor:
+        places = torch.arange(q.shape[2], device="cuda")
+        bias = table[:, index(*torch.meshgrid(places, places, indexing="ij"))]
+        return baselines.sdpa(q.float(), k.float(), v.float(), mask=bias[None])
+
+    few = [x[:, :, :512] for x in qkv] + [learned], seed[:, :, :512]
+    training.check_gradients(
+        name, *(training.both_passes(each, *few) for each in (with_table(learned), with_bias))
+    )
+    ours = functools.partial(training.both_passes, with_table(learned), [*qkv, learned], seed)
+    theirs = functools.partial(training.both_passes, with_table(fixed), qkv, seed)
+    return timed(name, "ours, with a fixed table", training.compare(ours, theirs))
+
+
 def _block_mask(name: str, ceilings: Ceilings) -> Result:
     given = _documents(_BLOCK_MASK_TOKENS).mask_mod, None, None, *[_BLOCK_MASK_TOKENS] * 2
     ours, theirs = (functools.partial(each, *given) for each in _ours_and_torchs(create_block_mask))
@@ -129,5 +189,9 @@ CASES: dict[str, Case] = {
     **{f"train-{name}": functools.partial(_both_passes, make) for name, make in _VARIANTS.items()},
     "blocks-as-tensor": _as_a_tensor,
     "blocks-int8": _in_8_bits,
+    "blocks-64": functools.partial(_blocks_of_64, "exact", False),
+    "blocks-64-int8": functools.partial(_blocks_of_64, "int8", False),
+    "train-blocks-64": functools.partial(_blocks_of_64, "exact", True),
+    **{f"table-{name}": functools.partial(_learned_table, f) for name, f in _INDICES.items()},
     "block-mask-128k": _block_mask,
 }

@@ -107,7 +107,7 @@ def _attention(
             problem = call.describe(padded, inference, gpu, exact=static or model is not None)
             yield from shipped.requests(choose(problem, model).steps(), gpu.arch)
         trains = options.precision != "int8" and sizes.query_len > 1
-        if trains and gradients.has_kernel(element.dtype, sizes, Wanted()):
+        if trains and gradients.has_kernel(element.dtype, Wanted()):
             backward = Backward(call.describe(padded, training, gpu, static))
             yield from shipped.requests(gradients.steps_of(backward)[0], gpu.arch)
 

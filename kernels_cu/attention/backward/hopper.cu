@@ -1,9 +1,10 @@
 // A backward pass on Hopper: persistent and warp-specialised. pass.cuh says what a pass computes.
 //
-// Roles. In warpgroup 0, one warp schedules tiles and loads their operands, and two load the blocks
-// of one operand each. Each further warpgroup computes 64 rows of the tile. With SUMS_QUERIES they
-// take turns at dQ: one multiplies the whole tile's dS by K, while the others go on to the next
-// block. That also staggers them, so that one's exponentials meet another's products.
+// Roles. In warpgroup 0, one warp schedules tiles and loads their operands, two load the blocks of
+// one operand each, and one tends the sums of dQ. Each further warpgroup computes 64 rows of the
+// tile. With SUMS_QUERIES they take turns at dQ: one multiplies the whole tile's dS by K, while the
+// others go on to the next block. That also staggers them, so that one's exponentials meet
+// another's products.
 //
 // Layout. Operands lie in shared memory as swizzled panels, zero past the end of the sequence. P
 // and dS go into their products from registers. For dQ, dS also goes to the buffer of the warpgroup
@@ -18,7 +19,7 @@
 #include "../hopper/boxes.cuh"
 #include "../hopper/producer.cuh"
 #include "../hopper/products.cuh"
-#include "rows.cuh"
+#include "tender.cuh"
 
 namespace attention {
 
@@ -41,6 +42,8 @@ using Terms = RowTerms<kReadsAhead>;
 // The columns of dQ in one product, as far as the registers allow.
 constexpr int kSumColumns =
     HEAD_DIM < 64 || (HEAD_DIM <= 128 && HEAD_DIM + VALUE_DIM <= 256) ? HEAD_DIM : 64;
+
+static_assert(kConsumerGroups > 1 || !SUMS_QUERIES, "one buffer of dS would need another barrier");
 
 struct Parameters {
   vortex::TileMap<FirstTile> first_tile;
@@ -65,9 +68,14 @@ struct Shared {
   vortex::Ring<STAGES> first_ring;
   vortex::Ring<SECOND_STAGES> second_ring;
   vortex::Barrier tile_nearly_loaded;
+  vortex::Barrier added[TileQueue::kStages];  // The leg at that stage has added its all to dQ.
+  Tender::State tender;
 
   __device__ void init_barriers() {
-    tiles.ring.init(kConsumerWarps + 2);  // the loaders of blocks read it too
+    tender.claimed = 0;
+    tender.to_round = blockIdx.x;
+    tiles.ring.init(kConsumerWarps + 2 + TENDS_SUMS);  // those in warpgroup 0 read it too
+    for (vortex::Barrier& each : added) each.init(kConsumerWarps);
     tile_ring.init(kConsumerWarps);
     first_ring.init(kConsumerWarps);
     second_ring.init(kConsumerWarps);
@@ -86,6 +94,7 @@ __device__ void schedule_and_load_tiles(const Parameters& parameters, Shared& sh
       parameters.first_tile.prefetch_box(box);
       if (FIRST_GRADIENT) parameters.second_tile.prefetch_box(box);
     }
+    if (TENDS_SUMS) Tender(parameters.pass, shared.tender).await_sums(tile);
     shared.tile_ring.wait_empty(at);
     if (vortex::elect_one()) {
       constexpr auto kOnce = vortex::Reuse::kOnce;
@@ -127,6 +136,16 @@ __device__ void load_second_blocks(const Parameters& parameters, Shared& shared)
   load_blocks<false>(parameters.pass.problem, shared, shared.second_ring, load);
 }
 
+__device__ void tend_sums(const Pass& pass, Shared& shared) {
+  Tender tender(pass, shared.tender);
+  TileQueue::Position at;
+  shared.tiles.for_each([&](const Tile& leg) {
+    tender.accompany(leg, shared.added[at.stage], at.parity);
+    at.advance();
+  });
+  tender.finish();
+}
+
 class Consumer {
  public:
   __device__ Consumer(const Pass& pass, Shared& shared, int warp)
@@ -152,6 +171,12 @@ class Consumer {
       shared_.tile_ring.release(tile_at_);
       gradients_.store(pass_, tile, first_row());
       gradients_ = {};
+      // Unlike wait_for_stores, this waits until the additions are done.
+      if (TENDS_SUMS && STAGED_OUTPUT) asm volatile("cp.async.bulk.wait_group 0;" ::: "memory");
+    }
+    if constexpr (TENDS_SUMS) {
+      __syncwarp();
+      if (vortex::elect_one()) shared_.added[&tile - shared_.tiles.tiles].arrive();
     }
   }
 
@@ -286,7 +311,7 @@ class Consumer {
   TileGradients gradients_;
 };
 
-static __global__ void __launch_bounds__(kThreads, 1)
+static __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
     hopper_attention_backward(const __grid_constant__ Parameters parameters) {
   auto& shared = *reinterpret_cast<Shared*>(shared_memory);
   const int warp = vortex::warp_uniform(threadIdx.x / 32);
@@ -307,6 +332,8 @@ static __global__ void __launch_bounds__(kThreads, 1)
       load_first_blocks(parameters, shared);
     } else if (warp == 2) {
       load_second_blocks(parameters, shared);
+    } else if (TENDS_SUMS) {
+      tend_sums(parameters.pass, shared);
     }
   } else {
     vortex::grow_warpgroup_registers<kConsumerRegisters>();
@@ -325,7 +352,7 @@ VORTEX_ENTRY cudaError_t differentiate(BACKWARD_PARAMETERS, cudaStream_t stream)
   VORTEX_TRY(parameters.second_tile.init(sequence_rows(second, TILE_ROWS)));
   VORTEX_TRY(parameters.first_block.init(key_rows(k)));
   VORTEX_TRY(parameters.second_block.init(key_rows(v)));
-  const dim3 workers(min(parameters.pass.problem.units(), multiprocessors));
+  const dim3 workers(min(parameters.pass.problem.units(), multiprocessors * RESIDENT_BLOCKS));
   return launch_with_rows(BACKWARD_ROW_WORK(parameters.pass), stream, [&] {
     return vortex::launch<hopper_attention_backward>(
         {workers, kThreads, sizeof(Shared), /*overlap_previous=*/true}, stream, parameters);

@@ -23,7 +23,8 @@ namespace attention {
 // What is kept for each query lies in slots of this many. Packed sequences have first_slot's.
 constexpr int kSlotRows = 64;
 static_assert(PACKED_HEADS == 1 && !SPLIT && ROPE_DIM == 0);
-static_assert(TRANSPOSED ? TILE_KEYS == kSlotRows : !SUMS_QUERIES);
+static_assert(!TRANSPOSED || TILE_KEYS % kSlotRows == 0);
+static_assert(!SUMS_QUERIES || (TRANSPOSED && TILE_KEYS == kSlotRows));
 constexpr bool kSumsOverRows = TRANSPOSED ? SUMS_QUERIES : SECOND_GRADIENT;
 
 // For each query: what is added to its exponents, delta, and beside a bias what is added after
@@ -34,6 +35,23 @@ constexpr int kSlotTerms = (2 + kBiased) * kSlotRows;
 
 using Gradient = vortex::View<T, 4>;
 
+// With TENDS_SUMS, how far the pass has come in clearing and rounding the sums of dQ; see
+// tender.cuh. A group is the query heads that a tile sums over. Slots are numbered through all the
+// groups.
+struct Ledger {
+  uint32_t* words;
+  int workers;  // the thread blocks of the pass
+  int groups;
+  int group_slots;
+  int group_tiles;
+  int groups_ahead;  // So many are clear before the pass starts.
+
+  __device__ uint32_t& next_to_clear() const { return words[0]; }
+  __device__ uint32_t& next_to_round(int worker) const { return words[1 + worker]; }
+  __device__ uint32_t& cleared_slots(int group) const { return words[1 + workers + 2 * group]; }
+  __device__ uint32_t& finished_tiles(int group) const { return (&cleared_slots(group))[1]; }
+};
+
 struct Pass {
   Problem problem;                   // `out` takes the first gradient
   Gradient second_out;               // dV
@@ -41,7 +59,9 @@ struct Pass {
   // [batch, heads, slots, kSlotRows * HEAD_DIM], as sums_of lays a slot out.
   vortex::OptionalView<float, 4> query_sums;
   vortex::OptionalView<float, 4> grad_mask;  // laid out as the problem's mask, and added to
-  int summed_heads;                          // the query heads that a transposed tile sums over
+  Gradient grad_q;                           // where those sums go, once they are rounded
+  Ledger ledger;
+  int summed_heads;  // the query heads that a transposed tile sums over
 };
 
 // q and k are the first operands of the tile and of the blocks, and `second` and v the second.
@@ -51,10 +71,12 @@ struct Pass {
   ATTENTION_PARAMETERS, Input second, Gradient second_out, Gradient grad_q, Input result,   \
       vortex::OptionalView<const float, 3> grad_lse, vortex::View<float, 4> row_terms,      \
       vortex::OptionalView<float, 4> query_sums, vortex::OptionalView<float, 4> sink_terms, \
-      vortex::OptionalView<float, 4> grad_mask
+      vortex::OptionalView<float, 4> grad_mask, vortex::OptionalView<uint32_t, 1> ledger
 
-#define BACKWARD_PASS \
-  pass_of({ATTENTION_PROBLEM, second_out, row_terms, query_sums, grad_mask, 1}, q, k)
+#define BACKWARD_PASS                                                                              \
+  pass_of(                                                                                         \
+      {ATTENTION_PROBLEM, second_out, row_terms, query_sums, grad_mask, grad_q, {ledger.data}, 1}, \
+      q, k)
 
 inline Pass pass_of(Pass pass, const Input& q, const Input& k) {
   if (TRANSPOSED) {
@@ -62,6 +84,14 @@ inline Pass pass_of(Pass pass, const Input& q, const Input& k) {
     problem.heads = problem.out.size[1];
     problem.heads_per_kv_head = problem.heads / q.size[1];
     pass.summed_heads = k.size[1] / problem.heads;
+  }
+  if (TENDS_SUMS) {
+    Ledger& ledger = pass.ledger;
+    ledger.workers = min(pass.problem.units(), pass.problem.multiprocessors);
+    ledger.groups = pass.problem.batch * pass.problem.heads;
+    ledger.group_slots = pass.summed_heads * pass.row_terms.size[2];
+    ledger.group_tiles = pass.problem.units() / ledger.groups;
+    ledger.groups_ahead = min(ledger.groups, ceil_div(ledger.workers, ledger.group_tiles) + 1);
   }
   return pass;
 }
@@ -115,13 +145,6 @@ class Legs {
   Scheduler scheduler_;
 };
 
-__device__ inline int head_of_tile(const Tile& tile) {
-  return TRANSPOSED ? tile.kv_head : tile.head;
-}
-__device__ inline int head_of_blocks(const Tile& tile) {
-  return TRANSPOSED ? tile.head : tile.kv_head;
-}
-
 // The start of one slot of a tile's head and sequence.
 __device__ inline float* slot_in(const vortex::View<float, 4>& slots, const Tile& tile, int slot) {
   if (VARLEN) {
@@ -151,18 +174,32 @@ __device__ void add_sums(float4* slab, const float (&values)[Count], int column)
   }
 }
 
-// Writes a thread's two rows, of which the first is `token`, where they are before `end`. An
-// overflow becomes infinite, which a loss scaler relies on.
+// Writes a thread's two rows from the column `first`. The upper is `token`, and those from `end`
+// are left out. An overflow becomes infinite, which a loss scaler relies on.
 template <int Count>
 __device__ void store_gradient(const Gradient& to, const float (&values)[Count], float factor,
-                               int batch, int head, int token, int end) {
+                               int batch, int head, int token, int end, int first = 0,
+                               int columns = 2 * Count) {
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int own = token + 8 * half;
     store_row(
-        &to(batch, head, own, 0), values, half, [&](int) { return own < end; },
+        &to(batch, head, own, 0) + first, values, half,
+        [&](int column) { return own < end && column < columns; },
         [&](float low, float high) { return vortex::pack_pair<T>(low * factor, high * factor); });
   }
+}
+
+// Writes `columns` of a tile's first or second gradient, from `first`.
+template <bool First, int Count>
+__device__ void store_tile_gradient(const Pass& pass, const Tile& tile, int first_row,
+                                    const float (&values)[Count], int first = 0,
+                                    int columns = 2 * Count) {
+  const Problem& problem = pass.problem;
+  const int head = TRANSPOSED ? static_cast<unsigned>(tile.head) / pass.summed_heads : tile.head;
+  const float factor = First ? problem.scale : DROPOUT ? problem.dropout_scale : 1;
+  store_gradient(First ? problem.out : pass.second_out, values, factor, tile.batch, head,
+                 tile.output_query(first_row), tile.query_start + tile.queries(), first, columns);
 }
 
 // A thread's share of the gradients of a tile's rows.
@@ -171,16 +208,8 @@ struct TileGradients {
   float second[VALUE_DIM / 2] = {};
 
   __device__ void store(const Pass& pass, const Tile& tile, int first_row) const {
-    const int head = TRANSPOSED ? static_cast<unsigned>(tile.head) / pass.summed_heads : tile.head;
-    const int token = tile.output_query(first_row), end = tile.query_start + tile.queries();
-    const Problem& problem = pass.problem;
-    if (SECOND_GRADIENT) {
-      const float factor = DROPOUT ? problem.dropout_scale : 1;
-      store_gradient(pass.second_out, second, factor, tile.batch, head, token, end);
-    }
-    if (FIRST_GRADIENT) {
-      store_gradient(problem.out, first, problem.scale, tile.batch, head, token, end);
-    }
+    if (SECOND_GRADIENT) store_tile_gradient<false>(pass, tile, first_row, second);
+    if (FIRST_GRADIENT) store_tile_gradient<true>(pass, tile, first_row, first);
   }
 };
 

@@ -1,5 +1,6 @@
 // The small kernels around the passes. One works out each query's terms and clears the sums of dQ,
-// and the other rounds those sums. The pass for dV, which goes first, launches them.
+// and the other rounds those sums. They leave out the sums that the pass tends itself. The pass for
+// dV, which goes first, launches them.
 //
 // A thread block takes one slot, and each warp a slab of it. They go from the last head to the
 // first, against the passes, so that each kernel starts on what the one before has left in L2.
@@ -15,22 +16,22 @@ constexpr int kSlotThreads = 32 * kSlotRows / 16;
 struct RowWork {
   Pass pass;
   Input q, k, result, grad_result;
-  Gradient grad_q;
   vortex::OptionalView<const float, 3> grad_lse;
   vortex::OptionalView<float, 4> sink_terms;  // [batch, heads, slots, slabs], for Python to add up
 };
 
-#define BACKWARD_ROW_WORK(pass)                                              \
-  (TRANSPOSED ? RowWork{pass, k, q, result, v, grad_q, grad_lse, sink_terms} \
-              : RowWork{pass, q, k, result, second, grad_q, grad_lse, sink_terms})
+#define BACKWARD_ROW_WORK(pass)                                      \
+  (TRANSPOSED ? RowWork{pass, k, q, result, v, grad_lse, sink_terms} \
+              : RowWork{pass, q, k, result, second, grad_lse, sink_terms})
 
-// Where this thread block's slot lies. Packed sequences only come here transposed.
+// Where a slot lies. Packed sequences only come here transposed.
 struct Slot {
+  uint32_t number;  // through all the heads
   int batch, sequence, head, index;
   int first_token, end_token;  // the end is that of its sequence
 
-  __device__ explicit Slot(const Pass& pass) {
-    vortex::Digits digits = {gridDim.x - 1 - blockIdx.x};
+  __device__ Slot(const Pass& pass, uint32_t number) : number(number) {
+    vortex::Digits digits = {number};
     index = digits.take(pass.row_terms.size[2]);
     head = digits.take(pass.row_terms.size[1]);
     batch = sequence = digits.rest;
@@ -59,7 +60,9 @@ __device__ inline void clear_spare(const Gradient& gradient, const int32_t* star
   const SpareTokens spare(starts, sequences, gradient.size[2]);
   for (int64_t row = blockIdx.x; row < spare.count * gradient.size[1]; row += gridDim.x) {
     T* to = &gradient(0, row % gradient.size[1], spare[row / gradient.size[1]], 0);
-    if (8 * threadIdx.x < gradient.size[3]) reinterpret_cast<uint4*>(to)[threadIdx.x] = {};
+    for (int i = threadIdx.x; 8 * i < gradient.size[3]; i += kSlotThreads) {
+      reinterpret_cast<uint4*>(to)[i] = {};
+    }
   }
 }
 
@@ -82,6 +85,69 @@ __device__ inline float part_of_product(const T* first, const T* second) {
   return sum;
 }
 
+// Sets a slot's part of the ledger. Returns whether its sums must be clear before the pass starts.
+__device__ inline bool open_ledger(const Ledger& ledger, uint32_t slot) {
+  const int group = slot / ledger.group_slots;
+  if (threadIdx.x == 0 && slot == group * ledger.group_slots) {
+    ledger.cleared_slots(group) = group < ledger.groups_ahead ? ledger.group_slots : 0;
+    ledger.finished_tiles(group) = 0;
+    if (slot == 0) ledger.next_to_clear() = ledger.groups_ahead * ledger.group_slots;
+  }
+  return group < ledger.groups_ahead;
+}
+
+// A lane's place in the sums of a slot, and in dQ. A warp rounds them in the order of sums_of.
+class Rounder {
+ public:
+  __device__ Rounder(const Pass& pass, const Slot& slot, int slab)
+      : pass_(pass),
+        from_(sums_of(slot.in(pass.query_sums), slab) + vortex::lane_index()),
+        rows_(slot.end_token - slot.first_token - 16 * slab - vortex::lane_index() / 4),
+        to_(&pass.grad_q(slot.batch, slot.head, slot.end_token - rows_, 0)) {}
+
+  // Rounds the next slab, with so many Columns in registers at a time.
+  template <int Columns>
+  __device__ void round_slab() {
+#pragma unroll 1
+    for (int i = 0; i < HEAD_DIM / Columns; ++i) round_columns<Columns>();
+    if constexpr (HEAD_DIM % Columns) round_columns<HEAD_DIM % Columns>();
+    to_ += 16 * pass_.grad_q.stride[2] - HEAD_DIM;
+    rows_ -= 16;
+  }
+
+ private:
+  template <int Columns>
+  __device__ void round_columns() {
+    float values[Columns / 2];
+#pragma unroll
+    for (int i = 0; i < Columns / 2; i += 4) {
+      const float4 four = __ldcg(from_ + 8 * i);
+      values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
+    }
+    // Rounding them all first frees their registers.
+    uint32_t pairs[Columns / 4];
+#pragma unroll
+    for (int i = 0; i < Columns / 4; ++i) {
+      const float scale = pass_.problem.scale;
+      pairs[i] = vortex::pack_pair<T>(values[2 * i] * scale, values[2 * i + 1] * scale);
+      asm volatile("" : "+r"(pairs[i]));
+    }
+#pragma unroll
+    for (int half = 0; half < 2; ++half) {
+      store_pairs<Columns>(
+          to_ + 8 * half * pass_.grad_q.stride[2], [&](int i) { return pairs[i / 2 + half]; },
+          [&](int) { return rows_ > 8 * half; });
+    }
+    from_ += 4 * Columns;
+    to_ += Columns;
+  }
+
+  const Pass& pass_;
+  const float4* from_;
+  int rows_;  // those from this lane's first to the end of the sequence
+  T* to_;
+};
+
 static __global__ void __launch_bounds__(kSlotThreads)
     prepare_rows(const __grid_constant__ RowWork work) {
   if (!SECOND_GRADIENT) return;  // Keeps the body out of the other passes.
@@ -89,11 +155,11 @@ static __global__ void __launch_bounds__(kSlotThreads)
   const Problem& problem = work.pass.problem;
   if (problem.tile_counter && blockIdx.x == 0 && threadIdx.x == 0) *problem.tile_counter = 0;
   if constexpr (VARLEN) {
-    clear_spare(work.grad_q, problem.key_starts, problem.batch);
+    clear_spare(work.pass.grad_q, problem.key_starts, problem.batch);
     clear_spare(problem.out, problem.query_starts, problem.batch);
     clear_spare(work.pass.second_out, problem.query_starts, problem.batch);
   }
-  const Slot slot(work.pass);
+  const Slot slot(work.pass, gridDim.x - 1 - blockIdx.x);
   float delta[2] = {}, lse[2] = {}, remainder[2] = {}, sink_term = 0;
 #pragma unroll
   for (int half = 0; half < 2 && !slot.is_empty(); ++half) {
@@ -133,6 +199,7 @@ static __global__ void __launch_bounds__(kSlotThreads)
     }
     if (vortex::lane_index() == 0) slot.in(work.sink_terms)[slab_index()] = sink_term;
   }
+  if (TENDS_SUMS && !open_ledger(work.pass.ledger, slot.number)) return;
   if (SUMS_QUERIES && !slot.is_empty()) {
     float4* sums = sums_of(slot.in(work.pass.query_sums), slab_index()) + vortex::lane_index();
 #pragma unroll
@@ -142,19 +209,14 @@ static __global__ void __launch_bounds__(kSlotThreads)
 
 static __global__ void __launch_bounds__(kSlotThreads)
     round_sums(const __grid_constant__ RowWork work) {
-  if (!SUMS_QUERIES) return;
-  const Slot slot(work.pass);
-  vortex::wait_for_previous_kernel();
-  if (slot.first_token + 16 * slab_index() >= slot.end_token) return;
-  const float4* sums = sums_of(slot.in(work.pass.query_sums), slab_index()) + vortex::lane_index();
-  float values[HEAD_DIM / 2];
-#pragma unroll
-  for (int i = 0; i < HEAD_DIM / 2; i += 4) {
-    const float4 four = __ldcs(sums + 8 * i);
-    values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
+  if constexpr (SUMS_QUERIES) {
+    const Slot slot(work.pass, gridDim.x - 1 - blockIdx.x);
+    const Ledger& ledger = work.pass.ledger;
+    vortex::wait_for_previous_kernel();
+    if (TENDS_SUMS && slot.number < ledger.next_to_round(slot.number % ledger.workers)) return;
+    if (slot.first_token + 16 * slab_index() >= slot.end_token) return;
+    Rounder(work.pass, slot, slab_index()).round_slab<HEAD_DIM>();
   }
-  store_gradient(work.grad_q, values, work.pass.problem.scale, slot.batch, slot.head,
-                 slot.first_token + row_in_slot(), slot.end_token);
 }
 
 // `launch_pass()` launches the pass itself.

@@ -13,7 +13,7 @@ using Scores = float[TILE_KEYS / 2];
 using Rounded = uint32_t[kSteps][4];  // the same as the left operand of a product
 
 // The terms for each of a thread's registers. Transposed, they belong to the columns, and are read
-// from a slot in shared memory where they are used. HoldsOffsets reads the offsets at once.
+// from the block's slots where they are used. HoldsOffsets reads the offsets at once.
 template <bool HoldsOffsets>
 class RowTerms {
  public:
@@ -23,6 +23,14 @@ class RowTerms {
       offsets_[i] = read(kOffset, i / 2 * 4 + i % 2);
     }
     if constexpr (HoldsOffsets) vortex::pin(offsets_);
+  }
+
+  // From global memory. Where the sequence ends before a second slot, the first serves for both.
+  __device__ static RowTerms of_block(const Pass& pass, const Tile& tile, int block) {
+    static_assert(!TRANSPOSED || (TILE_KEYS <= 2 * kSlotRows && !HoldsOffsets));
+    RowTerms terms(slot_in(pass.row_terms, tile, block * (TILE_KEYS / kSlotRows)));
+    terms.to_second_ = block * TILE_KEYS + kSlotRows < tile.keys() ? kSlotTerms : 0;
+    return terms;
   }
 
   __device__ RowTerms(const Pass& pass, const Tile& tile, int first_row) {
@@ -41,11 +49,14 @@ class RowTerms {
 
  private:
   __device__ float read(RowTerm term, int i) const {
-    const float2 pair = *reinterpret_cast<const float2*>(slot_ + term * kSlotRows + i / 4 * 8);
+    const int column = i / 4 * 8;
+    const float* slot = column < kSlotRows ? slot_ : slot_ + to_second_ - kSlotRows;
+    const float2 pair = *reinterpret_cast<const float2*>(slot + term * kSlotRows + column);
     return i % 2 ? pair.y : pair.x;
   }
 
   const float* slot_ = nullptr;
+  int to_second_ = 0;
   float own_[3][2] = {};
   float offsets_[TILE_KEYS / 4];
 };

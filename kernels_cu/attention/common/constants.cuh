@@ -28,13 +28,15 @@ using MASK_T = bool;
 constexpr bool MASK_PER_ROW = false;  // the rows of a tile may differ in their mask
 constexpr int MASK_RUN = 1;  // keys read at once: 2 or 1, or 0 where one value serves every key
 constexpr bool STAGED_BIAS = false;  // the mask comes through shared memory; see hopper/bias.cuh
-constexpr bool TRANSPOSED = false;   // keys and queries have changed places; see backward/pass.cuh
+constexpr bool BACKWARD = false;
+constexpr bool TRANSPOSED = false;  // keys and queries have changed places; see backward/pass.cuh
 
 // The division of work.
 constexpr int TILE_ROWS = 128;
 constexpr int TILE_KEYS = 128;
-constexpr int TILE_RUN = 1;       // neighbouring tiles of one head that are scheduled together
-constexpr int PACKED_HEADS = 1;   // query heads of one GQA group that share a tile
+constexpr int RESIDENT_BLOCKS = 1;  // thread blocks that share an SM
+constexpr int TILE_RUN = 1;         // neighbouring tiles of one head that are scheduled together
+constexpr int PACKED_HEADS = 1;     // query heads of one GQA group that share a tile
 constexpr bool SPLIT = false;     // a tile may cover part of the keys, with an fp32 partial result
 constexpr bool DECODING = false;  // with MASK: the mask may also be absent
 constexpr bool OVERLAP = true;    // exponentials run under a product with V
@@ -45,9 +47,8 @@ constexpr int QUERY_STAGES = 1;
 constexpr bool TAKE_TURNS = true;      // warpgroups start their products in a fixed order
 constexpr bool STAGED_OUTPUT = false;  // the output leaves through shared memory and TMA
 
-// The portable kernels. The short ones have RESIDENT_BLOCKS too.
+// The portable kernels.
 constexpr int WARP_ROWS = 32;
-constexpr int RESIDENT_BLOCKS = 2;  // thread blocks that share an SM's registers
 
 // The 8-bit and the wide kernels.
 constexpr int VALUE_CHUNK = 128;      // the columns of V in one product
@@ -59,6 +60,7 @@ constexpr bool CUTS_QUERIES = false;  // wide only: see wide/cutting.cuh
 constexpr bool FIRST_GRADIENT = true;    // it computes dQ, or transposed dK
 constexpr bool SECOND_GRADIENT = false;  // it computes dV
 constexpr bool SUMS_QUERIES = false;     // transposed, it also adds to dQ in fp32
+constexpr bool TENDS_SUMS = false;       // it also clears and rounds most of those sums
 constexpr bool MASK_GRADIENT = false;
 constexpr int LEG_BLOCKS = 16;  // the most in one leg
 constexpr int SECOND_STAGES = 2;

@@ -64,6 +64,14 @@ struct BaseTile {
   __device__ int output_query(int row) const { return (VARLEN ? query_start : 0) + query_of(row); }
 };
 
+// The heads of the operands that a tile holds, and of those that it walks through.
+__device__ inline int head_of_tile(const BaseTile& tile) {
+  return TRANSPOSED ? tile.kv_head : tile.head;
+}
+__device__ inline int head_of_blocks(const BaseTile& tile) {
+  return TRANSPOSED ? tile.head : tile.kv_head;
+}
+
 // The tiles that a unit of work lies among, with its place there. schedule/scheduler.cuh orders
 // them.
 struct Grid {

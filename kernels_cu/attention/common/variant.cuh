@@ -50,6 +50,13 @@ __device__ Element* element_of(const vortex::View<Element, Rank>& tensor, Index.
   return tensor.data + offset;
 }
 
+// Returns where a captured element's gradient is summed. The first axis counts copies of the sums,
+// as additions to one line of L2 wait for each other.
+template <int Rank, typename... Index>
+__device__ float* sum_of(const vortex::View<float, Rank>& sums, Index... index) {
+  return element_of(sums, blockIdx.x % unsigned(sums.size[0]), index...);
+}
+
 struct NoVariant {
   static constexpr bool kChangesScores = false;
   static constexpr bool kSloped = false;       // It does more than add something to the score.

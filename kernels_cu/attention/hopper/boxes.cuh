@@ -20,7 +20,7 @@ inline vortex::RowLayout query_rows(const Input& q) {
 }
 
 __device__ inline int3 query_box(const Tile& tile) {
-  return {tile.head, tile.query_start + tile.first_query, tile.batch};
+  return {head_of_tile(tile), tile.query_start + tile.first_query, tile.batch};
 }
 
 // A box that runs past the end of a packed sequence must not read the next one: a zero weight

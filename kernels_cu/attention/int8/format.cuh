@@ -1,6 +1,7 @@
 // The quantised K and V: what the pre-pass writes, and the 8-bit kernel reads.
 //
-// Each block of 128 keys is stored as shared memory wants it, so that a plain copy loads it:
+// Each block of 128 keys, or of 64 under a mask with such blocks, is stored as shared memory wants
+// it, so that a plain copy loads it:
 // - K in int8: rotated((k - mean) * balance) / key scale, padded to a multiple of 32 columns.
 // - V in e4m3: v / value scale, transposed. Within each 16 keys, position 4t + i holds key
 //   8 * (i / 2) + 2t + i % 2, which is the order in which a thread holds its scores.
@@ -15,8 +16,8 @@
 
 namespace attention {
 
-constexpr int kScaledKeys = 128;
-static_assert(FP8_VALUES ? TILE_KEYS == kScaledKeys : kScaledKeys % TILE_KEYS == 0);
+constexpr int kScaledKeys = FP8_VALUES ? TILE_KEYS : 128;
+static_assert(kScaledKeys % TILE_KEYS == 0 && (kScaledKeys == 64 || kScaledKeys == 128));
 constexpr int kRotatedColumns = 32;
 constexpr int kPaddedDim = ceil_div(HEAD_DIM, kRotatedColumns) * kRotatedColumns;
 constexpr float kLargestInt8 = 127;

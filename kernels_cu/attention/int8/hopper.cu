@@ -17,16 +17,18 @@ static_assert(!TAKE_TURNS && !OVERLAP, "neither makes this kernel faster");
 struct Int8Keys {
   struct Buffers {
     Int8KeyTile keys[STAGES];
-    vortex::SwizzledTile<VALUE_DIM + 8, TILE_KEYS / 2> values[STAGES];
+    // A tile fills whole kilobytes, and so may have more rows than the ones.
+    vortex::SwizzledTile<VALUE_DIM + 1024 / TILE_KEYS, TILE_KEYS / 2> values[STAGES];
   };
 
   __device__ void prefetch() const {}
 
   template <typename Memory>
   __device__ static void prepare(Memory& shared) {
-    for (int i = threadIdx.x; i < STAGES * 256; i += kThreads) {
-      shared.blocks.values[i / 256].template at<uint32_t>(VALUE_DIM + i / 32 % 8, i % 32 * 2) =
-          kFourOnes;
+    constexpr int kWords = TILE_KEYS / 4;  // in a row
+    for (int i = threadIdx.x; i < STAGES * 8 * kWords; i += kThreads) {
+      auto& values = shared.blocks.values[i / kWords / 8];
+      values.template at<uint32_t>(VALUE_DIM + i / kWords % 8, i % kWords * 2) = kFourOnes;
     }
     vortex::publish_shared_writes();
   }
@@ -53,6 +55,20 @@ struct Int8Keys {
 template <int First>
 constexpr int kProductColumns =
     First + VALUE_CHUNK < VALUE_DIM ? VALUE_CHUNK : VALUE_DIM - First + 8;
+
+using vortex::wgmma_int8;
+
+// The same on 64 keys.
+// clang-format off
+__device__ inline void wgmma_int8(int (&d)[32], uint64_t a, uint64_t b, bool add) {
+  asm volatile("{ .reg .pred add; setp.ne.b32 add, %34, 0;"
+               "  wgmma.mma_async.sync.aligned.m64n64k32.s32.s8.s8"
+               "  {%0, %1, %2, %3" VORTEX_ACCUMULATORS_64(VORTEX_REGISTER_NAME) "}, %32, %33, add; }"
+               : "+r"(d[0]), "+r"(d[1]), "+r"(d[2]), "+r"(d[3])
+                 VORTEX_ACCUMULATORS_64(VORTEX_INTEGER_OPERAND)
+               : "l"(a), "l"(b), "r"(int{add}));
+}
+// clang-format on
 
 struct Int8Consumer {
   template <int First>
@@ -116,7 +132,7 @@ struct Int8Consumer {
     vortex::wgmma_begin();
 #pragma unroll
     for (int pair = 0; pair < kPaddedDim / 2; pair += 16) {
-      vortex::wgmma_int8(scores, queries.descriptor(0, pair), keys.descriptor(0, pair), pair > 0);
+      wgmma_int8(scores, queries.descriptor(0, pair), keys.descriptor(0, pair), pair > 0);
     }
     vortex::wgmma_commit();
   }
@@ -158,7 +174,7 @@ struct Int8Consumer {
   }
 };
 
-static __global__ void __launch_bounds__(kThreads, 1)
+static __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
     int8_attention(const __grid_constant__ Parameters<Int8Keys> parameters) {
   // Hidden from the compiler, the address stays in a register, and is not derived anew for each
   // block. The exact kernel is slower that way.

@@ -158,7 +158,9 @@ static __global__ void __launch_bounds__(32 * kSamplingWarps)
 }
 
 constexpr int kWidest = HEAD_DIM > VALUE_DIM ? HEAD_DIM : VALUE_DIM;
-constexpr int kQuantisingThreads = kWidest <= 64 ? 128 : kWidest <= 128 ? 256 : 512;
+constexpr int kAcross = kWidest <= 64 ? 8 : kWidest <= 128 ? 16 : 32;  // octets in a row
+constexpr int kKeysAtOnce = kScaledKeys / 8;
+constexpr int kQuantisingThreads = kAcross * kKeysAtOnce;
 
 // Magnitudes order as their bits do, with NaN on top.
 __device__ inline float block_amplitude(float own) {
@@ -169,16 +171,15 @@ __device__ inline float block_amplitude(float own) {
   return __uint_as_float(__reduce_max_sync(vortex::kWholeWarp, part));
 }
 
-// A thread takes eight columns of every sixteenth key.
+// A thread takes eight columns of eight keys.
 __device__ inline void quantise_keys(const Prepass& p, const Tile& tile, int block) {
-  constexpr int kAcross = kQuantisingThreads / 16;
   const int column = threadIdx.x % kAcross * 8, first_row = threadIdx.x / kAcross;
   const Range band = p.band(tile);
   uint4 raw[8] = {};
   bool live[8];
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    const int key = block * kScaledKeys + first_row + 16 * i;
+    const int key = block * kScaledKeys + first_row + kKeysAtOnce * i;
     live[i] = column < HEAD_DIM && p.is_live(tile, band, key);
     if (live[i]) raw[i] = p.read_key(tile, key, column);
   }
@@ -206,7 +207,7 @@ __device__ inline void quantise_keys(const Prepass& p, const Tile& tile, int blo
   const float factor = vortex::fast_reciprocal(scale);
 #pragma unroll
   for (int i = 0; i < 8; ++i) {
-    const int offset = Int8KeyTile::swizzled_offset(first_row + 16 * i, column / 2);
+    const int offset = Int8KeyTile::swizzled_offset(first_row + kKeysAtOnce * i, column / 2);
     *reinterpret_cast<uint2*>(to.keys + offset) =
         Octet::unpack<__nv_bfloat16>(raw[i]).to_int8(factor);
   }
@@ -223,7 +224,8 @@ __device__ inline uint32_t pack_e4m3(float a, float b, float c, float d) {
 
 // A thread takes four columns of 16 neighbouring keys, and so transposes in its registers.
 __device__ inline void quantise_values(const Prepass& p, const Tile& tile, int block) {
-  const int first_row = threadIdx.x % 8 * 16, column = threadIdx.x / 8 * 4;
+  constexpr int kSixteens = kScaledKeys / 16;
+  const int first_row = threadIdx.x % kSixteens * 16, column = threadIdx.x / kSixteens * 4;
   const Range band = p.band(tile);
   uint2 raw[16] = {};
 #pragma unroll

@@ -51,8 +51,8 @@ struct QueryRows {
 
   __device__ const unsigned char* data() const {
     const int token = (VARLEN ? tile.query_start : 0) + tile.query_of(row);
-    return reinterpret_cast<const unsigned char*>(&q(tile.batch, tile.head_of(row), token, 0) +
-                                                  column);
+    const int head = TRANSPOSED ? tile.kv_head : tile.head_of(row);
+    return reinterpret_cast<const unsigned char*>(&q(tile.batch, head, token, 0) + column);
   }
   __device__ bool present() const { return tile.has_row(row); }
   __device__ void advance(int rows) { row += rows; }
@@ -67,7 +67,7 @@ class KeyRows {
         stride_(from.stride[2]),
         keys_(KEY_LEN ? KEY_LEN : warp_uniform(tile.key_len)) {}
   __device__ KeyRows(const Problem&, const Input& from, const Tile& tile)
-      : KeyRows(from, tile, tile.kv_head) {}
+      : KeyRows(from, tile, head_of_blocks(tile)) {}
 
   __device__ vortex::StridedRows of(int block, int column = 0) const {
     const int first = block * TILE_KEYS;

@@ -33,7 +33,6 @@ struct Parameters {
   vortex::TileMap<KeyBlock> keys, grad_k;  // dK and dV have a head for each of Q's.
   vortex::TileMap<ValueBlock> values, grad_v;
   Pass pass;
-  Gradient grad_q;
 };
 
 struct Shared {
@@ -86,8 +85,7 @@ struct WarpRows {
 #pragma unroll 1
     for (int index = 0; index < kBlocks; ++index) take_block(index);
     if (!present) return;
-    store_gradient(parameters.grad_q, grad_q, pass.problem.scale, tile.batch, tile.head, row,
-                   QUERY_LEN);
+    store_gradient(pass.grad_q, grad_q, pass.problem.scale, tile.batch, tile.head, row, QUERY_LEN);
   }
 
   __device__ void take_block(int index) {
@@ -214,7 +212,6 @@ static __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
 VORTEX_ENTRY cudaError_t differentiate(BACKWARD_PARAMETERS, cudaStream_t stream) {
   Parameters parameters = {};
   parameters.pass = BACKWARD_PASS;
-  parameters.grad_q = grad_q;
   VORTEX_TRY(parameters.queries.init(rows_of(q, 1, kQueryRows)));
   VORTEX_TRY(parameters.gradients.init(rows_of(second, 1, kQueryRows)));
   VORTEX_TRY(parameters.keys.init(key_rows(k)));

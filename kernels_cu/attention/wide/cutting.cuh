@@ -4,7 +4,8 @@
 #pragma once
 
 #include "../common/parts.cuh"
-#include "algorithm.cuh"
+#include "../common/softmax.cuh"
+#include "stages.cuh"
 
 namespace attention {
 

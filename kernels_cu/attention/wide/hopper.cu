@@ -1,4 +1,4 @@
-// Wide and fp32 attention on Hopper. wide/algorithm.cuh has the algorithm.
+// Wide and fp32 attention on Hopper. wide/stages.cuh has the algorithm.
 //
 // Roles. One warp schedules tiles and loads, with TMA. Each further warpgroup computes 64 rows of
 // the tile, with wgmma.
@@ -10,6 +10,11 @@
 #include "../hopper/boxes.cuh"
 #include "../hopper/roles.cuh"
 #include "cutting.cuh"
+#if BACKWARD
+#include "backward.cuh"
+#else
+#include "forward.cuh"
+#endif
 
 namespace attention {
 
@@ -17,8 +22,9 @@ struct Parameters {
   vortex::PanelMap<QueryPanel> queries;
   vortex::PanelMap<KeyPanel> keys;
   vortex::PanelMap<ValueChunk> values;
-  Problem problem;
-  Extras extras;
+  vortex::PanelMap<QueryPanel> second_queries[kSumsKeys];
+  vortex::PanelMap<KeyPanel> second_keys[kSumsKeys];
+  Job job;
 };
 
 struct Shared {
@@ -29,7 +35,7 @@ struct Shared {
 
 __device__ inline void load_stage(Stage& stage, const LoadWalk& at, const Tile& tile,
                                   const Parameters& parameters, vortex::Barrier& full) {
-  const int3 box = key_box(tile, tile.kv_head, at.block());
+  const int3 box = key_box(tile, head_of_blocks(tile), at.block());
   if (at.at_values()) {
     full.arrive_expecting(sizeof(stage.values));
 #pragma unroll
@@ -38,17 +44,19 @@ __device__ inline void load_stage(Stage& stage, const LoadWalk& at, const Tile& 
     }
   } else {
     full.arrive_expecting(kTileQueries * PACKED_HEADS * QueryPanel::kRowBytes + sizeof(KeyPanel));
-    parameters.queries.load(stage.panels.queries, at.column(), query_box(tile), full);
-    parameters.keys.load(stage.panels.keys, at.column(), box, full);
+    const auto& queries = at.at_second() ? *parameters.second_queries : parameters.queries;
+    const auto& keys = at.at_second() ? *parameters.second_keys : parameters.keys;
+    queries.load(stage.panels.queries, at.column(), query_box(tile), full);
+    keys.load(stage.panels.keys, at.column(), box, full);
   }
 }
 
 __device__ inline void schedule_and_load(const Parameters& parameters, Shared& shared) {
-  const Problem& problem = parameters.problem;
-  Scheduler scheduler;
+  const Problem& problem = parameters.job.problem();
+  auto order = parameters.job.order();
   vortex::RingPosition<STAGES> at;
   for (TileQueue::Position tile_at;; tile_at.advance()) {
-    const Tile& tile = shared.tiles.publish(scheduler, problem, tile_at);
+    const Tile& tile = shared.tiles.publish(order, problem, tile_at);
     if (tile.batch < 0) return;
     for (LoadWalk loads(problem, tile); !loads.done(); loads.advance(problem, tile), at.advance()) {
       shared.ring.wait_empty(at);
@@ -64,11 +72,12 @@ class WarpgroupEngine {
   __device__ WarpgroupEngine(Shared& shared, int warp) : shared_(shared), warp_(warp) {}
 
   // A panel is released while the products of the next one run.
+  template <int Panels>
   __device__ void score(Scores& scores) {
     if constexpr (CUTS_QUERIES) return cut_and_score(scores);
     start_panel(scores, /*add=*/false);
-#pragma unroll(kPanels <= 4 ? kPanels : 1)
-    for (int panel = 1; panel < kPanels; ++panel) {
+#pragma unroll(Panels <= 4 ? Panels : 1)
+    for (int panel = 1; panel < Panels; ++panel) {
       start_panel(scores, /*add=*/true);
       vortex::wgmma_wait<1>();
       shared_.ring.release(oldest_);
@@ -80,7 +89,7 @@ class WarpgroupEngine {
 
   __device__ float query_factor(int half) const { return cutter_.factor(half); }
 
-  __device__ void weigh_values(Chunk& product, Weights& weights) {
+  __device__ void weigh_values(Chunk& product, WeightParts& weights) {
     const Stage& stage = take();
     for (auto& part : weights) vortex::pin(part);
     vortex::wgmma_begin();
@@ -176,23 +185,30 @@ static __global__ void __launch_bounds__(kThreads, 1)
   } else {
     if constexpr (kConsumerGroups > 1) vortex::grow_warpgroup_registers<kConsumerRegisters>();
     WarpgroupEngine engine(shared, warp - 4);
-    shared.tiles.for_each([&](const Tile& tile) {
-      WideRows(engine, parameters.problem, parameters.extras, tile, warp - 4).attend();
-    });
+    shared.tiles.for_each(
+        [&](const Tile& tile) { parameters.job.process(engine, tile, warp - 4); });
   }
 }
 
-VORTEX_ENTRY cudaError_t attend(WIDE_PARAMETERS, cudaStream_t stream) {
+VORTEX_ENTRY cudaError_t WIDE_ENTRY(WIDE_PARAMETERS, cudaStream_t stream) {
+  static_assert(sizeof(Shared) <= vortex::kMostSharedBytes, "these tiles do not fit");
   Parameters parameters = {};
-  parameters.problem = ATTENTION_PROBLEM;
-  parameters.extras = {parking, query_factors, key_factors, has_factors.data};
-  VORTEX_TRY(parameters.queries.init(query_rows(q), kQueryWidth));
-  if (k.size[2] > 0) {  // Otherwise no block is loaded, and an empty map is refused.
-    VORTEX_TRY(parameters.keys.init(key_rows(k), kKeyWidth));
-    VORTEX_TRY(parameters.values.init(key_rows(v), kValueWidth));
+  const Job& job = parameters.job = WIDE_JOB;
+  const Operands operands = WIDE_OPERANDS;
+  VORTEX_TRY(parameters.queries.init(query_rows(operands.q), kQueryWidth));
+  if (operands.k.size[2] > 0) {  // Otherwise no block is loaded, and an empty map is refused.
+    VORTEX_TRY(parameters.keys.init(key_rows(operands.k), kKeyWidth));
+    VORTEX_TRY(parameters.values.init(key_rows(operands.summed()), kValueWidth));
   }
-  return launch_wide<hopper_wide_attention, Shared>(parameters, kThreads, /*overlap_previous=*/true,
-                                                    stream);
+  if constexpr (kSumsKeys) {
+    VORTEX_TRY(parameters.second_queries->init(query_rows(operands.second), VALUE_DIM));
+    VORTEX_TRY(parameters.second_keys->init(key_rows(operands.v), VALUE_DIM));
+  }
+  const dim3 workers(workers_for(job.problem()));
+  return job.launch(stream, [&] {
+    return vortex::launch<hopper_wide_attention>(
+        {workers, kThreads, sizeof(Shared), /*overlap_previous=*/true}, stream, parameters);
+  });
 }
 
 }  // namespace attention

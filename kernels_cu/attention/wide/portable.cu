@@ -1,4 +1,4 @@
-// Wide and fp32 attention on any GPU from sm_80. wide/algorithm.cuh has the algorithm.
+// Wide and fp32 attention on any GPU from sm_80. wide/stages.cuh has the algorithm.
 //
 // Roles. A thread block works through tiles. All its threads load, with cp.async, STAGES - 1 stages
 // ahead, and each warp computes 16 rows with mma.sync.
@@ -9,8 +9,11 @@
 #include <vortex/mma.cuh>
 
 #include "../portable/loads.cuh"
-#include "../schedule/scheduler.cuh"
-#include "algorithm.cuh"
+#if BACKWARD
+#include "backward.cuh"
+#else
+#include "forward.cuh"
+#endif
 
 namespace attention {
 
@@ -20,9 +23,8 @@ using vortex::Side;
 static_assert(WARP_ROWS == 16 && STAGES >= 2);
 
 struct Parameters {
-  Problem problem;
-  Input q, k, v;
-  Extras extras;
+  Job job;
+  Operands operands;
 };
 
 struct Shared {
@@ -33,20 +35,22 @@ struct Shared {
 class WarpEngine {
  public:
   __device__ WarpEngine(const Parameters& parameters, Shared& shared)
-      : parameters_(parameters),
+      : problem_(parameters.job.problem()),
+        operands_(parameters.operands),
         shared_(shared),
-        keys_(parameters.problem, parameters.k, shared.tile),
-        values_(parameters.problem, parameters.v, shared.tile),
-        loads_(parameters.problem, shared.tile) {
+        keys_(problem_, operands_.k, shared.tile),
+        values_(problem_, operands_.v, shared.tile),
+        loads_(problem_, shared.tile) {
 #pragma unroll 1
     for (int stage = 0; stage < STAGES - 1; ++stage) load_next(shared.stages[stage]);
   }
 
+  template <int Panels>
   __device__ void score(Scores& scores) {
 #pragma unroll
     for (float& score : scores) score = 0;
 #pragma unroll 1
-    for (int panel = 0; panel < kPanels; ++panel) {
+    for (int panel = 0; panel < Panels; ++panel) {
       const Stage& stage = take();
       const auto queries = fragments_of<Side::kA>(stage.panels.queries, first_warp_row());
       const auto keys = fragments_of<Side::kB>(stage.panels.keys);
@@ -68,7 +72,7 @@ class WarpEngine {
     }
   }
 
-  __device__ void weigh_values(Chunk& product, const Weights& weights) {
+  __device__ void weigh_values(Chunk& product, const WeightParts& weights) {
     const Stage& stage = take();
 #pragma unroll
     for (float& value : product) value = 0;
@@ -109,20 +113,25 @@ class WarpEngine {
 #pragma unroll
         for (int part = 0; part < kParts; ++part) {
           const int first = column + part * VALUE_CHUNK;
-          load_rows(stage.values[part], values_.of(block, first),
+          load_rows(stage.values[part], (kSumsKeys ? keys_ : values_).of(block, first),
                     present<kValueWidth, VALUE_CHUNK>(first));
         }
+      } else if (loads_.at_second()) {
+        const int columns = present<VALUE_DIM, kPanelWidth>(column);
+        load_rows(stage.panels.queries, QueryRows{operands_.second, tile, column}, columns);
+        load_rows(stage.panels.keys, values_.of(block, column), columns);
       } else {
         const int columns = present<kKeyWidth, kPanelWidth>(column);
-        load_rows(stage.panels.queries, QueryRows{parameters_.q, tile, column}, columns);
+        load_rows(stage.panels.queries, QueryRows{operands_.q, tile, column}, columns);
         load_rows(stage.panels.keys, keys_.of(block, column), columns);
       }
-      loads_.advance(parameters_.problem, tile);
+      loads_.advance(problem_, tile);
     }
     vortex::commit_copies();
   }
 
-  const Parameters& parameters_;
+  const Problem& problem_;
+  const Operands& operands_;
   Shared& shared_;
   const SourceRows keys_, values_;
   LoadWalk loads_;
@@ -132,20 +141,23 @@ class WarpEngine {
 static __global__ void __launch_bounds__(kThreads, 1)
     portable_wide_attention(const __grid_constant__ Parameters parameters) {
   auto& shared = *reinterpret_cast<Shared*>(shared_memory);
-  for (Scheduler scheduler;; __syncthreads()) {
-    if (threadIdx.x == 0) scheduler.next(parameters.problem, shared.tile);
+  for (auto order = parameters.job.order();; __syncthreads()) {
+    if (threadIdx.x == 0) order.next(parameters.job.problem(), shared.tile);
     __syncthreads();
     if (vortex::warp_uniform(shared.tile.batch) < 0) return;
     WarpEngine engine(parameters, shared);
-    WideRows(engine, parameters.problem, parameters.extras, shared.tile, threadIdx.x / 32).attend();
+    parameters.job.process(engine, shared.tile, threadIdx.x / 32);
   }
 }
 
-VORTEX_ENTRY cudaError_t attend(WIDE_PARAMETERS, cudaStream_t stream) {
-  const Parameters parameters = {
-      ATTENTION_PROBLEM, q, k, v, {parking, query_factors, key_factors, has_factors.data}};
-  return launch_wide<portable_wide_attention, Shared>(parameters, kThreads,
-                                                      /*overlap_previous=*/false, stream);
+VORTEX_ENTRY cudaError_t WIDE_ENTRY(WIDE_PARAMETERS, cudaStream_t stream) {
+  static_assert(sizeof(Shared) <= vortex::kMostSharedBytes, "these tiles do not fit");
+  const Parameters parameters = {WIDE_JOB, WIDE_OPERANDS};
+  const dim3 workers(workers_for(parameters.job.problem()));
+  return parameters.job.launch(stream, [&] {
+    return vortex::launch<portable_wide_attention>({workers, kThreads, sizeof(Shared)}, stream,
+                                                   parameters);
+  });
 }
 
 }  // namespace attention

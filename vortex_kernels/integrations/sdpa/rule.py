@@ -49,8 +49,8 @@ def obstacle(call: SdpaCall, precision: str, wait: bool = True) -> str | None:
     if call.is_training:
         if precision == "int8":
             return "int8 has no gradient and no dropout"
-        if q.dtype == torch.float32 or widest > WIDEST_ON_CHIP:
-            return "torch's backward is faster in fp32, and on wide heads"
+        if q.dtype == torch.float32:
+            return "torch's backward is faster in fp32"
     if call.dropout_p and not wait:
         return "dropout would change when the kernel is ready"
     return None

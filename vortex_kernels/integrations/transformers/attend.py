@@ -52,7 +52,6 @@ def attend(
             and mask.built is None
             and mask.shape == (len(query), 1, queries, keys)
             and takes_offsets
-            and query.shape[3] <= backend.WIDEST_ON_CHIP
             and packing.is_quick(query, module)
         ):
             (in_mask, window), mask = mask.packed, None
@@ -89,6 +88,10 @@ def attend(
         mask = _joined(mask, position_bias.to(query.dtype), query.dtype)
     if mask is not None and mask.shape[-1] > keys:
         mask = mask[..., :keys]
+    if sinks is not None and mask is not None and mask.is_floating_point():
+        # Beside a sink, eager's fill has no weight even in a row of nothing else. Blocks of -inf
+        # are skipped.
+        mask = torch.threshold(mask, torch.finfo(mask.dtype).min, -math.inf)
 
     call = SdpaCall(query, key, value, mask, dropout, causal, scaling, bool(heads != kv_heads))
     is_sdpa = softcap is None and sinks is None and window is None

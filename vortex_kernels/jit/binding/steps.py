@@ -7,6 +7,8 @@ and any size, stride or integer in them may be `Live`. So one list of steps serv
 from __future__ import annotations
 
 import enum
+import itertools
+import math
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -85,6 +87,13 @@ class View(NamedTuple):
         """Allocated afresh by each call. `order` lists its axes from the outermost in memory."""
         strides = dense_strides(sizes, order)
         return cls(Live(Operation.ALLOCATE, dtype, sizes, strides), tuple(sizes), strides, dtype)
+
+    @classmethod
+    def of_shared_buffer(cls, dtype: torch.dtype, *shapes: Sequence[Any]) -> list[View]:
+        """Returns dense views that lie end to end in one buffer, which saves the host time."""
+        *starts, size = itertools.accumulate(map(math.prod, shapes), initial=0)
+        buffer = cls.of_buffer([size], dtype)
+        return [buffer.moved(at).reshaped(*shape) for at, shape in zip(starts, shapes, strict=True)]
 
     def axes(self, *chosen: int | None) -> View:
         """These axes in this order. None adds one of size 1, and one that is left out is at 0."""

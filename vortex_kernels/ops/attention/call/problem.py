@@ -128,6 +128,11 @@ class Problem(NamedTuple):
         return bool(self.blocks or (mask and not mask.is_bias and not any(mask.broadcast[2:])))
 
     @property
+    def sparse_rows(self) -> int:
+        """The most queries that a tile can have, and still skip what a BlockMask hides."""
+        return 64 if self.blocks and self.blocks.queries % 128 else 128
+
+    @property
     def features(self) -> set[str]:
         """What a kernel must declare to be given this problem."""
         present = {
@@ -188,6 +193,7 @@ def length_classes(queries: int, keys: int) -> tuple[int, int]:
     return _class_of(queries, _step(queries)), _class_of(keys, key_step)
 
 
+@functools.lru_cache(maxsize=4096)
 def broad_class(count: int) -> int:
     """Returns the count that stands for all between the same two powers of two."""
     return _class_of(count, 1 << max(0, count.bit_length() - 1))

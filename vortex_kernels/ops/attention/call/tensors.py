@@ -41,7 +41,10 @@ class Tensors(NamedTuple):
 
     @classmethod
     def of_flat(cls, flat: Sequence[Any]) -> Tensors:
-        return cls._make((*flat[:SINGLE], tuple(flat[SINGLE:]) or None))
+        """Returns the tensors whose `flat` begins with these."""
+        if len(flat) <= SINGLE:
+            return cls(*flat)
+        return cls._make((*flat[:SINGLE], tuple(flat[SINGLE:])))
 
     def flat(self) -> tuple[Any, ...]:
         """Returns the fields, with a variant's tensors in place of their tuple."""

@@ -16,7 +16,11 @@ from vortex_kernels.ops.attention.call.gradients import Backward
 from vortex_kernels.ops.attention.call.problem import Problem
 from vortex_kernels.ops.attention.kernels import base
 from vortex_kernels.ops.attention.kernels.steps import mask_summary, variant
-from vortex_kernels.ops.attention.kernels.steps.operands import SLOT_ROWS, BackwardOperands
+from vortex_kernels.ops.attention.kernels.steps.operands import (
+    SLOT_ROWS,
+    BackwardOperands,
+    Operands,
+)
 from vortex_kernels.ops.attention.kernels.tiling import Config, Tiling, row_bytes
 
 _MOST_COLUMNS = 320  # A thread can hold its share of so many columns of gradients.
@@ -57,9 +61,15 @@ class Passes(NamedTuple):
     each: tuple[Pass, ...]
     shares: int = 1
 
+    @property
+    def sum_queries(self) -> bool:
+        return any(one.sums_queries for one in self.each)
+
 
 class BackwardKernel(base.Declared, abc.ABC):
     """A backward kernel. Its entry point is `differentiate`."""
+
+    tends_sums = False  # A pass that adds up dQ also clears and rounds most of the sums.
 
     @abc.abstractmethod
     def choose(self, backward: Backward) -> Passes:
@@ -69,30 +79,37 @@ class BackwardKernel(base.Declared, abc.ABC):
         """Returns constants that add to those of the problem, the pass and its tiling."""
         return {}
 
+    def own_arguments(self, problem: Problem, operands: Operands) -> dict[str, Argument]:
+        """Returns arguments that add to those of BACKWARD_PARAMETERS, in every pass."""
+        return {}
+
     def steps(self, backward: Backward, passes: Passes, operands: BackwardOperands) -> list[Step]:
         """Returns all the launches of a call, in order."""
         problem = backward.forward
         sorts = mask_summary.is_worth_sorting(problem)
         summaries = mask_summary.Summaries(problem, operands.plain, not self.takes_all_keys, sorts)
-        launches = []
+        launches, own = [], self.own_arguments(problem, operands.plain)
         for one in passes.each:
             masks = summaries.arguments(one.tiling, one.transposed)
-            launches.append(self._step(backward, one, operands, masks))
+            launches.append(self._step(backward, one, operands, masks | own))
         return summaries.steps + launches
 
     def _step(
-        self, backward: Backward, one: Pass, operands: BackwardOperands, masks: dict[str, Argument]
+        self, backward: Backward, one: Pass, operands: BackwardOperands, added: dict[str, Argument]
     ) -> Step:
         problem = backward.transposed if one.transposed else backward.forward
         config = Config(one.tiling, claims_tiles=self.persistent and problem.is_uneven)
         mask_gradient = backward.wanted.mask_gradient and "k" in one.gradients
+        tends = self.tends_sums and one.sums_queries and problem.packed_tokens is None
         constants = base.shared_constants(problem, config) | self.own_constants(one)
         constants |= {
             "SINKS": False,
+            "BACKWARD": True,
             "TRANSPOSED": one.transposed,
             "FIRST_GRADIENT": one.gradients != "v",
             "SECOND_GRADIENT": "v" in one.gradients,
             "SUMS_QUERIES": one.sums_queries,
+            "TENDS_SUMS": tends,
             "MASK_GRADIENT": mask_gradient,
             "TILE_RUN": _tile_run(backward.forward) if one.transposed else 1,
             "LEG_BLOCKS": _LEG_BLOCKS,
@@ -102,13 +119,13 @@ class BackwardKernel(base.Declared, abc.ABC):
         )
         own = operands.transposed if one.transposed else operands.plain
         grad_mask = operands.grad_mask.axes(0, 1, 3, 2) if one.transposed else operands.grad_mask
-        sums = SLOT_ROWS * problem.sizes.head_dim
-        arguments = base.shared_arguments(problem, config, own) | operands.in_every_pass | masks
+        arguments = base.shared_arguments(problem, config, own) | operands.in_every_pass | added
         arguments |= captured | {
             "grad_mask": grad_mask if mask_gradient else None,
             "second": operands.plain.v if one.transposed else operands.grad_out,
             "out": operands.dq if one.gradients == "q" else operands.dk,
-            "query_sums": operands.for_each_slot(sums) if one.sums_queries else None,
+            "query_sums": operands.query_sums if one.sums_queries else None,
+            "ledger": operands.ledger if tends else None,
         }
         names = ", ".join(f"d{letter.upper()}" for letter in one.gradients)
         title = f"{names} of {backward.forward.title}"
@@ -133,7 +150,7 @@ class AnyLengthBackward(BackwardKernel):
             each = tuple(filter(None, (self._best(backward, gradients) for gradients in plan)))
             if len(each) == len(plan):
                 break
-        return Passes(each, _shares(backward.forward, each[0].tiling))
+        return Passes(each, shares_for(backward.forward, each[0].tiling))
 
     def shared_bytes(self, backward: Backward, one: Pass) -> int:
         sizes, tiling = backward.forward.sizes, one.tiling
@@ -149,8 +166,11 @@ class AnyLengthBackward(BackwardKernel):
         return tiling.rows * for_each_row + blocks + terms + base.BARRIER_BYTES
 
     def _best(self, backward: Backward, gradients: str) -> Pass | None:
-        most, ways = backward.forward.gpu.shared_bytes, self.ways(backward, gradients)
-        return next((way for way in ways if self.shared_bytes(backward, way) <= most), None)
+        def fits(way: Pass) -> bool:
+            resident = backward.forward.gpu.blocks_that_fit(self.shared_bytes(backward, way))
+            return resident >= way.tiling.resident_blocks
+
+        return next(filter(fits, self.ways(backward, gradients)), None)
 
 
 def _sums_queries(backward: Backward) -> bool:
@@ -180,9 +200,9 @@ def _typical_keys(problem: Problem) -> int:
     return sizes.key_len if tokens is None else min(sizes.key_len, tokens // sizes.batch + 1)
 
 
-def _shares(problem: Problem, tiling: Tiling) -> int:
+def shares_for(problem: Problem, tiling: Tiling) -> int:
     """Returns enough shares for two waves of tiles, where there are query heads to share out."""
     sizes = problem.sizes
     tiles = sizes.batch * sizes.kv_heads * ceil_div(_typical_keys(problem), tiling.rows)
-    group, enough = sizes.heads // sizes.kv_heads, 2 * problem.gpu.multiprocessors
+    group, enough = sizes.heads // sizes.kv_heads, 2 * tiling.workers(problem.gpu)
     return next((n for n in range(1, group) if group % n == 0 and n * tiles >= enough), group)

@@ -29,7 +29,7 @@ class WideTiling(Tiling):
 
 
 class Wide(Kernel[WideTiling]):
-    """A kernel on the algorithm of kernels_cu/attention/wide/algorithm.cuh."""
+    """A kernel on the algorithm of kernels_cu/attention/wide/forward.cuh."""
 
     features = EXACT_FEATURES | {"float32", "wide heads"}
     most_stages: ClassVar[int]

@@ -82,7 +82,7 @@ def _plan(call: Call) -> Plan:
         call = call.with_options(precision=precision, return_lse=True)
         with torch.no_grad():
             run, kernel, _ = _plan(call)
-        return Plan(functools.partial(autograd.differentiable, (run, call.request, keys)), kernel)
+        return Plan(autograd.Differentiable(run, call, options.return_lse), kernel)
     if options.static and tensors.query_starts is not None:
         raise UnsupportedInput("static is True, but packed lengths are only known on the device")
     reference: Any = gathered.attend if isinstance(keys, Gathered) else forward.in_pytorch

@@ -17,66 +17,81 @@ from vortex_kernels.ops.attention.call.call import Call
 from vortex_kernels.ops.attention.call.gradients import Backward, Upstream, Wanted
 from vortex_kernels.ops.attention.call.keys.gathered import Gathered
 from vortex_kernels.ops.attention.call.options import Options
-from vortex_kernels.ops.attention.call.tensors import Sizes, Tensors
+from vortex_kernels.ops.attention.call.tensors import SINGLE, Sizes, Tensors
 from vortex_kernels.ops.attention.kernels import backward_kernel_for
 from vortex_kernels.ops.attention.kernels.steps.operands import BackwardOperands
 from vortex_kernels.ops.attention.planning import sparse_gradients
-from vortex_kernels.ops.attention.planning.plans import PLANS, keeps_lengths
+from vortex_kernels.ops.attention.planning.plans import PLANS, Fields, keeps_lengths
 from vortex_kernels.ops.attention.reference import backward as by_formula
 from vortex_kernels.ops.attention.reference import gathered
 from vortex_kernels.ops.attention.reference.forward import wide_dtype
+from vortex_kernels.ops.attention.variants.program import Variant
 from vortex_kernels.ops.buffers import memory_order
 from vortex_kernels.ops.plans import remember
+
+_ROOM_FOR_COPIES = 2**23  # The bytes that copies of one gradient may take. They should stay in L2.
 
 # A run adds to fp32 sums for the mask's gradient, if given. It returns dq, dk, dv and the sinks'.
 _Run = Callable[[Tensors, Upstream, Any], Sequence[Any]]
 
 
-def gradients(call: Call, upstream: Upstream, needed: Sequence[bool]) -> list[torch.Tensor | None]:
-    """Returns the gradient of each of a checked call's flat tensors, or None if not `needed`."""
+def gradients(call: Fields, upstream: Upstream, needed: Sequence[bool]) -> list[Any]:
+    """Returns the gradients of a checked call's first flat tensors, or None where not `needed`."""
     tensors, request, keys = call
-    whole, mask, needs = tensors.with_whole_keys(), tensors.mask, Tensors.of_flat(needed)
     deterministic = request.deterministic
     if deterministic is None:
         deterministic = torch.are_deterministic_algorithms_enabled()
+    found: Sequence[Any]
     if type(keys) is Gathered:
-        if tensors.q.is_cuda and tensors.q.numel():
-            return _those(needed, sparse_gradients.gradients(call, upstream, needs, deterministic))
-        scale = request.check(tensors.q.shape[-1]).scale
-        return _those(needed, gathered.gradients(scale, tensors, upstream, needs))
-    learned = request.variant.learned if request.variant else ()
-    wanted = Wanted(deterministic, bool(needs.mask), bool(needs.sinks), bool(learned))
-    call = call if whole is tensors else Call(whole, request, keys)
-    key, run = PLANS.look_up(PLANS.backward, call, upstream, wanted)
-    run = run or _plan(key, call, upstream, wanted)
-    grad_mask = None
-    if mask is not None and wanted.mask_gradient:
+        found = _of_gathered(Call(*call), upstream, Tensors.of_flat(needed), deterministic)
+    elif tensors.k_rope is not None:
+        found = _in_two_parts(Call(*call), upstream, needed)
+    else:
+        asked = deterministic, *needed[3:5]  # The mask and the sinks follow q, k and v.
+        key, run = PLANS.look_up(PLANS.backward, call, upstream, asked)
+        run = run or _plan(key, Call(*call), upstream, Wanted(*asked))
+        if len(needed) == 3:
+            found = run(tensors, upstream, None)
+        else:
+            found = _with_sums(run, tensors, upstream, needed[3], request.variant)
+    return [gradient if need else None for gradient, need in zip(found, needed, strict=False)]
+
+
+def _of_gathered(call: Call, upstream: Upstream, needs: Tensors, deterministic: bool) -> Any:
+    q = call.tensors.q
+    if q.is_cuda and q.numel():
+        return sparse_gradients.gradients(call, upstream, needs, deterministic)
+    return gathered.gradients(call.request.check(q.shape[-1]).scale, call.tensors, upstream, needs)
+
+
+def _in_two_parts(call: Call, upstream: Upstream, needed: Sequence[bool]) -> Tensors:
+    """Returns the gradients of a call with `k_rope`, for which K is built."""
+    whole = call.with_tensors(call.tensors.with_whole_keys())
+    found = Tensors(*gradients(whole, upstream, [True] * 3 + [*needed[3:5]]))
+    dk, rope = found.k.split([call.tensors.k.shape[-1], call.tensors.rope_dim], -1)
+    return found._replace(k=dk, k_rope=rope.sum(1, keepdim=True, dtype=rope.dtype))
+
+
+def _with_sums(
+    run: _Run, tensors: Tensors, upstream: Upstream, of_mask: bool, variant: Variant | None
+) -> Sequence[Any]:
+    """Runs a pass that may add to the gradients of the mask and of captured tensors."""
+    mask, own = tensors.mask, tensors.variant or ()
+    grad_mask, sums = None, {}
+    if of_mask and mask is not None:
         grad_mask = mask.new_zeros(mask.shape, dtype=wide_dtype(mask))
-    captured: Any = None
-    if own := tensors.variant:
-        sums = {i: own[i].new_zeros(own[i].shape, dtype=wide_dtype(tensors.q)) for i in learned}
-        captured = tuple(map(sums.get, range(len(own))))
-        whole = whole._replace(variant=(*own, *sums.values()))
-    dq, dk, dv, grad_sinks = run(whole, upstream, grad_mask)
-    rope = None
-    if tensors.k_rope is not None:
-        dk, rope = dk.split([tensors.k.shape[-1], tensors.rope_dim], -1)
-        rope = rope.sum(1, keepdim=True, dtype=rope.dtype)
-    return _those(needed, Tensors(dq, dk, dv, grad_mask, grad_sinks, k_rope=rope, variant=captured))
+    if variant and variant.learned:
+        dtype = wide_dtype(tensors.q)
+        sums = {i: own[i].new_zeros(own[i].shape, dtype=dtype) for i in variant.learned}
+        tensors = tensors._replace(variant=(*own, *sums.values()))
+    dq, dk, dv, grad_sinks = run(tensors, upstream, grad_mask)
+    return *Tensors(dq, dk, dv, grad_mask, grad_sinks)[:SINGLE], *map(sums.get, range(len(own)))
 
 
-def _those(needed: Sequence[bool], found: Tensors) -> list[torch.Tensor | None]:
-    return [gradient if need else None for gradient, need in zip(found.flat(), needed, strict=True)]
-
-
-def has_kernel(dtype: torch.dtype, sizes: Sizes, wanted: Wanted) -> bool:
+def has_kernel(dtype: torch.dtype, wanted: Wanted) -> bool:
     """Returns whether a backward kernel takes such CUDA tensors, if they are not empty."""
-    return (
-        dtype.itemsize == 2
-        and max(sizes.head_dim, sizes.value_dim) <= layout.WIDEST_ON_CHIP
-        # The kernels add to the gradient of a mask or a captured tensor in no fixed order.
-        and not (wanted.deterministic and (wanted.mask_gradient or wanted.captured_gradient))
-    )
+    in_no_order = wanted.mask_gradient or wanted.captured_gradient  # The kernels add to these so.
+    return dtype.itemsize == 2 and not (wanted.deterministic and in_no_order)
 
 
 def steps_of(backward: Backward) -> tuple[list[Step], BackwardOperands]:
@@ -87,16 +102,17 @@ def steps_of(backward: Backward) -> tuple[list[Step], BackwardOperands]:
         backward = backward._replace(forward=problem)
     passes = kernel.choose(backward)
     logger.debug("gradients of %s on %s: %s with %s", problem.title, problem.sizes, kernel, passes)
-    operands = BackwardOperands(backward, passes.shares)
+    operands = BackwardOperands(backward, passes.shares, passes.sum_queries)
     return kernel.steps(backward, passes, operands), operands
 
 
 def _plan(key: Hashable, call: Call, upstream: Upstream, wanted: Wanted) -> _Run:
     (q, k), sizes = call.tensors[:2], call.keys.sizes(call.tensors)
     options = call.request.check(sizes.head_dim)
+    wanted = wanted._replace(captured_gradient=bool(options.variant and options.variant.learned))
     in_pytorch = functools.partial(by_formula.gradients, call.keys, options, wanted.sink_gradient)
     run: _Run | None = in_pytorch
-    if q.is_cuda and q.numel() and k.numel() and sizes.batch and has_kernel(q.dtype, sizes, wanted):
+    if q.is_cuda and q.numel() and k.numel() and sizes.batch and has_kernel(q.dtype, wanted):
         run = _plan_kernels(call, sizes, options, upstream, wanted)
     return in_pytorch if run is None else remember(PLANS.backward, key, run)
 
@@ -120,11 +136,21 @@ def _plan_kernels(
         return None
     program = shipped.bind(steps, operands.results, device)
 
+    def launch(tensors: Tensors, *others: Any) -> Sequence[Any]:
+        if not (options.variant and tensors.variant and (count := len(options.variant.learned))):
+            return program(tensors.inputs(*others))
+        read, sums = tensors.variant[:-count], tensors.variant[-count:]
+        spread = [_copies_of(x, backward.forward.gpu.multiprocessors) for x in sums]
+        results = program(tensors._replace(variant=(*read, *spread)).inputs(*others))
+        for total, each in zip(sums, spread, strict=True):
+            if len(each) > 1:
+                total.copy_(each.sum(0).view_as(total))
+        return results
+
     def run(tensors: Tensors, upstream: Upstream, grad_mask: Any) -> Sequence[Any]:
         if copied:
             tensors, upstream = layout.readable(tensors), upstream.readable()
-        sums = None if grad_mask is None else _broadcasting(grad_mask)
-        dq, dk, dv, sink_terms = program(tensors.inputs(*upstream, sums))
+        dq, dk, dv, sink_terms = launch(tensors, *upstream, grad_mask)
         if operands.shares > 1:
             dk, dv = (_summed(x.unflatten(1, (-1, operands.shares))) for x in (dk, dv))
         if padded != sizes:
@@ -142,8 +168,7 @@ def _summed(shares: torch.Tensor) -> torch.Tensor:
     return shares.sum(2, dtype=shares.dtype)
 
 
-def _broadcasting(sums: torch.Tensor) -> torch.Tensor:
-    """Returns the sums on four axes, with a stride of 0 along those of size 1."""
-    sums = layout.four_axes(sums)
-    steps = [step * (size > 1) for size, step in zip(sums.shape, sums.stride(), strict=True)]
-    return sums.as_strided(sums.shape, steps)
+def _copies_of(sums: torch.Tensor, most: int) -> torch.Tensor:
+    """Returns zeros for a captured tensor's gradient, with a first axis that counts copies."""
+    sums, copies = torch.atleast_1d(sums), min(most, _ROOM_FOR_COPIES // sums.nbytes)
+    return sums.new_zeros(copies, *sums.shape) if copies > 1 else sums[None]

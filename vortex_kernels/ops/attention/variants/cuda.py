@@ -57,7 +57,7 @@ def header(
         f"tensor{slot}": f"vortex::View<const {C_TYPES[dtype].name}, {max(1, rank)}>"
         for slot, (dtype, rank) in enumerate(program.tensors)
     } | {
-        f"sums{slot}": f"vortex::View<float, {max(1, program.tensors[slot][1])}>"
+        f"sums{slot}": f"vortex::View<float, {1 + max(1, program.tensors[slot][1])}>"
         for slot in learned
     }
     members = [f"{kind} {name};" for name, kind in views.items()]
@@ -119,7 +119,7 @@ class _Writer:
         lines = []
         for which, (load, slope) in enumerate(slopes):
             node = self._nodes[load]
-            total = f"element_of(sums{node.value:d}, {self._indices(node)})"
+            total = f"sum_of(sums{node.value:d}, {self._indices(node)})"
             result = f"return {{{total}, {self._name(slope)}}};"
             body = [*self._statements(slope, *node.operands), result]
             lines += [f"if (which == {which}) {{", *_indented(body), "}"]

@@ -6,7 +6,7 @@ from vortex_kernels.ops.attention.kernels.hopper.int8 import HopperInt8
 from vortex_kernels.ops.attention.kernels.hopper.latent import HopperLatent
 from vortex_kernels.ops.attention.kernels.hopper.short import Short
 from vortex_kernels.ops.attention.kernels.hopper.short_gradients import ShortBackward
-from vortex_kernels.ops.attention.kernels.hopper.wide import HopperWide
+from vortex_kernels.ops.attention.kernels.hopper.wide import HopperWide, HopperWideBackward
 
 KERNELS = (
     Short(),
@@ -16,4 +16,5 @@ KERNELS = (
     HopperWide(),
     ShortBackward(),
     HopperBackward(),
+    HopperWideBackward(),
 )

@@ -25,6 +25,13 @@ class Pipelined(Tiling):
     staged_bias: bool = False
 
 
+@dataclass(frozen=True)
+class Paired(Pipelined):
+    """A low tile that follows its own row of a mask's blocks. An SM works on two at once."""
+
+    resident_blocks: int = 2
+
+
 class HopperPipeline(Kernel[Pipelined]):
     """A kernel on the roles and buffers of kernels_cu/attention/hopper/kernel.cuh."""
 
@@ -44,7 +51,9 @@ class HopperPipeline(Kernel[Pipelined]):
         for shape in shapes:
             # A bias comes from DRAM, and needs the room for a third stage.
             can_stage = needs.packed_heads == 1 and not needs.scattered and not shape.staged_bias
-            deepest = 2 if shape.rows == 64 else 4  # Decoding is slower with more loads in flight.
+            # Decoding is slower with more loads in flight.
+            deepest = 2 if shape.rows * shape.resident_blocks == 64 else 4
+            can_stage = can_stage and shape.resident_blocks == 1
             shape = replace(shape, packed_heads=needs.packed_heads)
             ways = (
                 replace(
@@ -66,6 +75,8 @@ class Hopper(HopperPipeline):
         head_dim, value_dim = needs.head_dim, needs.value_dim
         if needs.fp8_cache:
             return self._for_fp8(needs)
+        if needs.sparse_rows == 64 and max(head_dim, value_dim) <= 128:
+            return self.with_buffers([Paired(64, 64, overlap=True)], needs)
         if needs.sparse_keys:
             keys = needs.sparse_keys if max(head_dim, value_dim) <= 128 else 64
             tall = Pipelined(128, keys, overlap=value_dim <= 192, take_turns=True)

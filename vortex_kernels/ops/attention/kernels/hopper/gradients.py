@@ -21,6 +21,7 @@ class PipelinedPass(PassTiling):
     query_stages: int = 1
     overlap: bool = False
     staged_output: bool = False
+    resident_blocks: int = 1
 
 
 class HopperBackward(AnyLengthBackward):
@@ -28,6 +29,7 @@ class HopperBackward(AnyLengthBackward):
     architectures = HOPPER
     features = EXACT_FEATURES
     score_buffers = True
+    tends_sums = True
 
     def ways(self, backward: Backward, gradients: str) -> Iterator[Pass]:
         problem = backward.forward
@@ -36,7 +38,13 @@ class HopperBackward(AnyLengthBackward):
         variant = problem.variant
         sloped = options.softcap or (variant and (variant.program.is_sloped or variant.learned))
         shape = PipelinedPass(128, SLOT_ROWS, overlap=columns <= 256 and not sloped)
-        if gradients == "qkv":
+        if problem.sparse_rows == 64 and max(sizes.head_dim, sizes.value_dim) <= 128:
+            if gradients == "qkv":
+                return
+            shape = replace(
+                shape, rows=64, resident_blocks=2, overlap=shape.overlap and columns <= 128
+            )
+        elif gradients == "qkv":
             narrow = max(sizes.head_dim, sizes.value_dim) <= 64
             plain = not (problem.mask or options.softcap or options.dropout_p or variant)
             if narrow and plain and problem.band_keys >= _KEYS_FOR_A_TALL_TILE:

@@ -10,13 +10,14 @@ from vortex_kernels.ops.attention.kernels.hopper.exact import HopperPipeline, Pi
 from vortex_kernels.ops.attention.kernels.needs import Needs
 from vortex_kernels.ops.attention.kernels.steps import quantise
 
-_ROWS_OF_ONES = 8  # They follow V's rows.
+_BYTES_OF_ONES = 1024  # They follow each block of V.
 
 
 @dataclass(frozen=True)
 class Int8Tiling(Pipelined):
     value_chunk: int = 128
     fp8_values: bool = True
+    resident_blocks: int = 1
 
 
 class HopperInt8(HopperPipeline):
@@ -28,6 +29,9 @@ class HopperInt8(HopperPipeline):
 
     def tilings(self, needs: Needs) -> Iterable[Pipelined]:
         """Returns tiles whose registers hold a chunk of P V beside the output."""
+        narrow_pairs = max(needs.head_dim, needs.value_dim) <= 128 and needs.value_dim % 16 == 0
+        if needs.sparse_rows == 64 and narrow_pairs:
+            return self.with_buffers([Int8Tiling(64, 64, resident_blocks=2)], needs)
         narrow = needs.value_dim <= 64 and needs.head_dim <= 128 and not needs.extra_registers
         tallest = 256 if narrow else 192 if needs.value_dim <= 128 else 128
         tallest = 128 if needs.sparse_keys else tallest
@@ -35,4 +39,4 @@ class HopperInt8(HopperPipeline):
         return self.with_buffers((Int8Tiling(n, quantise.BLOCK_KEYS) for n in heights), needs)
 
     def bytes_per_key(self, tiling: Pipelined, needs: Needs) -> int:
-        return quantise.key_bytes(needs.head_dim) + needs.value_dim + _ROWS_OF_ONES
+        return quantise.key_bytes(needs.head_dim) + needs.value_dim + _BYTES_OF_ONES // tiling.keys

@@ -1,8 +1,9 @@
-"""Exact attention on Hopper, in fp32 and past head dim 256."""
+"""Exact attention on Hopper in fp32 and past head dim 256, and the latter's backward pass."""
 
 from vortex_kernels.ops.attention.kernels.base import HOPPER
 from vortex_kernels.ops.attention.kernels.needs import Needs
 from vortex_kernels.ops.attention.kernels.wide import WIDEST_HELD_OUTPUT, Wide
+from vortex_kernels.ops.attention.kernels.wide_gradients import WideBackward
 
 
 class HopperWide(Wide):
@@ -13,3 +14,10 @@ class HopperWide(Wide):
 
     def cuts_queries(self, needs: Needs) -> bool:
         return needs.fp32 and needs.value_dim > WIDEST_HELD_OUTPUT and needs.few_keys
+
+
+class HopperWideBackward(WideBackward):
+    source = HopperWide.source
+    architectures = HOPPER
+    keys = 128
+    most_stages = HopperWide.most_stages

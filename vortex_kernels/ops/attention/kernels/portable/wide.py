@@ -1,9 +1,11 @@
-"""Exact attention on any GPU from sm_80, in fp32 and past head dim 256."""
+"""Exact attention on any GPU from sm_80, in fp32 and past head dim 256, with its backward pass."""
 
 from vortex_kernels.jit.constants import Constant
 from vortex_kernels.ops.attention.kernels.base import ANY_GPU
+from vortex_kernels.ops.attention.kernels.passes import Pass
 from vortex_kernels.ops.attention.kernels.tiling import Config
 from vortex_kernels.ops.attention.kernels.wide import Wide
+from vortex_kernels.ops.attention.kernels.wide_gradients import WideBackward
 
 
 class PortableWide(Wide):
@@ -13,4 +15,15 @@ class PortableWide(Wide):
     most_stages = 4
 
     def own_constants(self, config: Config) -> dict[str, Constant]:
+        return {"WARP_ROWS": 16}
+
+
+class PortableWideBackward(WideBackward):
+    source = PortableWide.source
+    architectures = ANY_GPU
+    features = WideBackward.features | {"portable"}
+    keys = 64
+    most_stages = PortableWide.most_stages
+
+    def own_constants(self, one: Pass) -> dict[str, Constant]:
         return {"WARP_ROWS": 16}

@@ -3,11 +3,10 @@
 from __future__ import annotations
 
 import copy
-from typing import Any
 
 import torch
 
-from vortex_kernels.jit.binding.steps import Argument, Int, View, ceil_div
+from vortex_kernels.jit.binding.steps import Argument, Int, View, ceil_div, minimum
 from vortex_kernels.ops.attention.call.gradients import Backward, Upstream
 from vortex_kernels.ops.attention.call.problem import Problem
 from vortex_kernels.ops.attention.call.tensors import EXTRAS, input_view
@@ -50,9 +49,8 @@ class Operands:
         self.longest_key: Int = sizes.key_len if packed else self.k.sizes[2]
         self.mask: View | None = None  # It has size 1 where it is broadcast.
         if mask := problem.mask:
-            four: list[Any] = [None] * (4 - mask.rank) + list(range(mask.rank))
-            view = input_view("mask", mask.rank, mask.dtype)
-            self.mask = view.axes(*four).compacted(mask.broadcast)
+            view = _on_four_axes(input_view("mask", mask.rank, mask.dtype))
+            self.mask = view.compacted(mask.broadcast)
 
         self.block_kinds: View | None = None  # The kind of each of a BlockMask's blocks, likewise.
         if blocks := problem.blocks:
@@ -74,11 +72,11 @@ class Operands:
 class BackwardOperands:
     """Operands of a backward pass's results, and of its inputs.
 
-    The inputs are `Tensors`, then `Upstream`, then the sums of the mask's gradient on four axes.
+    The inputs are `Tensors`, then `Upstream`, then the sums of the mask's gradient.
     dK and dV have `shares` heads for each of K's, each summed over a share of its query heads.
     """
 
-    def __init__(self, backward: Backward, shares: int) -> None:
+    def __init__(self, backward: Backward, shares: int, sums_queries: bool) -> None:
         problem = backward.forward
         sizes, rank, dtype = problem.sizes, len(problem.order), problem.dtype
         self.plain = operands = Operands(problem)
@@ -91,7 +89,10 @@ class BackwardOperands:
             input_view(name, rank - 1, torch.float32, others).axes(*axes[:3])
             for name in ("lse", "grad_lse")
         )
-        self.grad_mask = input_view("grad_mask", 4, torch.float32, others)
+        mask_rank = problem.mask.rank if problem.mask else 0
+        sums = _on_four_axes(input_view("grad_mask", mask_rank, torch.float32, others))
+        steps = (step * minimum(1, n - 1) for n, step in zip(sums.sizes, sums.strides, strict=True))
+        self.grad_mask = sums._replace(strides=tuple(steps))  # It broadcasts where its size is 1.
 
         q, k = (input_view(name, rank, dtype).sizes[:-1] for name in "qk")
         k = k[0], sizes.kv_heads * shares, *k[2:]
@@ -110,9 +111,18 @@ class BackwardOperands:
         slots: Int = ceil_div(tokens, SLOT_ROWS)
         if operands.query_starts:
             slots = tokens // SLOT_ROWS + operands.batch
-        self._slots = batch, heads, slots
-        sink_terms = self.for_each_slot(SLOT_ROWS // 16) if backward.wanted.sink_gradient else None
-        self.results = dq, dk, dv, sink_terms
+        sink_terms = View.of_buffer((batch, heads, slots, SLOT_ROWS // 16), torch.float32)
+        self.results = dq, dk, dv, sink_terms if backward.wanted.sink_gradient else None
+        self.query_sums, row_terms, ledger, counter = View.of_shared_buffer(
+            torch.float32,
+            (batch, heads, slots, SLOT_ROWS * sizes.head_dim * sums_queries),
+            (batch, heads, slots, SLOT_ROWS * backward.row_terms),
+            (1 + problem.gpu.multiprocessors + 2 * batch * heads,),
+            (1,),
+        )
+        self.ledger, operands.tile_counter = (
+            x._replace(dtype=torch.uint32) for x in (ledger, counter)
+        )
         self.in_every_pass: dict[str, Argument] = {
             "lse": lse,
             "partial": None,
@@ -120,15 +130,15 @@ class BackwardOperands:
             "grad_q": self.dq,
             "result": out,
             "grad_lse": grad_lse if backward.lse_gradient else None,
-            "row_terms": self.for_each_slot(backward.row_terms * SLOT_ROWS),
-            "sink_terms": sink_terms,
+            "row_terms": row_terms,
+            "sink_terms": self.results[3],
         }
 
-        operands.tile_counter = View.of_buffer([1], torch.uint32)
         self.transposed = swapped = copy.copy(operands)
         swapped.q, swapped.k, swapped.v = operands.k, operands.q, self.grad_out
         swapped.query_starts, swapped.key_starts = operands.key_starts, operands.query_starts
         swapped.longest_query, swapped.longest_key = operands.longest_key, operands.longest_query
 
-    def for_each_slot(self, floats: int) -> View:
-        return View.of_buffer((*self._slots, floats), torch.float32)
+
+def _on_four_axes(view: View) -> View:
+    return view.axes(*[None] * (4 - len(view.sizes)), *range(len(view.sizes)))

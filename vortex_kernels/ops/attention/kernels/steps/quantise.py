@@ -27,11 +27,12 @@ def steps(
 ) -> tuple[list[Step], dict[str, Argument]]:
     """Returns the pre-pass, which is in the kernel's own source, and the arguments that it adds."""
     sizes, keys = problem.sizes, operands.k.sizes[2]
-    sequences, slots = operands.batch, operands.batch * ceil_div(keys, BLOCK_KEYS)
+    scaled = tiling.keys if tiling.fp8_values else BLOCK_KEYS  # So many keys share their scales.
+    sequences, slots = operands.batch, operands.batch * ceil_div(keys, scaled)
     if problem.packed_tokens is not None:  # Their padding takes no more room than their keys do.
-        sequences = minimum(operands.batch, maximum(_SMALLEST_ROUND, keys // BLOCK_KEYS))
-        slots = keys // BLOCK_KEYS + sequences
-    block = BLOCK_KEYS * (key_bytes(sizes.head_dim) + tiling.fp8_values * sizes.value_dim)
+        sequences = minimum(operands.batch, maximum(_SMALLEST_ROUND, keys // scaled))
+        slots = keys // scaled + sequences
+    block = scaled * (key_bytes(sizes.head_dim) + tiling.fp8_values * sizes.value_dim)
     channels = 2 * 4 * sizes.head_dim
     size = sizes.kv_heads * (slots * (block + _SCALES_BYTES) + sequences * channels)
     before = []

@@ -26,7 +26,8 @@ def header_and_arguments(
         arguments["block_kinds"] = operands.block_kinds
     first = len(program.tensors) + sum(x is not None for x in block_lists(variant).values())
     for position, slot in enumerate(learned, first):
-        arguments[f"sums{slot}"] = _input(position, program.tensors[slot][1], torch.float32)
+        rank = 1 + max(1, program.tensors[slot][1])
+        arguments[f"sums{slot}"] = _input(position, rank, torch.float32)
     size = variant.blocks[:2] if variant.blocks else None
     checks = "none" if backward else variant.checks  # A bad read has made the row's LSE NaN.
     return cuda.header(program, size, learned, checks), arguments
