@@ -75,6 +75,11 @@ def node_number(node: Any) -> int:
     return node._sequence_nr()
 
 
+def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
+    """Returns `function.apply` without the Python around it, which is for torch.func."""
+    return super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
+
+
 def function_of(context: type) -> type:
     """Returns the `autograd.Function` that has contexts of this class."""
     return context._forward_cls  # type: ignore[attr-defined]

@@ -43,7 +43,7 @@ using Terms = RowTerms<kReadsAhead>;
 constexpr int kSumColumns =
     HEAD_DIM < 64 || (HEAD_DIM <= 128 && HEAD_DIM + VALUE_DIM <= 256) ? HEAD_DIM : 64;
 
-static_assert(kConsumerGroups > 1 || !SUMS_QUERIES, "one buffer of dS would need another barrier");
+static_assert(!SUMS_QUERIES || !MASK_PER_GROUP, "dQ takes dS from every warpgroup");
 
 struct Parameters {
   vortex::TileMap<FirstTile> first_tile;
@@ -72,7 +72,6 @@ struct Shared {
   Tender::State tender;
 
   __device__ void init_barriers() {
-    tender.claimed = 0;
     tender.to_round = blockIdx.x;
     tiles.ring.init(kConsumerWarps + 2 + TENDS_SUMS);  // those in warpgroup 0 read it too
     for (vortex::Barrier& each : added) each.init(kConsumerWarps);
@@ -86,15 +85,15 @@ struct Shared {
 
 __device__ void schedule_and_load_tiles(const Parameters& parameters, Shared& shared) {
   vortex::RingPosition<QUERY_STAGES> at;
-  schedule(Legs(parameters.pass), parameters.pass.problem, shared, [&](const Tile& tile) {
-    if (!is_first_leg(tile)) return;
+  Tender tender(parameters.pass, shared.tender);
+  const auto load = [&](const Tile& tile) {
     const int3 box = sequence_box<TILE_ROWS>(tile.batch, head_of_tile(tile), tile.first_query,
                                              tile.query_start, tile.query_len);
     if (QUERY_STAGES == 1 && vortex::elect_one()) {
       parameters.first_tile.prefetch_box(box);
       if (FIRST_GRADIENT) parameters.second_tile.prefetch_box(box);
     }
-    if (TENDS_SUMS) Tender(parameters.pass, shared.tender).await_sums(tile);
+    if (TENDS_SUMS) tender.await_sums(tile);
     shared.tile_ring.wait_empty(at);
     if (vortex::elect_one()) {
       constexpr auto kOnce = vortex::Reuse::kOnce;
@@ -106,6 +105,12 @@ __device__ void schedule_and_load_tiles(const Parameters& parameters, Shared& sh
       parameters.first_tile.load<kOnce>(shared.first_tiles[at.stage], TILE_ROWS, box, full);
     }
     at.advance();
+  };
+  int parity = 0;
+  schedule(Legs(parameters.pass), parameters.pass.problem, shared, [&](const Tile& leg) {
+    if (is_first_leg(leg)) load(leg);
+    if (TENDS_SUMS) tender.clear_ahead(leg, shared.tile_nearly_loaded, parity);
+    parity ^= 1;
   });
 }
 
@@ -154,13 +159,18 @@ class Consumer {
   __device__ void process(const Tile& tile) {
     const Problem& problem = pass_.problem;
     const Range inner = uniform(blocks_of(problem, tile, 64 * group(), 64).inner);
-    GroupWalk blocks = {{problem, tile}, vortex::warp_uniform(tile.end_block), inner};
+    GroupWalk blocks = {{problem, tile, group()}, vortex::warp_uniform(tile.end_block), inner};
     Terms terms(pass_, tile, first_row());
     const bool ragged = vortex::warp_uniform(!tile.has_row(16 * warp_ + 15));
     if (vortex::warp_uniform(is_first_leg(tile))) shared_.tile_ring.wait_full(tile_at_);
     if (kReadsAhead && !blocks.done()) receive_first(terms, first_at_);
     while (!blocks.done()) {
+      const bool is_own = blocks.walk.is_own();
       const Block block = blocks.take(problem, tile);
+      if (!is_own) {
+        skip(blocks, terms);
+        continue;
+      }
       step({problem, tile, first_row(), block, blocks.walk}, terms, ragged);
       if constexpr (SUMS_QUERIES) {
         if (turn_ == group()) add_to_queries(tile, block.index);
@@ -228,6 +238,15 @@ class Consumer {
       finish<0>(gradients_.first);
       shared_.first_ring.release(first_at_);
     }
+  }
+
+  // Goes through the barriers of a block that only other warpgroups need.
+  __device__ void skip(const GroupWalk& rest, Terms& terms) {
+    if (!kReadsAhead) shared_.first_ring.wait_full(first_at_);
+    shared_.first_ring.release(first_at_);
+    shared_.second_ring.wait_full(second_at_);
+    shared_.second_ring.release(second_at_);
+    if (kReadsAhead && !rest.done()) receive_first(terms, first_at_);
   }
 
   __device__ void receive_first(Terms& terms, vortex::RingPosition<STAGES> at) {
@@ -311,7 +330,7 @@ class Consumer {
   TileGradients gradients_;
 };
 
-static __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
+static __global__ void __launch_bounds__(kThreads, 1)
     hopper_attention_backward(const __grid_constant__ Parameters parameters) {
   auto& shared = *reinterpret_cast<Shared*>(shared_memory);
   const int warp = vortex::warp_uniform(threadIdx.x / 32);
@@ -352,7 +371,7 @@ VORTEX_ENTRY cudaError_t differentiate(BACKWARD_PARAMETERS, cudaStream_t stream)
   VORTEX_TRY(parameters.second_tile.init(sequence_rows(second, TILE_ROWS)));
   VORTEX_TRY(parameters.first_block.init(key_rows(k)));
   VORTEX_TRY(parameters.second_block.init(key_rows(v)));
-  const dim3 workers(min(parameters.pass.problem.units(), multiprocessors * RESIDENT_BLOCKS));
+  const dim3 workers(min(parameters.pass.problem.units(), multiprocessors));
   return launch_with_rows(BACKWARD_ROW_WORK(parameters.pass), stream, [&] {
     return vortex::launch<hopper_attention_backward>(
         {workers, kThreads, sizeof(Shared), /*overlap_previous=*/true}, stream, parameters);

@@ -86,7 +86,7 @@ class SlabOfQueries {
   // each lane reads eight neighbouring ones of both operands, whatever mma.sync takes them for.
   // The keys go in such an order that each lane gets the scores of neighbouring ones.
   __device__ void multiply(float (&scores)[kKeys / 2], int first_key, int last_key) const {
-#pragma unroll
+#pragma unroll(HEAD_DIM <= 256 ? 8 : 2)
     for (int first = 0; first < HEAD_DIM; first += 32) {
       const int column = first + 4 * first_column();
       const auto read = [&](const T* row) {

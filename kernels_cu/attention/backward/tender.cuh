@@ -17,7 +17,6 @@ class Tender {
  public:
   // It lies in shared memory, as the sums take all of the warp's registers.
   struct State {
-    volatile uint32_t claimed;  // All the slots before this one are.
     volatile uint32_t to_round;
   };
 
@@ -31,13 +30,18 @@ class Tender {
     asm volatile("fence.proxy.async.global;" ::: "memory");
   }
 
-  // Works until the warps that compute have arrived at `added`, with all of a leg's additions.
+  // Clears the sums of later tiles, until the phase of `enough` ends.
+  __device__ void clear_ahead(const Tile& leg, vortex::Barrier& enough, int parity) {
+    const int ahead = vortex::warp_uniform(group_of(leg)) + 1 + ledger_.groups_ahead;
+    // The tiles of the last section start in no order of their groups.
+    const bool near_end = ahead > ledger_.groups - pass_.problem.heads_in_last_section;
+    while (!has_ended(enough, parity) && clear_before(near_end ? ledger_.groups : ahead)) continue;
+  }
+
+  // Rounds until the warps that compute have arrived at `added`, with all of a leg's additions.
   __device__ void accompany(const Tile& leg, vortex::Barrier& added, int parity) {
     while (!has_ended(added, parity)) {
-      const int ahead = vortex::warp_uniform(group_of(leg)) + 1 + ledger_.groups_ahead;
-      // The tiles of the last section start in no order of their groups.
-      const bool near_end = ahead > ledger_.groups - pass_.problem.heads_in_last_section;
-      if (!clear_before(near_end ? ledger_.groups : ahead) && !round_next()) __nanosleep(500);
+      if (!round_next()) __nanosleep(1000);
     }
     if (is_last_leg(leg)) add_one(ledger_.finished_tiles(group_of(leg)));
   }
@@ -52,8 +56,7 @@ class Tender {
   // Clears one slot, unless all before this group are claimed. Returns whether it did.
   __device__ bool clear_before(int group) {
     const uint32_t end = group * ledger_.group_slots;
-    if (vortex::warp_uniform(state_.claimed) >= end) return false;
-    uint32_t slot = state_.claimed = peek(ledger_.next_to_clear());
+    uint32_t slot = peek(ledger_.next_to_clear());
     if (slot >= end) return false;
     if (vortex::lane_index() == 0) slot = atomicAdd(&ledger_.next_to_clear(), 1);
     slot = vortex::warp_uniform(slot);

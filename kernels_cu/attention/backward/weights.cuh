@@ -83,6 +83,7 @@ class Weights {
       for (int i = 0; i < kCount; ++i) {
         if (!present[half_of(i)]) products[i] = kHiddenScore<float>;
       }
+      __syncwarp();  // This keeps it a branch. Otherwise every block pays for the selections.
     }
     const float to_log2 = at.problem.scale * vortex::kLog2E;
 #pragma unroll

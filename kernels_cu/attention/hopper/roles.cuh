@@ -24,8 +24,7 @@ constexpr int kProducerRegisters = kGroupCopies                        ? 24
                                    : kConsumerGroups == 1 && FP8_CACHE ? 128
                                    : MASK || Problem::kScattered       ? 40
                                                                        : 24;
-constexpr int kBlockRegisters = 65536 / RESIDENT_BLOCKS / kThreads / 8 * 8 * kGroups;
-constexpr bool kSharesRegisters = kGroups * RESIDENT_BLOCKS > 2;
+constexpr int kBlockRegisters = 65536 / kThreads / 8 * 8 * kGroups;
 constexpr int kCopierRegisters = kGroupCopies ? 72 : FP8_CACHE * kProducerRegisters;
 constexpr int kConsumerRegisters =
     (kBlockRegisters - kProducerRegisters - kCopierRegisters) / kConsumerGroups;

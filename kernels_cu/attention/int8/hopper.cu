@@ -81,7 +81,10 @@ struct Int8Consumer {
     ByteSoftmax softmax;
     if (!blocks.done()) prepare_queries(softmax, tile);
     Accumulator output = {};
-    while (!blocks.done()) attend_block(output, softmax, blocks, tile);
+    while (!blocks.done()) {
+      attend_block(output, softmax, blocks, tile);
+      group.skip_to_own(blocks, tile);
+    }
     group.finish(output, softmax, blocks, tile);
   }
 
@@ -174,7 +177,7 @@ struct Int8Consumer {
   }
 };
 
-static __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
+static __global__ void __launch_bounds__(kThreads, 1)
     int8_attention(const __grid_constant__ Parameters<Int8Keys> parameters) {
   // Hidden from the compiler, the address stays in a register, and is not derived anew for each
   // block. The exact kernel is slower that way.

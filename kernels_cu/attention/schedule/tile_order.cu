@@ -15,60 +15,73 @@ namespace attention {
 using Spans = vortex::View<int32_t, 3>;  // [batch, row tiles], and then a RowSpan
 using vortex::kWholeWarp;
 
-constexpr int kWarps = 4;
+constexpr int kWarps = 8;
 
 __device__ inline RowSpan& span_of(const Spans& spans, int batch, int row) {
   return reinterpret_cast<RowSpan&>(spans(batch, row, 0));
 }
 
-// Finds a warp's row, as each takes one in both kernels. Returns false for a warp that has none.
-__device__ inline bool begin(const Spans& spans, int& batch, int& row) {
+// Returns the batch and the row that this thread block takes, in both kernels.
+__device__ inline int2 begin(const Spans& spans) {
   vortex::allow_next_kernel();
   vortex::wait_for_previous_kernel();
-  vortex::Digits digits = {uint64_t{blockIdx.x} * kWarps + threadIdx.x / 32};
-  row = digits.take(spans.size[1]);
-  batch = digits.rest;
-  return batch < spans.size[0];
+  const unsigned rows = spans.size[1];
+  return {int(blockIdx.x / rows), int(blockIdx.x % rows)};
+}
+
+// Every thread gets the result. `reduce` combines a warp's values, and 0 must not change that.
+template <typename Reduce>
+__device__ unsigned over_block(unsigned value, const Reduce& reduce) {
+  __shared__ unsigned parts[kWarps];
+  __syncthreads();
+  parts[threadIdx.x / 32] = reduce(value);
+  __syncthreads();
+  return reduce(vortex::lane_index() < kWarps ? parts[vortex::lane_index()] : 0);
+}
+
+__device__ inline unsigned sum_over_block(unsigned value) {
+  return over_block(value, [](unsigned x) { return __reduce_add_sync(kWholeWarp, x); });
+}
+
+__device__ inline unsigned max_over_block(unsigned value) {
+  return over_block(value, [](unsigned x) { return __reduce_max_sync(kWholeWarp, x); });
 }
 
 static __global__ void __launch_bounds__(32 * kWarps)
     measure_kernel(Spans spans, vortex::View<const uint8_t, 4> summary) {
-  int batch, row;
-  if (!begin(spans, batch, row)) return;
+  const auto [batch, row] = begin(spans);
   const int columns = summary.size[3];
-  unsigned count = 0, first = columns, end = 0;
-  for (int column = vortex::lane_index(); column < columns; column += 32) {
+  unsigned count = 0, from_end = 0, end = 0;
+  for (int column = threadIdx.x; column < columns; column += 32 * kWarps) {
     const unsigned before = count;
 #pragma unroll 8
     for (int head = 0; head < summary.size[1]; ++head) {
       count += summary(batch, head, row, column) & kHasVisible;
     }
-    if (count != before) first = min(first, column), end = column + 1;
+    if (count != before) from_end = max(from_end, columns - column), end = column + 1;
   }
   constexpr int kDroppedBits = 21;  // A float has 23, so this leaves four classes to a doubling.
-  const int cost = __float_as_int(__reduce_add_sync(kWholeWarp, count)) >> kDroppedBits;
-  const RowSpan span = {row, int(__reduce_min_sync(kWholeWarp, first)),
-                        int(__reduce_max_sync(kWholeWarp, end)), cost};
-  if (vortex::lane_index() == 0) span_of(spans, batch, row) = span;
+  const RowSpan span = {row, columns - int(max_over_block(from_end)), int(max_over_block(end)),
+                        __float_as_int(sum_over_block(count)) >> kDroppedBits};
+  if (threadIdx.x == 0) span_of(spans, batch, row) = span;
 }
 
 static __global__ void __launch_bounds__(32 * kWarps) rank_kernel(Spans sorted, Spans spans) {
-  int batch, row;
-  if (!begin(spans, batch, row)) return;
+  const auto [batch, row] = begin(spans);
   const RowSpan own = span_of(spans, batch, row);
   int ahead = 0;
 #pragma unroll 4
-  for (int other = vortex::lane_index(); other < spans.size[1]; other += 32) {
+  for (int other = threadIdx.x; other < spans.size[1]; other += 32 * kWarps) {
     ahead += span_of(spans, batch, other).cost + (other < row) > own.cost;
   }
-  ahead = __reduce_add_sync(kWholeWarp, ahead);
-  if (vortex::lane_index() == 0) span_of(sorted, batch, ahead) = own;
+  ahead = sum_over_block(ahead);
+  if (threadIdx.x == 0) span_of(sorted, batch, ahead) = own;
 }
 
 // `spans` is scratch of the same shape as `sorted`.
 VORTEX_ENTRY cudaError_t sort_tiles(Spans sorted, Spans spans,
                                     vortex::View<const uint8_t, 4> summary, cudaStream_t stream) {
-  const dim3 grid(vortex::ceil_div<int64_t>(spans.size[0] * spans.size[1], kWarps));
+  const dim3 grid(spans.size[0] * spans.size[1]);
   const vortex::LaunchShape shape = {grid, 32 * kWarps, 0, /*overlap_previous=*/true};
   VORTEX_TRY(vortex::launch<measure_kernel>(shape, stream, spans, summary));
   return vortex::launch<rank_kernel>(shape, stream, sorted, spans);

@@ -128,9 +128,10 @@ class Problem(NamedTuple):
         return bool(self.blocks or (mask and not mask.is_bias and not any(mask.broadcast[2:])))
 
     @property
-    def sparse_rows(self) -> int:
-        """The most queries that a tile can have, and still skip what a BlockMask hides."""
-        return 64 if self.blocks and self.blocks.queries % 128 else 128
+    def has_low_blocks(self) -> bool:
+        """Whether a BlockMask may hide other blocks from each warpgroup of a tile."""
+        low = self.blocks is not None and self.blocks.queries % 128 != 0
+        return low and self.sizes.query_len > FEW_QUERIES
 
     @property
     def features(self) -> set[str]:

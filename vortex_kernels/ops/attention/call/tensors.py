@@ -71,6 +71,10 @@ class Tensors(NamedTuple):
         found = ((extra, getattr(self, extra.name)) for extra in EXTRAS)
         return {extra: tensor for extra, tensor in found if tensor is not None}
 
+    def with_seed(self, seed: torch.Tensor) -> Tensors:
+        """Returns what `_replace` would, in a third of its time."""
+        return tuple.__new__(Tensors, (*self[:_SEED], seed, *self[_SEED + 1 :]))
+
     def with_whole_keys(self) -> Tensors:
         if self.k_rope is None:
             return self
@@ -78,6 +82,7 @@ class Tensors(NamedTuple):
         return self._replace(k=k, k_rope=None)
 
 
+_SEED = Tensors._fields.index("seed")
 SINGLE = Tensors._fields.index("variant")  # The fields before this one are single tensors.
 VARIANT_INPUTS = len(Tensors._fields) + 5  # The backward pass has five other inputs.
 

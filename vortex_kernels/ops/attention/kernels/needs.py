@@ -25,8 +25,8 @@ class Needs(NamedTuple):
     packed_heads: int = 1
     long_band: bool = False
     extra_registers: bool = False  # Dropout, or more work in the score step, takes some.
-    sparse_keys: int = 0  # The mask may hide blocks of this many keys and rows, each alone.
-    sparse_rows: int = 128
+    sparse_keys: int = 0  # The mask may hide blocks of 128 rows and this many keys, each alone.
+    low_blocks: bool = False  # It may hide others from each 64 rows.
     stages_bias: bool = False  # A bias is large, and can come through shared memory.
     fp32: bool = False
     few_keys: bool = False  # Many queries have a block or two of keys.
@@ -52,7 +52,7 @@ def needs_of(problem: Problem) -> Needs:
         long_band=problem.band_keys > 2048,
         extra_registers=problem.has_biasing_extra or bool(problem.features & _TAKE_REGISTERS),
         sparse_keys=_sparse_keys(problem),
-        sparse_rows=problem.sparse_rows,
+        low_blocks=problem.has_low_blocks,
         stages_bias=_stages_bias(problem),
         fp32=problem.dtype == torch.float32,
         few_keys=sizes.key_len <= _FEW_KEYS and sizes.query_len > FEW_QUERIES,

@@ -107,8 +107,9 @@ def _needed(named: Named, flat: Sequence[Any]) -> list[bool]:
 
 def _backward(named: Named) -> list[torch.Tensor]:
     flat = (call := _whole_call(named)).tensors.flat()
-    found = gradients(call, Upstream._make(map(named.get, Upstream._fields)), _needed(named, flat))
-    return [laid_out(x, like) for x, like in zip(found, flat, strict=True) if x is not None]
+    needed = _needed(named, flat)
+    found = gradients(call, Upstream._make(map(named.get, Upstream._fields)), needed)
+    return [laid_out(found[i], flat[i]) for i, need in enumerate(needed) if need]
 
 
 def _fake_backward(named: Named) -> list[torch.Tensor]:

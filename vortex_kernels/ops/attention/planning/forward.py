@@ -73,16 +73,16 @@ def _plan(call: Call) -> Plan:
     if request.may_bake and baking.claim(q, sizes, options.precision):
         return _plan(call.with_options(static=True, may_bake=False))
     if options.dropout_p and tensors.seed is None:
-        seeded = tensors._replace(seed=q.new_empty(1, dtype=torch.int64))
-        run, kernel, _ = _plan(call.with_tensors(seeded))
-        return Plan(lambda x: run(x._replace(seed=dropout.new_seed(x.q.device))), kernel)
+        seeded = tensors.with_seed(q.new_empty(1, dtype=torch.int64))
+        (run, kernel, _), device = _plan(call.with_tensors(seeded)), q.device
+        return Plan(lambda x: run(x.with_seed(dropout.new_seed(device))), kernel)
     learns = options.variant and options.variant.learned and torch.is_grad_enabled()
     if (learns or tracing.needs_gradient(tensors)) and not options.in_operator:
         precision = precision_with_gradient(options.precision)
         call = call.with_options(precision=precision, return_lse=True)
         with torch.no_grad():
             run, kernel, _ = _plan(call)
-        return Plan(autograd.Differentiable(run, call, options.return_lse), kernel)
+        return Plan(autograd.differentiable(run, call, options.return_lse), kernel)
     if options.static and tensors.query_starts is not None:
         raise UnsupportedInput("static is True, but packed lengths are only known on the device")
     reference: Any = gathered.attend if isinstance(keys, Gathered) else forward.in_pytorch

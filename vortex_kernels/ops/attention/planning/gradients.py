@@ -15,7 +15,6 @@ from vortex_kernels.ops import shipped
 from vortex_kernels.ops.attention.call import gpus, layout
 from vortex_kernels.ops.attention.call.call import Call
 from vortex_kernels.ops.attention.call.gradients import Backward, Upstream, Wanted
-from vortex_kernels.ops.attention.call.keys.gathered import Gathered
 from vortex_kernels.ops.attention.call.options import Options
 from vortex_kernels.ops.attention.call.tensors import SINGLE, Sizes, Tensors
 from vortex_kernels.ops.attention.kernels import backward_kernel_for
@@ -25,36 +24,30 @@ from vortex_kernels.ops.attention.planning.plans import PLANS, Fields, keeps_len
 from vortex_kernels.ops.attention.reference import backward as by_formula
 from vortex_kernels.ops.attention.reference import gathered
 from vortex_kernels.ops.attention.reference.forward import wide_dtype
-from vortex_kernels.ops.attention.variants.program import Variant
 from vortex_kernels.ops.buffers import memory_order
 from vortex_kernels.ops.plans import remember
 
 _ROOM_FOR_COPIES = 2**23  # The bytes that copies of one gradient may take. They should stay in L2.
 
-# A run adds to fp32 sums for the mask's gradient, if given. It returns dq, dk, dv and the sinks'.
-_Run = Callable[[Tensors, Upstream, Any], Sequence[Any]]
+_Run = Callable[[Tensors, Upstream], Sequence[Any]]
 
 
-def gradients(call: Fields, upstream: Upstream, needed: Sequence[bool]) -> list[Any]:
-    """Returns the gradients of a checked call's first flat tensors, or None where not `needed`."""
-    tensors, request, keys = call
+def gradients(call: Fields, upstream: Upstream, needed: Sequence[bool]) -> Sequence[Any]:
+    """Returns the gradients of a checked call's flat tensors, at least as far as they are `needed`.
+
+    Those of q, k and v are there even if they are not.
+    """
+    tensors, request, _ = call
     deterministic = request.deterministic
     if deterministic is None:
         deterministic = torch.are_deterministic_algorithms_enabled()
-    found: Sequence[Any]
-    if type(keys) is Gathered:
-        found = _of_gathered(Call(*call), upstream, Tensors.of_flat(needed), deterministic)
-    elif tensors.k_rope is not None:
-        found = _in_two_parts(Call(*call), upstream, needed)
-    else:
-        asked = deterministic, *needed[3:5]  # The mask and the sinks follow q, k and v.
-        key, run = PLANS.look_up(PLANS.backward, call, upstream, asked)
-        run = run or _plan(key, Call(*call), upstream, Wanted(*asked))
-        if len(needed) == 3:
-            found = run(tensors, upstream, None)
-        else:
-            found = _with_sums(run, tensors, upstream, needed[3], request.variant)
-    return [gradient if need else None for gradient, need in zip(found, needed, strict=False)]
+    if tensors.indices is not None:
+        return _of_gathered(Call(*call), upstream, Tensors.of_flat(needed), deterministic)
+    if tensors.k_rope is not None:
+        return _in_two_parts(Call(*call), upstream, needed)
+    asked = deterministic, *needed[3:5]  # The mask and the sinks follow q, k and v.
+    key, run = PLANS.look_up(PLANS.backward, call, upstream, asked)
+    return (run or _plan(key, Call(*call), upstream, Wanted(*asked)))(tensors, upstream)
 
 
 def _of_gathered(call: Call, upstream: Upstream, needs: Tensors, deterministic: bool) -> Any:
@@ -67,25 +60,9 @@ def _of_gathered(call: Call, upstream: Upstream, needs: Tensors, deterministic: 
 def _in_two_parts(call: Call, upstream: Upstream, needed: Sequence[bool]) -> Tensors:
     """Returns the gradients of a call with `k_rope`, for which K is built."""
     whole = call.with_tensors(call.tensors.with_whole_keys())
-    found = Tensors(*gradients(whole, upstream, [True] * 3 + [*needed[3:5]]))
+    found = Tensors(*gradients(whole, upstream, needed)[:5])
     dk, rope = found.k.split([call.tensors.k.shape[-1], call.tensors.rope_dim], -1)
     return found._replace(k=dk, k_rope=rope.sum(1, keepdim=True, dtype=rope.dtype))
-
-
-def _with_sums(
-    run: _Run, tensors: Tensors, upstream: Upstream, of_mask: bool, variant: Variant | None
-) -> Sequence[Any]:
-    """Runs a pass that may add to the gradients of the mask and of captured tensors."""
-    mask, own = tensors.mask, tensors.variant or ()
-    grad_mask, sums = None, {}
-    if of_mask and mask is not None:
-        grad_mask = mask.new_zeros(mask.shape, dtype=wide_dtype(mask))
-    if variant and variant.learned:
-        dtype = wide_dtype(tensors.q)
-        sums = {i: own[i].new_zeros(own[i].shape, dtype=dtype) for i in variant.learned}
-        tensors = tensors._replace(variant=(*own, *sums.values()))
-    dq, dk, dv, grad_sinks = run(tensors, upstream, grad_mask)
-    return *Tensors(dq, dk, dv, grad_mask, grad_sinks)[:SINGLE], *map(sums.get, range(len(own)))
 
 
 def has_kernel(dtype: torch.dtype, wanted: Wanted) -> bool:
@@ -109,12 +86,32 @@ def steps_of(backward: Backward) -> tuple[list[Step], BackwardOperands]:
 def _plan(key: Hashable, call: Call, upstream: Upstream, wanted: Wanted) -> _Run:
     (q, k), sizes = call.tensors[:2], call.keys.sizes(call.tensors)
     options = call.request.check(sizes.head_dim)
-    wanted = wanted._replace(captured_gradient=bool(options.variant and options.variant.learned))
-    in_pytorch = functools.partial(by_formula.gradients, call.keys, options, wanted.sink_gradient)
-    run: _Run | None = in_pytorch
+    learned = options.variant.learned if options.variant else ()
+    wanted = wanted._replace(captured_gradient=bool(learned))
+    run = None
     if q.is_cuda and q.numel() and k.numel() and sizes.batch and has_kernel(q.dtype, wanted):
         run = _plan_kernels(call, sizes, options, upstream, wanted)
-    return in_pytorch if run is None else remember(PLANS.backward, key, run)
+        key = run and key  # A stand-in is not kept.
+    run = run or functools.partial(by_formula.gradients, call.keys, options, wanted.sink_gradient)
+    if wanted.mask_gradient or learned:
+        run = functools.partial(_with_sums, run, wanted.mask_gradient, learned)
+    return remember(PLANS.backward, key, run)
+
+
+def _with_sums(
+    run: Any, of_mask: bool, learned: Sequence[int], tensors: Tensors, upstream: Upstream
+) -> Sequence[Any]:
+    """Runs a pass that adds to the gradients of the mask or of captured tensors."""
+    mask, own = tensors.mask, tensors.variant or ()
+    grad_mask = None
+    if of_mask and mask is not None:
+        grad_mask = mask.new_zeros(mask.shape, dtype=wide_dtype(mask))
+    sums = {i: own[i].new_zeros(own[i].shape, dtype=wide_dtype(tensors.q)) for i in learned}
+    if sums:
+        tensors = tensors._replace(variant=(*own, *sums.values()))
+    dq, dk, dv, _, grad_sinks = run(tensors, upstream, grad_mask)
+    found = Tensors(dq, dk, dv, grad_mask, grad_sinks)
+    return *found[:SINGLE], *map(sums.get, range(len(own)))
 
 
 def _plan_kernels(
@@ -135,30 +132,33 @@ def _plan_kernels(
     if not call.request.wait and not shipped.are_built(steps, device):
         return None
     program = shipped.bind(steps, operands.results, device)
+    learned = len(options.variant.learned) if options.variant else 0
 
-    def launch(tensors: Tensors, *others: Any) -> Sequence[Any]:
-        if not (options.variant and tensors.variant and (count := len(options.variant.learned))):
-            return program(tensors.inputs(*others))
-        read, sums = tensors.variant[:-count], tensors.variant[-count:]
-        spread = [_copies_of(x, backward.forward.gpu.multiprocessors) for x in sums]
-        results = program(tensors._replace(variant=(*read, *spread)).inputs(*others))
-        for total, each in zip(sums, spread, strict=True):
-            if len(each) > 1:
-                total.copy_(each.sum(0).view_as(total))
+    def launch(tensors: Tensors, upstream: Upstream, grad_mask: Any = None) -> Sequence[Any]:
+        return program(tensors.inputs(*upstream, grad_mask))
+
+    def spread(tensors: Any, upstream: Upstream, grad_mask: Any) -> Sequence[Any]:
+        read, sums = tensors.variant[:-learned], tensors.variant[-learned:]
+        each = [_copies_of(total, backward.forward.gpu.multiprocessors) for total in sums]
+        results = launch(tensors._replace(variant=(*read, *each)), upstream, grad_mask)
+        for total, parts in zip(sums, each, strict=True):
+            if len(parts) > 1:
+                torch.sum(parts, 0, out=torch.atleast_1d(total))
         return results
 
-    def run(tensors: Tensors, upstream: Upstream, grad_mask: Any) -> Sequence[Any]:
+    def run(tensors: Tensors, upstream: Upstream, grad_mask: Any = None) -> Sequence[Any]:
         if copied:
             tensors, upstream = layout.readable(tensors), upstream.readable()
-        dq, dk, dv, sink_terms = launch(tensors, *upstream, grad_mask)
+        dq, dk, dv, _, sink_terms = (spread if learned else launch)(tensors, upstream, grad_mask)
         if operands.shares > 1:
             dk, dv = (_summed(x.unflatten(1, (-1, operands.shares))) for x in (dk, dv))
         if padded != sizes:
             dq, dk = dq[..., : sizes.head_dim], dk[..., : sizes.head_dim]
             dv = dv[..., : sizes.value_dim]
-        return dq, dk, dv, None if sink_terms is None else sink_terms.sum((0, 2, 3))
+        return dq, dk, dv, None, None if sink_terms is None else sink_terms.sum((0, 2, 3))
 
-    return run
+    has_more = copied or operands.shares > 1 or wanted.sink_gradient or learned
+    return run if has_more else launch
 
 
 def _summed(shares: torch.Tensor) -> torch.Tensor:

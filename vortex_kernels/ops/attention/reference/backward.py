@@ -24,9 +24,9 @@ def gradients(
     sink_gradient: bool,
     tensors: Tensors,
     upstream: Upstream,
-    grad_mask: torch.Tensor | None,
+    grad_mask: torch.Tensor | None = None,
 ) -> Sequence[torch.Tensor | None]:
-    """Returns dq, dk, dv and the gradient of the sinks, and adds to that of the mask.
+    """Returns the gradients of q, k, v, the mask and the sinks. It adds to the mask's.
 
     Packed sequences are taken one at a time, which reads their offsets on the host.
     """
@@ -42,7 +42,7 @@ def gradients(
             None if upstream.grad_lse is None else batched(upstream.grad_lse[span.queries], 3)
         )
         add(*own, options, batched(upstream.grad_out[span.queries]), grad_lse, span.sequence)
-    return dq, dk, dv, grad_sinks
+    return sums[:5]
 
 
 def _add_gradients(

@@ -67,6 +67,11 @@ class FlexProgram(NamedTuple):
         slope = None if self.slope is None else self.nodes[self.slope]
         return slope is not None and (slope.operation, slope.value) != ("constant", 1)
 
+    @property
+    def shows_all(self) -> bool:
+        """Whether the mask function is True everywhere, as that of `from_kv_blocks` is."""
+        return self.mask is None or self.nodes[self.mask] == ("constant", torch.bool, (), 1)
+
     def needed_for(self, *results: int) -> list[int]:
         """Returns the places of the nodes that these results come of, in order."""
         needed = set(results)

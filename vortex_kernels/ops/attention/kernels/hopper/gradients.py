@@ -12,7 +12,7 @@ from vortex_kernels.ops.attention.kernels.passes import AnyLengthBackward, Pass,
 from vortex_kernels.ops.attention.kernels.steps.operands import SLOT_ROWS
 
 # Buffers for tiles, and for blocks of the first and the second operand.
-_STAGES = ((2, 4, 4), (1, 3, 3), (1, 3, 2), (1, 2, 2), (1, 2, 1))
+_STAGES = ((2, 4, 4), (1, 4, 4), (1, 3, 3), (1, 3, 2), (1, 2, 2), (1, 2, 1))
 _KEYS_FOR_A_TALL_TILE = 1024
 
 
@@ -21,7 +21,7 @@ class PipelinedPass(PassTiling):
     query_stages: int = 1
     overlap: bool = False
     staged_output: bool = False
-    resident_blocks: int = 1
+    mask_per_group: bool = False
 
 
 class HopperBackward(AnyLengthBackward):
@@ -38,15 +38,20 @@ class HopperBackward(AnyLengthBackward):
         variant = problem.variant
         sloped = options.softcap or (variant and (variant.program.is_sloped or variant.learned))
         shape = PipelinedPass(128, SLOT_ROWS, overlap=columns <= 256 and not sloped)
-        if problem.sparse_rows == 64 and max(sizes.head_dim, sizes.value_dim) <= 128:
+        plain = not (problem.mask or options.softcap or options.dropout_p or variant)
+        if problem.has_low_blocks:
             if gradients == "qkv":
                 return
-            shape = replace(
-                shape, rows=64, resident_blocks=2, overlap=shape.overlap and columns <= 128
-            )
-        elif gradients == "qkv":
+            shape = replace(shape, mask_per_group=True)
+        if (
+            gradients == "q"
+            and plain
+            and max(sizes.head_dim, sizes.value_dim) <= 128
+            and problem.band_keys >= _KEYS_FOR_A_TALL_TILE
+        ):
+            shape = replace(shape, rows=192)
+        if gradients == "qkv":
             narrow = max(sizes.head_dim, sizes.value_dim) <= 64
-            plain = not (problem.mask or options.softcap or options.dropout_p or variant)
             if narrow and plain and problem.band_keys >= _KEYS_FOR_A_TALL_TILE:
                 shape = PipelinedPass(192, SLOT_ROWS, staged_output=True)
             elif not narrow and sizes.head_dim <= 128:

@@ -112,7 +112,8 @@ class BackwardOperands:
         if operands.query_starts:
             slots = tokens // SLOT_ROWS + operands.batch
         sink_terms = View.of_buffer((batch, heads, slots, SLOT_ROWS // 16), torch.float32)
-        self.results = dq, dk, dv, sink_terms if backward.wanted.sink_gradient else None
+        # These are in the order of `Tensors`.
+        self.results = dq, dk, dv, None, sink_terms if backward.wanted.sink_gradient else None
         self.query_sums, row_terms, ledger, counter = View.of_shared_buffer(
             torch.float32,
             (batch, heads, slots, SLOT_ROWS * sizes.head_dim * sums_queries),
@@ -131,7 +132,7 @@ class BackwardOperands:
             "result": out,
             "grad_lse": grad_lse if backward.lse_gradient else None,
             "row_terms": row_terms,
-            "sink_terms": self.results[3],
+            "sink_terms": self.results[4],
         }
 
         self.transposed = swapped = copy.copy(operands)
