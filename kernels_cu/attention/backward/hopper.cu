@@ -43,7 +43,7 @@ using Terms = RowTerms<kReadsAhead>;
 constexpr int kSumColumns =
     HEAD_DIM < 64 || (HEAD_DIM <= 128 && HEAD_DIM + VALUE_DIM <= 256) ? HEAD_DIM : 64;
 
-static_assert(!SUMS_QUERIES || !MASK_PER_GROUP, "dQ takes dS from every warpgroup");
+static_assert(kConsumerGroups > 1 || !SUMS_QUERIES, "one buffer of dS would need another barrier");
 
 struct Parameters {
   vortex::TileMap<FirstTile> first_tile;
@@ -143,10 +143,8 @@ __device__ void load_second_blocks(const Parameters& parameters, Shared& shared)
 
 __device__ void tend_sums(const Pass& pass, Shared& shared) {
   Tender tender(pass, shared.tender);
-  TileQueue::Position at;
-  shared.tiles.for_each([&](const Tile& leg) {
+  shared.tiles.for_each_at([&](const Tile& leg, TileQueue::Position at) {
     tender.accompany(leg, shared.added[at.stage], at.parity);
-    at.advance();
   });
   tender.finish();
 }
@@ -159,18 +157,13 @@ class Consumer {
   __device__ void process(const Tile& tile) {
     const Problem& problem = pass_.problem;
     const Range inner = uniform(blocks_of(problem, tile, 64 * group(), 64).inner);
-    GroupWalk blocks = {{problem, tile, group()}, vortex::warp_uniform(tile.end_block), inner};
+    GroupWalk blocks = {{problem, tile}, vortex::warp_uniform(tile.end_block), inner};
     Terms terms(pass_, tile, first_row());
-    const bool ragged = vortex::warp_uniform(!tile.has_row(16 * warp_ + 15));
+    const int ragged = vortex::warp_uniform(!tile.has_row(16 * warp_ + 15));
     if (vortex::warp_uniform(is_first_leg(tile))) shared_.tile_ring.wait_full(tile_at_);
     if (kReadsAhead && !blocks.done()) receive_first(terms, first_at_);
     while (!blocks.done()) {
-      const bool is_own = blocks.walk.is_own();
       const Block block = blocks.take(problem, tile);
-      if (!is_own) {
-        skip(blocks, terms);
-        continue;
-      }
       step({problem, tile, first_row(), block, blocks.walk}, terms, ragged);
       if constexpr (SUMS_QUERIES) {
         if (turn_ == group()) add_to_queries(tile, block.index);
@@ -192,7 +185,7 @@ class Consumer {
 
  private:
   // With OVERLAP, dP runs under the exponentials. Without, P is rounded first, to save registers.
-  __device__ void step(const ScorePlace& at, Terms& terms, bool ragged) {
+  __device__ void step(const ScorePlace& at, Terms& terms, int ragged) {
     Scores products, gradients;
     if constexpr (!kReadsAhead) receive_first(terms, first_at_);
     if constexpr (kCentred) {
@@ -238,15 +231,6 @@ class Consumer {
       finish<0>(gradients_.first);
       shared_.first_ring.release(first_at_);
     }
-  }
-
-  // Goes through the barriers of a block that only other warpgroups need.
-  __device__ void skip(const GroupWalk& rest, Terms& terms) {
-    if (!kReadsAhead) shared_.first_ring.wait_full(first_at_);
-    shared_.first_ring.release(first_at_);
-    shared_.second_ring.wait_full(second_at_);
-    shared_.second_ring.release(second_at_);
-    if (kReadsAhead && !rest.done()) receive_first(terms, first_at_);
   }
 
   __device__ void receive_first(Terms& terms, vortex::RingPosition<STAGES> at) {
@@ -330,7 +314,7 @@ class Consumer {
   TileGradients gradients_;
 };
 
-static __global__ void __launch_bounds__(kThreads, 1)
+static __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
     hopper_attention_backward(const __grid_constant__ Parameters parameters) {
   auto& shared = *reinterpret_cast<Shared*>(shared_memory);
   const int warp = vortex::warp_uniform(threadIdx.x / 32);
@@ -371,7 +355,7 @@ VORTEX_ENTRY cudaError_t differentiate(BACKWARD_PARAMETERS, cudaStream_t stream)
   VORTEX_TRY(parameters.second_tile.init(sequence_rows(second, TILE_ROWS)));
   VORTEX_TRY(parameters.first_block.init(key_rows(k)));
   VORTEX_TRY(parameters.second_block.init(key_rows(v)));
-  const dim3 workers(min(parameters.pass.problem.units(), multiprocessors));
+  const dim3 workers(min(parameters.pass.problem.units(), multiprocessors * RESIDENT_BLOCKS));
   return launch_with_rows(BACKWARD_ROW_WORK(parameters.pass), stream, [&] {
     return vortex::launch<hopper_attention_backward>(
         {workers, kThreads, sizeof(Shared), /*overlap_previous=*/true}, stream, parameters);

@@ -96,50 +96,61 @@ __device__ inline bool open_ledger(const Ledger& ledger, uint32_t slot) {
   return group < ledger.groups_ahead;
 }
 
-// A lane's place in the sums of a slot, and in dQ. A warp rounds them in the order of sums_of.
+// Rounds a slot's sums, from a slab on. A lane takes two neighbouring float4, which are four
+// columns of two rows. So a warp writes 16 columns of a slab at a time, in whole sectors.
 class Rounder {
  public:
   __device__ Rounder(const Pass& pass, const Slot& slot, int slab)
       : pass_(pass),
-        from_(sums_of(slot.in(pass.query_sums), slab) + vortex::lane_index()),
-        rows_(slot.end_token - slot.first_token - 16 * slab - vortex::lane_index() / 4),
-        to_(&pass.grad_q(slot.batch, slot.head, slot.end_token - rows_, 0)) {}
+        from_(sums_of(slot.in(pass.query_sums), slab) + 2 * vortex::lane_index()),
+        rows_(slot.end_token - slot.first_token - 16 * slab - vortex::lane_index() / 2 % 8),
+        to_(&pass.grad_q(slot.batch, slot.head, slot.end_token - rows_, 0) + own_column()) {}
 
-  // Rounds the next slab, with so many Columns in registers at a time.
-  template <int Columns>
+  // Rounds the next slab, in so many steps at once.
+  template <int Steps>
   __device__ void round_slab() {
+    const int64_t stride = pass_.grad_q.stride[2];
 #pragma unroll 1
-    for (int i = 0; i < HEAD_DIM / Columns; ++i) round_columns<Columns>();
-    if constexpr (HEAD_DIM % Columns) round_columns<HEAD_DIM % Columns>();
-    to_ += 16 * pass_.grad_q.stride[2] - HEAD_DIM;
+    for (int first = 0; first < HEAD_DIM; first += 16 * Steps) {
+      const auto exists = [&](int step) {
+        return HEAD_DIM % (16 * Steps) == 0 || first + 16 * step + own_column() < HEAD_DIM;
+      };
+      float4 sums[Steps][2];
+#pragma unroll
+      for (int i = 0; i < 2 * Steps; ++i) {
+        if (exists(i / 2)) sums[i / 2][i % 2] = __ldca(from_ + 4 * first + 64 * (i / 2) + i % 2);
+      }
+#pragma unroll
+      for (int step = 0; step < Steps && exists(step); ++step) {
+        const auto& [left, right] = sums[step];
+        T* to = to_ + first + 16 * step;
+        store(rows_ > 0, to, {left.x, left.y, right.x, right.y});
+        store(rows_ > 8, to + 8 * stride, {left.z, left.w, right.z, right.w});
+      }
+    }
+    from_ += 4 * HEAD_DIM;
+    to_ += 16 * stride;
     rows_ -= 16;
   }
 
+  // Asks for the next slab's sums.
+  __device__ void prefetch() const {
+#pragma unroll
+    for (int first = 0; first < HEAD_DIM / 16 * 16; first += 16) {
+      asm volatile("prefetch.global.L1 [%0];" ::"l"(from_ + 4 * first));
+    }
+  }
+
  private:
-  template <int Columns>
-  __device__ void round_columns() {
-    float values[Columns / 2];
-#pragma unroll
-    for (int i = 0; i < Columns / 2; i += 4) {
-      const float4 four = __ldcg(from_ + 8 * i);
-      values[i] = four.x, values[i + 1] = four.y, values[i + 2] = four.z, values[i + 3] = four.w;
-    }
-    // Rounding them all first frees their registers.
-    uint32_t pairs[Columns / 4];
-#pragma unroll
-    for (int i = 0; i < Columns / 4; ++i) {
-      const float scale = pass_.problem.scale;
-      pairs[i] = vortex::pack_pair<T>(values[2 * i] * scale, values[2 * i + 1] * scale);
-      asm volatile("" : "+r"(pairs[i]));
-    }
-#pragma unroll
-    for (int half = 0; half < 2; ++half) {
-      store_pairs<Columns>(
-          to_ + 8 * half * pass_.grad_q.stride[2], [&](int i) { return pairs[i / 2 + half]; },
-          [&](int) { return rows_ > 8 * half; });
-    }
-    from_ += 4 * Columns;
-    to_ += Columns;
+  __device__ static int own_column() {
+    return vortex::lane_index() / 16 * 8 + vortex::lane_index() % 2 * 4;
+  }
+
+  __device__ void store(bool exists, T* to, const float4& sums) const {
+    const float scale = pass_.problem.scale;
+    const uint2 pairs = {vortex::pack_pair<T>(sums.x * scale, sums.y * scale),
+                         vortex::pack_pair<T>(sums.z * scale, sums.w * scale)};
+    if (exists) *reinterpret_cast<uint2*>(to) = pairs;
   }
 
   const Pass& pass_;
@@ -215,7 +226,7 @@ static __global__ void __launch_bounds__(kSlotThreads)
     vortex::wait_for_previous_kernel();
     if (TENDS_SUMS && slot.number < ledger.next_to_round(slot.number % ledger.workers)) return;
     if (slot.first_token + 16 * slab_index() >= slot.end_token) return;
-    Rounder(work.pass, slot, slab_index()).round_slab<HEAD_DIM>();
+    Rounder(work.pass, slot, slab_index()).round_slab<4>();
   }
 }
 

@@ -72,18 +72,19 @@ template <bool Narrow, typename Terms>
 class Weights {
  public:
   // `ragged` says that the tile lacks some of this warp's rows.
-  __device__ Weights(Scores& products, const ScorePlace& at, const Terms& terms, bool ragged)
+  __device__ Weights(Scores& products, const ScorePlace& at, const Terms& terms, int ragged)
       : at_(at), terms_(terms) {
 #pragma unroll
     for (int i = 0; i < kCount; ++i) old_scores_[i] = products[i] * at.problem.scale;
     score_step(products, sloped_, at);
-    if (kSumsOverRows && ragged) {
+    // A short branch would become selections, which every block would pay for.
+#pragma unroll 1
+    for (int turns = kSumsOverRows ? ragged : 0; turns > 0; --turns) {
       const bool present[2] = {at.tile.has_row(at.row), at.tile.has_row(at.row + 8)};
 #pragma unroll
       for (int i = 0; i < kCount; ++i) {
         if (!present[half_of(i)]) products[i] = kHiddenScore<float>;
       }
-      __syncwarp();  // This keeps it a branch. Otherwise every block pays for the selections.
     }
     const float to_log2 = at.problem.scale * vortex::kLog2E;
 #pragma unroll

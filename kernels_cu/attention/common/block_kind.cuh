@@ -16,9 +16,6 @@ __host__ __device__ inline uint8_t block_kind(bool visible, bool changed) {
   return !visible ? kHidden : changed ? kHasVisible | kNeedsMask : kHasVisible;
 }
 
-// With MASK_PER_GROUP, the kinds for up to three warpgroups follow that for the whole tile.
-constexpr int kKindBits = 2, kGroupRows = 64, kMostGroups = 3;
-
 // A row tile, and the range of blocks that holds all that it sees; see schedule/tile_order.cu.
 struct alignas(16) RowSpan {
   int row, first_block, end_block, cost;

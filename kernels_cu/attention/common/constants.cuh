@@ -25,8 +25,7 @@ using SINK_T = float;
 constexpr bool STATISTICS = false;  // the source keeps the largest logits, and LSEs without sinks
 constexpr bool MASK = false;
 using MASK_T = bool;
-constexpr bool MASK_PER_ROW = false;    // the rows of a tile may differ in their mask
-constexpr bool MASK_PER_GROUP = false;  // each 64 of them skip the blocks that they do not see
+constexpr bool MASK_PER_ROW = false;  // the rows of a tile may differ in their mask
 constexpr int MASK_RUN = 1;  // keys read at once: 2 or 1, or 0 where one value serves every key
 constexpr bool STAGED_BIAS = false;  // the mask comes through shared memory; see hopper/bias.cuh
 constexpr bool BACKWARD = false;
@@ -35,8 +34,9 @@ constexpr bool TRANSPOSED = false;  // keys and queries have changed places; see
 // The division of work.
 constexpr int TILE_ROWS = 128;
 constexpr int TILE_KEYS = 128;
-constexpr int TILE_RUN = 1;       // neighbouring tiles of one head that are scheduled together
-constexpr int PACKED_HEADS = 1;   // query heads of one GQA group that share a tile
+constexpr int RESIDENT_BLOCKS = 1;  // thread blocks that share an SM
+constexpr int TILE_RUN = 1;         // neighbouring tiles of one head that are scheduled together
+constexpr int PACKED_HEADS = 1;     // query heads of one GQA group that share a tile
 constexpr bool SPLIT = false;     // a tile may cover part of the keys, with an fp32 partial result
 constexpr bool DECODING = false;  // with MASK: the mask may also be absent
 constexpr bool OVERLAP = true;    // exponentials run under a product with V
@@ -47,9 +47,8 @@ constexpr int QUERY_STAGES = 1;
 constexpr bool TAKE_TURNS = true;      // warpgroups start their products in a fixed order
 constexpr bool STAGED_OUTPUT = false;  // the output leaves through shared memory and TMA
 
-// The portable kernels. The short ones have RESIDENT_BLOCKS too.
+// The portable kernels.
 constexpr int WARP_ROWS = 32;
-constexpr int RESIDENT_BLOCKS = 2;  // thread blocks that share an SM's registers
 
 // The 8-bit and the wide kernels.
 constexpr int VALUE_CHUNK = 128;      // the columns of V in one product

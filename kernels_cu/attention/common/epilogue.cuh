@@ -68,42 +68,35 @@ __device__ inline void transpose_among_four_lanes(uint32_t (&words)[4]) {
   }
 }
 
-// Writes a thread's share of a 16-bit row from `to`, in runs of eight columns, where
-// `exists(column)`. `pair(i)` returns the two values that the upper row has from register i.
-template <int Columns, typename Output, typename Pair, typename Exists>
-__device__ void store_pairs(Output* to, const Pair& pair, const Exists& exists) {
+// Writes one of a thread's two rows from `to`, in runs of eight columns, where `exists(column)`.
+// `pack` rounds two values, unless the row is of floats.
+template <typename Output, int Count, typename Exists, typename Pack>
+__device__ void store_row(Output* to, const float (&values)[Count], int half, const Exists& exists,
+                          const Pack& pack) {
+  constexpr int kColumns = 2 * Count;
+  constexpr bool kFloats = std::is_same_v<Output, float>;
   // Lanes trade pairs, so that each stores 16 bytes. What is left over goes as it lies.
-  constexpr int kTraded = Columns / 32 * 32;
+  constexpr int kTraded = kFloats ? 0 : kColumns / 32 * 32;
 #pragma unroll
   for (int column = 0; column < kTraded; column += 32) {
     uint32_t words[4];
 #pragma unroll
-    for (int j = 0; j < 4; ++j) words[j] = pair(column / 2 + 4 * j);
+    for (int j = 0; j < 4; ++j) {
+      const int i = column / 2 + 4 * j + 2 * half;
+      words[j] = pack(values[i], values[i + 1]);
+    }
     transpose_among_four_lanes(words);
     if (const int own = column + 4 * first_column(); exists(own)) {
       *reinterpret_cast<uint4*>(to + own) = {words[0], words[1], words[2], words[3]};
     }
   }
 #pragma unroll
-  for (int column = kTraded; column < Columns; column += 8) {
-    if (exists(column))
-      *reinterpret_cast<uint32_t*>(to + column + first_column()) = pair(column / 2);
-  }
-}
-
-// The same for one of a thread's two rows. `pack` rounds two values, unless the row is of floats.
-template <typename Output, int Count, typename Exists, typename Pack>
-__device__ void store_row(Output* to, const float (&values)[Count], int half, const Exists& exists,
-                          const Pack& pack) {
-  if constexpr (std::is_same_v<Output, float>) {
-#pragma unroll
-    for (int column = 0; column < 2 * Count; column += 8) {
-      const float2 pair = {values[column / 2 + 2 * half], values[column / 2 + 2 * half + 1]};
-      if (exists(column)) *reinterpret_cast<float2*>(to + column + first_column()) = pair;
-    }
-  } else {
-    const auto pair = [&](int i) { return pack(values[i + 2 * half], values[i + 2 * half + 1]); };
-    store_pairs<2 * Count>(to, pair, exists);
+  for (int column = kTraded; column < kColumns; column += 8) {
+    const float low = values[column / 2 + 2 * half], high = values[column / 2 + 2 * half + 1];
+    Output* pair = to + column + first_column();
+    if (!exists(column)) continue;
+    if (kFloats) *reinterpret_cast<float2*>(pair) = {low, high};
+    if (!kFloats) *reinterpret_cast<uint32_t*>(pair) = pack(low, high);
   }
 }
 

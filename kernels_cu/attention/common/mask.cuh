@@ -38,19 +38,14 @@ __device__ inline BlockRanges blocks_of(const BaseProblem& problem, const BaseTi
   return {{below(top.begin), above(bottom.end)}, {above(bottom.begin), below(top.end)}};
 }
 
-static_assert(!MASK_PER_GROUP || (TILE_ROWS <= kMostGroups * kGroupRows && PACKED_HEADS == 1));
-
 // Steps through a tile's key blocks, past those that the mask tensor hides. A whole warp does so
-// together, and every warp that works on the tile meets the same blocks. With MASK_PER_GROUP, a
-// warpgroup that gives its number also learns which of those are its own.
+// together, and every warp that works on the tile meets the same blocks.
 class BlockWalk {
  public:
   BlockWalk() = default;  // over no block
 
-  __device__ BlockWalk(const BaseProblem& problem, const BaseTile& tile, int group = -1)
-      : block_(vortex::warp_uniform(tile.first_block)),
-        end_(vortex::warp_uniform(tile.end_block)),
-        shift_(MASK_PER_GROUP * kKindBits * (group + 1)) {
+  __device__ BlockWalk(const BaseProblem& problem, const BaseTile& tile)
+      : block_(vortex::warp_uniform(tile.first_block)), end_(vortex::warp_uniform(tile.end_block)) {
     if constexpr (MASK) {
       read_summary(problem, tile);
       skip_hidden(problem, tile);
@@ -61,7 +56,6 @@ class BlockWalk {
   __device__ int end() const { return end_; }
   __device__ bool done() const { return block_ >= end_; }
   __device__ bool needs_mask() const { return MASK && (needs_mask_ >> (block_ & 31) & 1); }
-  __device__ bool is_own() const { return !MASK_PER_GROUP || (own_ >> (block_ & 31) & 1); }
 
   __device__ void advance(const BaseProblem& problem, const BaseTile& tile) {
     ++block_;
@@ -80,9 +74,7 @@ class BlockWalk {
                          : problem.mask_summary(tile.sequence, tile.head / PACKED_HEADS,
                                                 tile.first_query / kTileQueries, block);
     visible_ = __ballot_sync(vortex::kWholeWarp, kind & kHasVisible);
-    const int own_kind = MASK_PER_GROUP ? kind >> shift_ : kind;
-    if (MASK_PER_GROUP) own_ = __ballot_sync(vortex::kWholeWarp, own_kind & kHasVisible);
-    needs_mask_ = __ballot_sync(vortex::kWholeWarp, own_kind & kNeedsMask);
+    needs_mask_ = __ballot_sync(vortex::kWholeWarp, kind & kNeedsMask);
   }
 
   __device__ void skip_hidden(const BaseProblem& problem, const BaseTile& tile) {
@@ -98,9 +90,7 @@ class BlockWalk {
 
   int block_ = 0;
   int end_ = 0;
-  int shift_ = 0;
   unsigned visible_ = 0;  // one bit for each of the 32 blocks around block_
-  unsigned own_ = 0;
   unsigned needs_mask_ = 0;
 };
 

@@ -85,9 +85,7 @@ __device__ void apply_mask_function(Score (&scores)[Count], const ScorePlace& at
   constexpr int kRows = TRANSPOSED ? Variant::kBlockKeys : Variant::kBlockQueries;
   constexpr int kColumns = TRANSPOSED ? Variant::kBlockQueries : Variant::kBlockKeys;
   // Then all these scores lie in one of the BlockMask's blocks, which must be a partial one.
-  constexpr bool kNested = PACKED_HEADS == 1 &&
-                           kRows % (MASK_PER_GROUP ? kGroupRows : TILE_ROWS) == 0 &&
-                           kColumns % TILE_KEYS == 0;
+  constexpr bool kNested = PACKED_HEADS == 1 && kRows % TILE_ROWS == 0 && kColumns % TILE_KEYS == 0;
   const Variant& variant = at.problem.variant;
 #pragma unroll
   for (int i = 0; i < Count; ++i) {

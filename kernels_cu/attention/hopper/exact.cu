@@ -128,7 +128,6 @@ struct ExactConsumer {
       round_weights(weights, scores);
       start_output(output, weights);
       finish_output(output);
-      group.skip_to_own(blocks, tile);
     } while (!blocks.done());
   }
 
@@ -190,7 +189,7 @@ struct ExactConsumer {
   }
 };
 
-static __global__ void __launch_bounds__(kThreads, 1)
+static __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
     hopper_attention(const __grid_constant__ Parameters<ExactKeys> parameters) {
   run_roles<ExactKeys, ExactConsumer>(parameters, shared_memory);
 }

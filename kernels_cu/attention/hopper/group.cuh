@@ -20,11 +20,10 @@ class ConsumerGroup {
   __device__ GroupWalk begin(const Tile& tile) {
     using vortex::warp_uniform;
     const BlockRanges ranges = blocks_of(problem, tile, first_tile_row(), 64);
-    BlockWalk walk(problem, tile, index());
+    BlockWalk walk(problem, tile);
     const int end =
         warp_uniform(tile.has_row(first_tile_row()) ? min(ranges.touched.end, walk.end()) : 0);
     if (LEFT_BOUND) skip_until(min(warp_uniform(ranges.touched.begin), end), walk, tile);
-    while (walk.block() < end && !walk.is_own()) skip(walk, tile);
     shared.query_ring.wait_full(query_at_);
     if (walk.block() >= end) shared.query_ring.release(query_at_);
     return {walk, end, uniform(ranges.inner)};
@@ -52,14 +51,6 @@ class ConsumerGroup {
     if (rest.done()) shared.query_ring.release(query_at_);
   }
   __device__ void release_values() { shared.value_ring.release(value_at_); }
-
-  // With MASK_PER_GROUP, this follows each block, once its buffers are released.
-  __device__ void skip_to_own(GroupWalk& rest, const Tile& tile) {
-    static_assert(!MASK_PER_GROUP || !OVERLAP, "a buffer that is held would stop the loads");
-    if (!MASK_PER_GROUP || rest.done()) return;
-    while (!rest.done() && !rest.walk.is_own()) skip(rest.walk, tile);
-    if (rest.done()) shared.query_ring.release(query_at_);
-  }
 
   __device__ ScorePlace place_of(const Block& block, const GroupWalk& rest,
                                  const Tile& tile) const {
@@ -110,20 +101,17 @@ class ConsumerGroup {
     if (Problem::kScattered && !FP8_CACHE) vortex::publish_shared_writes();
   }
 
-  // Goes through the barriers of a block that only other warpgroups need.
-  __device__ void skip(BlockWalk& walk, const Tile& tile) {
-    wait_turn();
-    pass_turn();
-    wait_keys();
-    shared.key_ring.release(key_at_);
-    wait_values();
-    release_values();
-    walk.advance(problem, tile);
-  }
-
+  // Goes through the barriers of blocks that only other warpgroups need.
   __device__ void skip_until(int end, BlockWalk& walk, const Tile& tile) {
 #pragma unroll 1
-    while (walk.block() < end) skip(walk, tile);
+    for (; walk.block() < end; walk.advance(problem, tile)) {
+      wait_turn();
+      pass_turn();
+      wait_keys();
+      shared.key_ring.release(key_at_);
+      wait_values();
+      release_values();
+    }
   }
 
   const int warp_;  // among the consumers

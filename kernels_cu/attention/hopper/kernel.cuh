@@ -76,7 +76,7 @@ __device__ void run_roles(const Parameters<Keys>& parameters, void* memory) {
       copy_as_group(parameters, shared, warp % 4);
     }
   } else if (warp < 4 * kProducerGroups) {
-    if constexpr (kGroups > 2) vortex::shrink_warpgroup_registers<kProducerRegisters>();
+    if constexpr (kSharesRegisters) vortex::shrink_warpgroup_registers<kProducerRegisters>();
     if (warp == 0) {
       schedule_and_load_queries(parameters, shared);
     } else if constexpr (!kGroupCopies) {
@@ -89,7 +89,7 @@ __device__ void run_roles(const Parameters<Keys>& parameters, void* memory) {
       }
     }
   } else {
-    if constexpr (kGroups > 2) vortex::grow_warpgroup_registers<kConsumerRegisters>();
+    if constexpr (kSharesRegisters) vortex::grow_warpgroup_registers<kConsumerRegisters>();
     Consumer consumer{ConsumerGroup(parameters, shared, warp - 4 * kProducerGroups)};
     shared.tiles.for_each([&](const Tile& tile) { consumer.process(tile); });
     if (STAGED_OUTPUT) vortex::wait_for_stores();
@@ -105,7 +105,7 @@ cudaError_t launch_roles(Parameters<Keys>& parameters, const Input& q, cudaStrea
   VORTEX_TRY(parameters.queries.init(query_rows(q)));
   if (STAGED_OUTPUT) VORTEX_TRY(parameters.output.init(rows_of(problem.out, 1, 16)));
   if constexpr (STAGED_BIAS) VORTEX_TRY(parameters.bias->init(problem));
-  const int workers = min(problem.units(), problem.multiprocessors);
+  const int workers = min(problem.units(), problem.multiprocessors * RESIDENT_BLOCKS);
   return vortex::launch<Kernel>({dim3(workers), kThreads, kBytes, /*overlap_previous=*/true},
                                 stream, parameters);
 }

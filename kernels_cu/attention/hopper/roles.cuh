@@ -24,7 +24,8 @@ constexpr int kProducerRegisters = kGroupCopies                        ? 24
                                    : kConsumerGroups == 1 && FP8_CACHE ? 128
                                    : MASK || Problem::kScattered       ? 40
                                                                        : 24;
-constexpr int kBlockRegisters = 65536 / kThreads / 8 * 8 * kGroups;
+constexpr int kBlockRegisters = 65536 / RESIDENT_BLOCKS / kThreads / 8 * 8 * kGroups;
+constexpr bool kSharesRegisters = kGroups * RESIDENT_BLOCKS > 2;
 constexpr int kCopierRegisters = kGroupCopies ? 72 : FP8_CACHE * kProducerRegisters;
 constexpr int kConsumerRegisters =
     (kBlockRegisters - kProducerRegisters - kCopierRegisters) / kConsumerGroups;
@@ -53,11 +54,16 @@ struct TileQueue {
 
   template <typename Work>
   __device__ void for_each(const Work& work) {
+    for_each_at([&](const Tile& tile, Position) { work(tile); });
+  }
+
+  template <typename Work>
+  __device__ void for_each_at(const Work& work) {
     for (Position at;;) {
       ring.wait_full(at);
       const Tile& tile = tiles[at.stage];
       if (vortex::warp_uniform(tile.batch) < 0) return;
-      work(tile);
+      work(tile, at);
       __syncwarp();
       ring.release(at);
     }

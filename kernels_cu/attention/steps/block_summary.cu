@@ -49,56 +49,48 @@ VORTEX_ENTRY cudaError_t spread(Kinds kinds, Counts counts, Lists lists, Counts 
                                        full_counts, full_lists, all_full);
 }
 
-// The BlockMask's blocks along one axis that so many tokens from `start` touch.
+// The BlockMask's blocks along one axis that a tile touches.
 struct Overlap {
   int first, last;
 
-  __device__ Overlap(unsigned start, int count, int block, int blocks)
-      : first(start / block), last(min(int((start + count - 1) / block), blocks - 1)) {}
+  __device__ Overlap(int64_t index, int tile, int block, int64_t blocks)
+      : first(index * tile / block), last(min((index * tile + tile - 1) / block, blocks - 1)) {}
 };
 
 static __global__ void __launch_bounds__(kThreads)
-    regroup_kernel(Kinds summary, Kinds kinds, int3 tile, int2 block, int group_axis) {
+    regroup_kernel(Kinds summary, Kinds kinds, int3 tile, int block_queries, int block_keys) {
   vortex::allow_next_kernel();
   vortex::wait_for_previous_kernel();
   vortex::Digits digits = {uint64_t{blockIdx.x} * kThreads + threadIdx.x};
   const int column = digits.take(summary.size[3]), row = digits.take(summary.size[2]);
   const int head = digits.take(summary.size[1]), batch = digits.rest;
   if (batch >= summary.size[0]) return;
-  const Overlap heads(head * tile.x, tile.x, 1, kinds.size[1]);
-  const int height = group_axis == 2 ? kGroupRows : tile.y;
-  const int width = group_axis == 3 ? kGroupRows : tile.z;
-  int all = 0, of_groups = 0;
-  for (int top = 0, left = 0, group = 1; top < tile.y && left < tile.z; ++group) {
-    const Overlap rows(row * tile.y + top, height, block.x, kinds.size[2]);
-    const Overlap columns(column * tile.z + left, width, block.y, kinds.size[3]);
-    int own = 0;
-    for (int h = heads.first; h <= heads.last; ++h) {
-      for (int r = rows.first; r <= rows.last; ++r) {
-        for (int c = columns.first; c <= columns.last; ++c) {
-          const int kind = kinds(batch, h, r, c);
-          own |= kind == kHidden ? kNeedsMask : kind;
-        }
+  const Overlap heads(head, tile.x, 1, kinds.size[1]);
+  const Overlap rows(row, tile.y, block_queries, kinds.size[2]);
+  const Overlap columns(column, tile.z, block_keys, kinds.size[3]);
+  bool visible = false, changed = false;
+  for (int h = heads.first; h <= heads.last; ++h) {
+    for (int r = rows.first; r <= rows.last; ++r) {
+      for (int c = columns.first; c <= columns.last; ++c) {
+        const int kind = kinds(batch, h, r, c);
+        visible |= kind != kHidden;
+        changed |= kind != kHasVisible;
       }
     }
-    all |= own;
-    if (group_axis && own & kHasVisible) of_groups |= own << kKindBits * group;
-    group_axis == 3 ? left += width : top += height;
   }
-  summary(batch, head, row, column) = all & kHasVisible ? all | of_groups : kHidden;
+  summary(batch, head, row, column) = block_kind(visible, changed);
 }
 
-// Gives the kind of each (row tile, key block) of a kernel. Unless `group_axis` is 0, the kinds for
-// the warpgroups along that axis follow it.
+// Gives the kind of each (row tile, key block) of a kernel.
 VORTEX_ENTRY cudaError_t regroup(Kinds summary, Kinds kinds, int tile_heads, int tile_queries,
-                                 int tile_keys, int block_queries, int block_keys, int group_axis,
+                                 int tile_keys, int block_queries, int block_keys,
                                  cudaStream_t stream) {
   const int64_t count = summary.size[0] * summary.size[1] * summary.size[2] * summary.size[3];
   if (count / kThreads >= INT32_MAX) return cudaErrorInvalidValue;
   const dim3 grid(vortex::ceil_div<int64_t>(count, kThreads));
   return vortex::launch<regroup_kernel>({grid, kThreads, 0, /*overlap_previous=*/true}, stream,
                                         summary, kinds, int3{tile_heads, tile_queries, tile_keys},
-                                        int2{block_queries, block_keys}, group_axis);
+                                        block_queries, block_keys);
 }
 
 }  // namespace attention

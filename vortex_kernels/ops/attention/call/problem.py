@@ -129,9 +129,9 @@ class Problem(NamedTuple):
 
     @property
     def has_low_blocks(self) -> bool:
-        """Whether a BlockMask may hide other blocks from each warpgroup of a tile."""
-        low = self.blocks is not None and self.blocks.queries % 128 != 0
-        return low and self.sizes.query_len > FEW_QUERIES
+        """Whether a BlockMask's rows call for tiles of 64, and two of those fit on a Hopper SM."""
+        narrow = max(self.sizes.head_dim, self.sizes.value_dim) <= 128
+        return narrow and self.blocks is not None and self.blocks.queries % 128 != 0
 
     @property
     def features(self) -> set[str]:

@@ -86,7 +86,7 @@ class Kernel(Declared, abc.ABC, Generic[_Tiling]):
         return row_bytes(needs.head_dim) + row_bytes(needs.value_dim)
 
     def fits(self, tiling: _Tiling, needs: Needs) -> bool:
-        return self.shared_bytes(tiling, needs) <= needs.gpu.shared_bytes
+        return needs.gpu.blocks_that_fit(self.shared_bytes(tiling, needs)) >= tiling.resident_blocks
 
     def steps(self, problem: Problem, configs: Sequence[Config], operands: Operands) -> list[Step]:
         """Returns all the launches of a call, in order.
@@ -152,13 +152,13 @@ def shared_constants(problem: Problem, config: Config) -> dict[str, Constant]:
         "MASK": mask is not None or blocks,
         "MASK_T": mask.dtype if mask else torch.bool,
         "MASK_PER_ROW": blocks or per_head or (mask is not None and mask.per_query),
-        "MASK_PER_GROUP": False,
         "MASK_RUN": _mask_run(problem),
         "STAGED_BIAS": False,
         "BACKWARD": False,
         "TRANSPOSED": False,
         "LATENT": False,
         "TILE_RUN": 1,
+        "RESIDENT_BLOCKS": 1,
         "TENDS_SUMS": False,
         "SPLIT": config.splits > 1 or problem.source.is_scattered,
         "DECODING": False,

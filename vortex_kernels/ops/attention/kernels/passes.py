@@ -166,8 +166,11 @@ class AnyLengthBackward(BackwardKernel):
         return tiling.rows * for_each_row + blocks + terms + base.BARRIER_BYTES
 
     def _best(self, backward: Backward, gradients: str) -> Pass | None:
-        most, ways = backward.forward.gpu.shared_bytes, self.ways(backward, gradients)
-        return next((way for way in ways if self.shared_bytes(backward, way) <= most), None)
+        def fits(way: Pass) -> bool:
+            resident = backward.forward.gpu.blocks_that_fit(self.shared_bytes(backward, way))
+            return resident >= way.tiling.resident_blocks
+
+        return next(filter(fits, self.ways(backward, gradients)), None)
 
 
 def _sums_queries(backward: Backward) -> bool:
@@ -201,5 +204,5 @@ def shares_for(problem: Problem, tiling: Tiling) -> int:
     """Returns enough shares for two waves of tiles, where there are query heads to share out."""
     sizes = problem.sizes
     tiles = sizes.batch * sizes.kv_heads * ceil_div(_typical_keys(problem), tiling.rows)
-    group, enough = sizes.heads // sizes.kv_heads, 2 * problem.gpu.multiprocessors
+    group, enough = sizes.heads // sizes.kv_heads, 2 * tiling.workers(problem.gpu)
     return next((n for n in range(1, group) if group % n == 0 and n * tiles >= enough), group)

@@ -20,7 +20,6 @@ class Tiling:
     keys: int
     packed_heads: int = 1
     resident_blocks = 1  # The thread blocks on an SM. It is a field where the kernel has a choice.
-    mask_per_group = False  # Each warpgroup skips what it does not see. Likewise.
 
     @property
     def queries(self) -> int:

@@ -23,7 +23,13 @@ class Pipelined(Tiling):
     query_stages: int = 1
     staged_output: bool = False
     staged_bias: bool = False
-    mask_per_group: bool = False
+
+
+@dataclass(frozen=True)
+class Paired(Pipelined):
+    """A low tile that follows its own row of a mask's blocks. An SM works on two at once."""
+
+    resident_blocks: int = 2
 
 
 class HopperPipeline(Kernel[Pipelined]):
@@ -46,17 +52,15 @@ class HopperPipeline(Kernel[Pipelined]):
             # A bias comes from DRAM, and needs the room for a third stage.
             can_stage = needs.packed_heads == 1 and not needs.scattered and not shape.staged_bias
             # Decoding is slower with more loads in flight.
-            deepest = 2 if shape.rows == 64 else 4
-            counts = [(4, 2), (3, 2), (3, 1), (2, 1)]
-            if shape.mask_per_group:  # Warpgroups are at different blocks, and wait for loads.
-                can_stage, deepest, counts = False, 8, [(n, 1) for n in range(8, 1, -1)]
+            deepest = 2 if shape.rows * shape.resident_blocks == 64 else 4
+            can_stage = can_stage and shape.resident_blocks == 1
             shape = replace(shape, packed_heads=needs.packed_heads)
             ways = (
                 replace(
                     shape, staged_output=staged, stages=min(n, deepest), query_stages=for_queries
                 )
                 for staged in ((True, False) if can_stage else (False,))
-                for n, for_queries in counts
+                for n, for_queries in ((4, 2), (3, 2), (3, 1), (2, 1))
             )
             if best := next((way for way in ways if self.fits(way, needs)), None):
                 yield best
@@ -72,8 +76,7 @@ class Hopper(HopperPipeline):
         if needs.fp8_cache:
             return self._for_fp8(needs)
         if needs.low_blocks:
-            shape = Pipelined(192 if value_dim <= 128 else 128, 64, mask_per_group=True)
-            return self.with_buffers([shape], needs)
+            return self.with_buffers([Paired(64, 64, overlap=True)], needs)
         if needs.sparse_keys:
             keys = needs.sparse_keys if max(head_dim, value_dim) <= 128 else 64
             tall = Pipelined(128, keys, overlap=value_dim <= 192, take_turns=True)

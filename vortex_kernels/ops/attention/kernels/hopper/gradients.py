@@ -21,7 +21,7 @@ class PipelinedPass(PassTiling):
     query_stages: int = 1
     overlap: bool = False
     staged_output: bool = False
-    mask_per_group: bool = False
+    resident_blocks: int = 1
 
 
 class HopperBackward(AnyLengthBackward):
@@ -38,24 +38,20 @@ class HopperBackward(AnyLengthBackward):
         variant = problem.variant
         sloped = options.softcap or (variant and (variant.program.is_sloped or variant.learned))
         shape = PipelinedPass(128, SLOT_ROWS, overlap=columns <= 256 and not sloped)
+        widest = max(sizes.head_dim, sizes.value_dim)
         plain = not (problem.mask or options.softcap or options.dropout_p or variant)
+        long_and_plain = plain and problem.band_keys >= _KEYS_FOR_A_TALL_TILE
         if problem.has_low_blocks:
-            if gradients == "qkv":
+            if gradients == "qkv":  # Its additions to dQ would take longer than a second pass.
                 return
-            shape = replace(shape, mask_per_group=True)
-        if (
-            gradients == "q"
-            and plain
-            and max(sizes.head_dim, sizes.value_dim) <= 128
-            and problem.band_keys >= _KEYS_FOR_A_TALL_TILE
-        ):
+            overlap = shape.overlap and columns <= 128
+            shape = replace(shape, rows=64, resident_blocks=2, overlap=overlap)
+        elif gradients == "q" and widest <= 128 and long_and_plain:
             shape = replace(shape, rows=192)
-        if gradients == "qkv":
-            narrow = max(sizes.head_dim, sizes.value_dim) <= 64
-            if narrow and plain and problem.band_keys >= _KEYS_FOR_A_TALL_TILE:
-                shape = PipelinedPass(192, SLOT_ROWS, staged_output=True)
-            elif not narrow and sizes.head_dim <= 128:
-                shape = replace(shape, staged_output=True)
+        elif gradients == "qkv" and widest <= 64 and long_and_plain:
+            shape = PipelinedPass(192, SLOT_ROWS, staged_output=True)
+        elif gradients == "qkv" and widest > 64 and sizes.head_dim <= 128:
+            shape = replace(shape, staged_output=True)
         for staged in (shape.staged_output, False):
             for tiles, first, second in _STAGES:
                 tiling = replace(shape, staged_output=staged, query_stages=tiles, stages=first)

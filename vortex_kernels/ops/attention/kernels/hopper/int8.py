@@ -17,6 +17,7 @@ _BYTES_OF_ONES = 1024  # They follow each block of V.
 class Int8Tiling(Pipelined):
     value_chunk: int = 128
     fp8_values: bool = True
+    resident_blocks: int = 1
 
 
 class HopperInt8(HopperPipeline):
@@ -29,8 +30,7 @@ class HopperInt8(HopperPipeline):
     def tilings(self, needs: Needs) -> Iterable[Pipelined]:
         """Returns tiles whose registers hold a chunk of P V beside the output."""
         if needs.low_blocks and needs.value_dim % 16 == 0:
-            shape = Int8Tiling(192 if needs.value_dim <= 128 else 128, 64, mask_per_group=True)
-            return self.with_buffers([shape], needs)
+            return self.with_buffers([Int8Tiling(64, 64, overlap=True, resident_blocks=2)], needs)
         narrow = needs.value_dim <= 64 and needs.head_dim <= 128 and not needs.extra_registers
         tallest = 256 if narrow else 192 if needs.value_dim <= 128 else 128
         tallest = 128 if needs.sparse_keys else tallest

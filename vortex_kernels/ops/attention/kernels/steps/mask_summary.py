@@ -53,13 +53,10 @@ class Summaries:
             return {"mask": mask, "mask_summary": None, "tile_order": None}
         queries, keys = (tiling.keys, tiling.rows) if transposed else (tiling.queries, tiling.keys)
         tile = tiling.packed_heads, queries, keys
-        key = *tile, (3 if transposed else 2) * tiling.mask_per_group
-        if key not in self._made:
+        if tile not in self._made:
             blocks = problem.blocks
-            self._made[key] = (
-                self._of_blocks(blocks, tile, key[3]) if blocks else self._of_tensor(tile)
-            )
-        summary = self._made[key].axes(*axes)
+            self._made[tile] = self._of_blocks(blocks, tile) if blocks else self._of_tensor(tile)
+        summary = self._made[tile].axes(*axes)
         if self._sorts and summary not in self._orders:
             self._orders[summary] = self._order(summary)
         return {"mask": mask, "mask_summary": summary, "tile_order": self._orders.get(summary)}
@@ -71,16 +68,14 @@ class Summaries:
         self.steps.append(on_mask("summarise", mask, summary=summary, **_named(tile)))
         return summary.compacted(self._problem.mask.broadcast)
 
-    def _of_blocks(self, blocks: Blocks, tile: tuple[int, ...], group_axis: int) -> View:
-        """Returns the summary. Unless `group_axis` is 0, each warpgroup along it has a kind."""
+    def _of_blocks(self, blocks: Blocks, tile: tuple[int, ...]) -> View:
         operands, kinds = self._operands, self._operands.block_kinds
         assert kinds
-        if tile == (1, blocks.queries, blocks.keys) and not group_axis:
+        if tile == (1, blocks.queries, blocks.keys):
             return kinds.compacted(blocks.broadcast)
         scores = *kinds.sizes[:2], operands.longest_query, operands.longest_key
         summary = View.of_buffer(list(map(ceil_div, scores, (1, *tile))), torch.uint8)
         own = {"block_queries": blocks.queries, "block_keys": blocks.keys, **_named(tile)}
-        own["group_axis"] = group_axis
         self.steps.append(_on_blocks("regroup", {"summary": summary, "kinds": kinds, **own}))
         return summary.compacted(blocks.broadcast)
 
