@@ -1,18 +1,16 @@
 // A backward pass on Hopper: persistent and warp-specialised. pass.cuh says what a pass computes.
 //
 // Roles. In warpgroup 0, one warp schedules tiles and loads their operands, two load the blocks of
-// one operand each, and one tends the sums of dQ. Each further warpgroup computes 64 rows of the
-// tile. With SUMS_QUERIES they take turns at dQ: one multiplies the whole tile's dS by K, while the
-// others go on to the next block. That also staggers them, so that one's exponentials meet
-// another's products.
+// one operand each, and one rounds dQ; see tender.cuh. Each further warpgroup computes 64 rows of
+// the tile. With SUMS_QUERIES they take turns at dQ: one multiplies the whole tile's dS by K, while
+// the others go on. It does so a block late, or it would wait for whoever had the turn before.
 //
 // Layout. Operands lie in shared memory as swizzled panels, zero past the end of the sequence. P
 // and dS go into their products from registers. For dQ, dS also goes to the buffer of the warpgroup
 // whose turn it is.
 //
 // Barriers. Tiles and each operand pass through a ring of mbarriers. Each buffer of dS has a named
-// barrier, at which its reader waits for the others. None is needed the other way: before a
-// warpgroup writes there again it has had its own turn, for which it waited for that reader.
+// barrier, at which its reader waits for the others, and an mbarrier that says it has been read.
 
 #include <vortex/wgmma.cuh>
 
@@ -43,7 +41,7 @@ using Terms = RowTerms<kReadsAhead>;
 constexpr int kSumColumns =
     HEAD_DIM < 64 || (HEAD_DIM <= 128 && HEAD_DIM + VALUE_DIM <= 256) ? HEAD_DIM : 64;
 
-static_assert(kConsumerGroups > 1 || !SUMS_QUERIES, "one buffer of dS would need another barrier");
+static_assert(kConsumerGroups > 1 || !SUMS_QUERIES, "taking turns needs two buffers of dS");
 
 struct Parameters {
   vortex::TileMap<FirstTile> first_tile;
@@ -67,17 +65,19 @@ struct Shared {
   vortex::Ring<QUERY_STAGES> tile_ring;
   vortex::Ring<STAGES> first_ring;
   vortex::Ring<SECOND_STAGES> second_ring;
+  vortex::Ring<kConsumerGroups> turns;  // Only its barriers for empty buffers of dS are used.
   vortex::Barrier tile_nearly_loaded;
   vortex::Barrier added[TileQueue::kStages];  // The leg at that stage has added its all to dQ.
-  Tender::State tender;
+  uint32_t to_round;
 
   __device__ void init_barriers() {
-    tender.to_round = blockIdx.x;
+    to_round = blockIdx.x;
     tiles.ring.init(kConsumerWarps + 2 + TENDS_SUMS);  // those in warpgroup 0 read it too
     for (vortex::Barrier& each : added) each.init(kConsumerWarps);
     tile_ring.init(kConsumerWarps);
     first_ring.init(kConsumerWarps);
     second_ring.init(kConsumerWarps);
+    turns.init(4);
     tile_nearly_loaded.init(1);
     vortex::publish_barriers();
   }
@@ -85,7 +85,7 @@ struct Shared {
 
 __device__ void schedule_and_load_tiles(const Parameters& parameters, Shared& shared) {
   vortex::RingPosition<QUERY_STAGES> at;
-  Tender tender(parameters.pass, shared.tender);
+  Tender tender(parameters.pass);
   const auto load = [&](const Tile& tile) {
     const int3 box = sequence_box<TILE_ROWS>(tile.batch, head_of_tile(tile), tile.first_query,
                                              tile.query_start, tile.query_len);
@@ -142,11 +142,11 @@ __device__ void load_second_blocks(const Parameters& parameters, Shared& shared)
 }
 
 __device__ void tend_sums(const Pass& pass, Shared& shared) {
-  Tender tender(pass, shared.tender);
+  Tender tender(pass);
   shared.tiles.for_each_at([&](const Tile& leg, TileQueue::Position at) {
-    tender.accompany(leg, shared.added[at.stage], at.parity);
+    tender.accompany(leg, shared.added[at.stage], at.parity, shared.to_round);
   });
-  tender.finish();
+  pass.ledger.next_to_round(blockIdx.x) = shared.to_round;
 }
 
 class Consumer {
@@ -162,13 +162,18 @@ class Consumer {
     const int ragged = vortex::warp_uniform(!tile.has_row(16 * warp_ + 15));
     if (vortex::warp_uniform(is_first_leg(tile))) shared_.tile_ring.wait_full(tile_at_);
     if (kReadsAhead && !blocks.done()) receive_first(terms, first_at_);
+    int owed = -1;  // the block whose dQ this warpgroup has yet to work out
     while (!blocks.done()) {
       const Block block = blocks.take(problem, tile);
       step({problem, tile, first_row(), block, blocks.walk}, terms, ragged);
       if constexpr (SUMS_QUERIES) {
-        if (turn_ == group()) add_to_queries(tile, block.index);
-        turn_ = turn_ + 1 == kConsumerGroups ? 0 : turn_ + 1;
+        if (owed >= 0) add_to_queries(tile, owed);
+        owed = turn_.stage == group() ? block.index : -1;
+        turn_.advance();
       }
+    }
+    if constexpr (SUMS_QUERIES) {
+      if (owed >= 0) add_to_queries(tile, owed);
     }
     if (vortex::warp_uniform(is_last_leg(tile))) {
       shared_.tile_ring.release(tile_at_);
@@ -211,6 +216,7 @@ class Consumer {
       if constexpr (!OVERLAP) shared_.second_ring.wait_full(second_at_);
       if constexpr (SECOND_GRADIENT) start_sum(gradients_.second, weights.rounded, second_block());
       if constexpr (!OVERLAP) start_products(gradients, second_tile(), second_block());
+      if constexpr (SUMS_QUERIES) shared_.turns.wait_empty(turn_);
       finish<kValuesRunOn>(gradients);
       if constexpr (!kValuesRunOn) release_second();
       Rounded score_gradients;
@@ -219,7 +225,8 @@ class Consumer {
       start_sum(gradients_.first, score_gradients, first_block());
       if constexpr (SUMS_QUERIES) {
         vortex::publish_shared_writes();
-        if (turn_ != group()) vortex::named_barrier_arrive(1 + turn_, 128 * kConsumerGroups);
+        if (turn_.stage != group())
+          vortex::named_barrier_arrive(1 + turn_.stage, 128 * kConsumerGroups);
       }
       if constexpr (kValuesRunOn) {
         vortex::wgmma_wait<1>();
@@ -259,7 +266,7 @@ class Consumer {
   __device__ void write_for_queries(const Rounded& gradients) {
 #pragma unroll
     for (int step = 0; step < kSteps; ++step) {
-      shared_.score_gradients[turn_].store_fragment(gradients[step], 16 * warp_, 16 * step);
+      shared_.score_gradients[turn_.stage].store_fragment(gradients[step], 16 * warp_, 16 * step);
     }
   }
 
@@ -284,6 +291,7 @@ class Consumer {
     start_sum_over_rows(sums, shared_.score_gradients[group()], first_tile(), first);
     float4* to = sums_of(slot_in(pass_.query_sums, tile, block), warp_ % 4);
     finish<0>(sums);
+    if (first + Columns == HEAD_DIM && vortex::elect_one()) shared_.turns.empty[group()].arrive();
     if (!STAGED_OUTPUT) return add_sums(to, sums, first);
     float4* staged = shared_.staged_sums + 4 * (warp_ * HEAD_DIM + first);
 #pragma unroll
@@ -306,8 +314,8 @@ class Consumer {
 
   const Pass& pass_;
   Shared& shared_;
-  const int warp_;  // among the consumers
-  int turn_ = 0;    // the warpgroup that computes dQ for this block
+  const int warp_;                              // among the consumers
+  vortex::RingPosition<kConsumerGroups> turn_;  // the warpgroup that computes dQ for this block
   vortex::RingPosition<QUERY_STAGES> tile_at_;
   vortex::RingPosition<STAGES> first_at_;
   vortex::RingPosition<SECOND_STAGES> second_at_;
@@ -324,7 +332,8 @@ static __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
   clear_spare_columns(shared.first_blocks, STAGES);
   clear_spare_columns(shared.second_blocks, SECOND_STAGES);
   __syncthreads();
-  vortex::wait_for_previous_kernel();
+  // A later pass reads nothing of an earlier one's, so it starts on each SM that has come free.
+  if (SECOND_GRADIENT) vortex::wait_for_previous_kernel();
   vortex::allow_next_kernel();
 
   if (warp < 4) {
@@ -343,6 +352,7 @@ static __global__ void __launch_bounds__(kThreads, RESIDENT_BLOCKS)
     Consumer consumer(parameters.pass, shared, warp - 4);
     shared.tiles.for_each([&](const Tile& tile) { consumer.process(tile); });
     if (STAGED_OUTPUT) vortex::wait_for_stores();
+    if (!SECOND_GRADIENT) vortex::wait_for_previous_kernel();
   }
 }
 

@@ -85,6 +85,8 @@ inline Pass pass_of(Pass pass, const Input& q, const Input& k) {
     problem.heads_per_kv_head = problem.heads / q.size[1];
     pass.summed_heads = k.size[1] / problem.heads;
   }
+  // Passes may run at the same time, so each has its own counter.
+  if (!SECOND_GRADIENT && pass.problem.tile_counter) pass.problem.tile_counter += 1 + TRANSPOSED;
   if (TENDS_SUMS) {
     Ledger& ledger = pass.ledger;
     ledger.workers = min(pass.problem.units(), pass.problem.multiprocessors);

@@ -164,7 +164,8 @@ static __global__ void __launch_bounds__(kSlotThreads)
   if (!SECOND_GRADIENT) return;  // Keeps the body out of the other passes.
   vortex::allow_next_kernel();
   const Problem& problem = work.pass.problem;
-  if (problem.tile_counter && blockIdx.x == 0 && threadIdx.x == 0) *problem.tile_counter = 0;
+  if (problem.tile_counter && blockIdx.x == 0 && threadIdx.x < 3)
+    problem.tile_counter[threadIdx.x] = 0;
   if constexpr (VARLEN) {
     clear_spare(work.pass.grad_q, problem.key_starts, problem.batch);
     clear_spare(problem.out, problem.query_starts, problem.batch);

@@ -15,13 +15,7 @@ namespace attention {
 // A whole warp calls each function together.
 class Tender {
  public:
-  // It lies in shared memory, as the sums take all of the warp's registers.
-  struct State {
-    volatile uint32_t to_round;
-  };
-
-  __device__ Tender(const Pass& pass, State& state)
-      : pass_(pass), ledger_(pass.ledger), state_(state) {}
+  __device__ explicit Tender(const Pass& pass) : pass_(pass), ledger_(pass.ledger) {}
 
   // Returns when a tile may add to its sums, and helps to clear them if they are late.
   __device__ void await_sums(const Tile& tile) {
@@ -39,14 +33,14 @@ class Tender {
   }
 
   // Rounds until the warps that compute have arrived at `added`, with all of a leg's additions.
-  __device__ void accompany(const Tile& leg, vortex::Barrier& added, int parity) {
+  // `to_round` is the next slot. It lies in shared memory, as this warp has few registers.
+  __device__ void accompany(const Tile& leg, vortex::Barrier& added, int parity,
+                            volatile uint32_t& to_round) {
     while (!has_ended(added, parity)) {
-      if (!round_next()) __nanosleep(1000);
+      if (!round_next(to_round)) __nanosleep(1000);
     }
     if (is_last_leg(leg)) add_one(ledger_.finished_tiles(group_of(leg)));
   }
-
-  __device__ void finish() const { ledger_.next_to_round(blockIdx.x) = state_.to_round; }
 
  private:
   __device__ int group_of(const Tile& tile) const {
@@ -70,12 +64,12 @@ class Tender {
   }
 
   // Rounds this thread block's next slot, if its sums are whole. Returns whether it did.
-  __device__ bool round_next() {
-    const uint32_t slot = vortex::warp_uniform(state_.to_round);
+  __device__ bool round_next(volatile uint32_t& to_round) {
+    const uint32_t slot = vortex::warp_uniform(to_round);
     const int group = slot / ledger_.group_slots;
     if (group >= ledger_.groups) return false;
     if (!has_reached(ledger_.finished_tiles(group), ledger_.group_tiles)) return false;
-    state_.to_round = slot + gridDim.x;
+    to_round = slot + gridDim.x;
     Rounder rounder(pass_, Slot(pass_, slot), 0);
 #pragma unroll 1
     for (int slab = 0; slab < kSlotRows / 16; ++slab) {
@@ -118,7 +112,6 @@ class Tender {
 
   const Pass& pass_;
   const Ledger& ledger_;
-  State& state_;
 };
 
 }  // namespace attention

@@ -19,11 +19,11 @@ constexpr int kThreads = 128 * kGroups;
 
 // The roles share out the registers that the block is launched with. Walking a mask or a table of
 // pages takes the loaders more than the minimum.
-constexpr int kProducerRegisters = kGroupCopies                        ? 24
-                                   : kConsumerGroups > 2               ? 32
-                                   : kConsumerGroups == 1 && FP8_CACHE ? 128
-                                   : MASK || Problem::kScattered       ? 40
-                                                                       : 24;
+constexpr int kProducerRegisters = kGroupCopies || RESIDENT_BLOCKS == 3 ? 24
+                                   : kConsumerGroups > 2                ? 32
+                                   : kConsumerGroups == 1 && FP8_CACHE  ? 128
+                                   : MASK || Problem::kScattered        ? 40
+                                                                        : 24;
 constexpr int kBlockRegisters = 65536 / RESIDENT_BLOCKS / kThreads / 8 * 8 * kGroups;
 constexpr bool kSharesRegisters = kGroups * RESIDENT_BLOCKS > 2;
 constexpr int kCopierRegisters = kGroupCopies ? 72 : FP8_CACHE * kProducerRegisters;

@@ -12,7 +12,7 @@
 
 namespace attention {
 
-static_assert(!TAKE_TURNS && (!OVERLAP || VALUE_DIM <= VALUE_CHUNK));
+static_assert(!TAKE_TURNS && !OVERLAP, "neither makes this kernel faster");
 
 struct Int8Keys {
   struct Buffers {
@@ -81,11 +81,7 @@ struct Int8Consumer {
     ByteSoftmax softmax;
     if (!blocks.done()) prepare_queries(softmax, tile);
     Accumulator output = {};
-    if constexpr (OVERLAP) {
-      if (!blocks.done()) attend_overlapped(output, softmax, blocks, tile);
-    } else {
-      while (!blocks.done()) attend_block(output, softmax, blocks, tile);
-    }
+    while (!blocks.done()) attend_block(output, softmax, blocks, tile);
     group.finish(output, softmax, blocks, tile);
   }
 
@@ -130,46 +126,6 @@ struct Int8Consumer {
     add_product<0>(output, softmax, product, share, factor, weights, value_stage);
   }
 
-  // The same with fewer warpgroups on an SM. One block's product with V, and the next block's
-  // scores, run together under the work that follows each.
-  __device__ void attend_overlapped(Accumulator& output, ByteSoftmax& softmax, GroupWalk& blocks,
-                                    const Tile& tile) {
-    int scores[TILE_KEYS / 2];
-    ByteWeights weights;
-    float share[2], factor[2];
-    const auto weigh = [&](int stage, const auto& before_shares) {
-      const float4 scales = group.shared.block_scales[stage];
-      const Block block = blocks.take(group.problem, tile);
-      softmax.begin_block(scales.x);
-      const bool in_pairs =
-          !block.needs_mask && !block.on_edge && softmax.can_weigh_pairs(scales.x);
-      before_shares();
-      vortex::wgmma_wait<0>();
-      vortex::pin(scores);
-      softmax.weigh_block(weights, scores, group.place_of(block, blocks, tile), in_pairs);
-      softmax.block_shares(share, output);
-      factor[0] = share[0] * scales.y, factor[1] = share[1] * scales.y;
-      __syncwarp();
-      group.release_keys(blocks);
-    };
-    const int first_stage = group.wait_keys();
-    start_scores(scores, first_stage);
-    weigh(first_stage, [] {});
-    while (!blocks.done()) {
-      Product<0> product;
-      const int value_stage = group.wait_values(), key_stage = group.wait_keys();
-      start_product<0>(product, weights, value_stage);
-      start_scores(scores, key_stage);
-      weigh(key_stage, [&] {
-        add_product<0, 1>(output, softmax, product, share, factor, weights, 0);
-        vortex::pin(output);
-      });
-    }
-    Product<0> product;
-    start_product<0>(product, weights, group.wait_values());
-    add_product<0>(output, softmax, product, share, factor, weights, 0);
-  }
-
   __device__ void start_scores(int (&scores)[TILE_KEYS / 2], int stage) {
     const vortex::SharedOperand queries(group.queries(), 64 * group.index());
     const vortex::SharedOperand keys(group.shared.blocks.keys[stage]);
@@ -195,13 +151,13 @@ struct Int8Consumer {
   }
 
   // Adds a chunk to the output, and then goes through any that remain.
-  template <int First, int Pending = 0>
+  template <int First>
   __device__ void add_product(Accumulator& output, ByteSoftmax& softmax, Product<First>& product,
                               const float (&share)[2], const float (&factor)[2],
                               ByteWeights& weights, int stage) {
     constexpr int kNext = First + VALUE_CHUNK;
     constexpr int kCount = (kNext < VALUE_DIM ? VALUE_CHUNK : VALUE_DIM - First) / 2;
-    vortex::wgmma_wait<Pending>();
+    vortex::wgmma_wait<0>();
     vortex::pin(product);
 #pragma unroll
     for (int i = 0; i < kCount; ++i) output[First / 2 + i] += product[i] * factor[half_of(i)];

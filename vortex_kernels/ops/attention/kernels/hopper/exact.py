@@ -95,7 +95,7 @@ class Hopper(HopperPipeline):
         elif value_dim <= 160:
             tall = Pipelined(192, 64, overlap=True, take_turns=True)
         else:
-            tall = Pipelined(128, 80, overlap=True)
+            tall = Pipelined(128, 80, overlap=True, take_turns=value_dim > 192)
         medium = Pipelined(128, 128 if max(head_dim, value_dim) <= 64 else 64, overlap=True)
         low_keys = (needs.sparse_keys or 128) if max(head_dim, value_dim) <= 128 else 64
         low = Pipelined(64, low_keys, overlap=True)

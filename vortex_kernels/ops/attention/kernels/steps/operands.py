@@ -119,7 +119,7 @@ class BackwardOperands:
             (batch, heads, slots, SLOT_ROWS * sizes.head_dim * sums_queries),
             (batch, heads, slots, SLOT_ROWS * backward.row_terms),
             (1 + problem.gpu.multiprocessors + 2 * batch * heads,),
-            (1,),
+            (3,),
         )
         self.ledger, operands.tile_counter = (
             x._replace(dtype=torch.uint32) for x in (ledger, counter)
