@@ -3,14 +3,16 @@
 // Roles. In warpgroup 0, one warp schedules tiles and loads their operands, two load the blocks of
 // one operand each, and one rounds dQ; see tender.cuh. Each further warpgroup computes 64 rows of
 // the tile. With SUMS_QUERIES they take turns at dQ: one multiplies the whole tile's dS by K, while
-// the others go on. It does so a block late, or it would wait for whoever had the turn before.
+// the others go on. That also staggers them, so that one's exponentials meet another's products.
 //
 // Layout. Operands lie in shared memory as swizzled panels, zero past the end of the sequence. P
 // and dS go into their products from registers. For dQ, dS also goes to the buffer of the warpgroup
 // whose turn it is.
 //
 // Barriers. Tiles and each operand pass through a ring of mbarriers. Each buffer of dS has a named
-// barrier, at which its reader waits for the others, and an mbarrier that says it has been read.
+// barrier, at which its reader waits for the others. With kLate, an mbarrier says that it has been
+// read. Otherwise a warpgroup has had its own turn before it writes there again, for which it
+// waited for that reader.
 
 #include <vortex/wgmma.cuh>
 
@@ -36,6 +38,9 @@ constexpr bool kCrowded =
     kBendsScores || ((MASK || DROPOUT || ALIBI) && HEAD_DIM + VALUE_DIM > 128);
 constexpr bool kReadsAhead = TRANSPOSED && OVERLAP && !kCrowded;
 constexpr bool kCentred = FIRST_GRADIENT && OVERLAP && !kCrowded && !DROPOUT;
+// Of three warpgroups, each works out dQ a block late, or it would wait for the one before it. Two
+// are faster in step, as they have fewer stages to drift apart in.
+constexpr bool kLate = SUMS_QUERIES && kConsumerGroups > 2;
 using Terms = RowTerms<kReadsAhead>;
 // The columns of dQ in one product, as far as the registers allow.
 constexpr int kSumColumns =
@@ -167,12 +172,13 @@ class Consumer {
       const Block block = blocks.take(problem, tile);
       step({problem, tile, first_row(), block, blocks.walk}, terms, ragged);
       if constexpr (SUMS_QUERIES) {
-        if (owed >= 0) add_to_queries(tile, owed);
-        owed = turn_.stage == group() ? block.index : -1;
+        const int own = turn_.stage == group() ? block.index : -1, due = kLate ? owed : own;
+        if (due >= 0) add_to_queries(tile, due);
+        owed = own;
         turn_.advance();
       }
     }
-    if constexpr (SUMS_QUERIES) {
+    if constexpr (kLate) {
       if (owed >= 0) add_to_queries(tile, owed);
     }
     if (vortex::warp_uniform(is_last_leg(tile))) {
@@ -216,7 +222,7 @@ class Consumer {
       if constexpr (!OVERLAP) shared_.second_ring.wait_full(second_at_);
       if constexpr (SECOND_GRADIENT) start_sum(gradients_.second, weights.rounded, second_block());
       if constexpr (!OVERLAP) start_products(gradients, second_tile(), second_block());
-      if constexpr (SUMS_QUERIES) shared_.turns.wait_empty(turn_);
+      if constexpr (kLate) shared_.turns.wait_empty(turn_);
       finish<kValuesRunOn>(gradients);
       if constexpr (!kValuesRunOn) release_second();
       Rounded score_gradients;
@@ -291,7 +297,8 @@ class Consumer {
     start_sum_over_rows(sums, shared_.score_gradients[group()], first_tile(), first);
     float4* to = sums_of(slot_in(pass_.query_sums, tile, block), warp_ % 4);
     finish<0>(sums);
-    if (first + Columns == HEAD_DIM && vortex::elect_one()) shared_.turns.empty[group()].arrive();
+    if (kLate && first + Columns == HEAD_DIM && vortex::elect_one())
+      shared_.turns.empty[group()].arrive();
     if (!STAGED_OUTPUT) return add_sums(to, sums, first);
     float4* staged = shared_.staged_sums + 4 * (warp_ * HEAD_DIM + first);
 #pragma unroll

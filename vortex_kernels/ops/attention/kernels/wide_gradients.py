@@ -12,12 +12,12 @@ from vortex_kernels.ops.attention.call.gradients import Backward
 from vortex_kernels.ops.attention.call.problem import Problem
 from vortex_kernels.ops.attention.kernels import passes
 from vortex_kernels.ops.attention.kernels.base import BARRIER_BYTES, EXACT_FEATURES
-from vortex_kernels.ops.attention.kernels.needs import needs_of
 from vortex_kernels.ops.attention.kernels.passes import Pass, Passes, PassTiling
 from vortex_kernels.ops.attention.kernels.steps.operands import Operands
 from vortex_kernels.ops.attention.kernels.tiling import row_bytes
 
 _ROWS, _CHUNK = 128, 64
+_KEYS_IN_A_SPAN = {"v": 384, "k": 256, "q": 256}  # The last two need registers for dP too.
 
 
 @dataclass(frozen=True)
@@ -37,13 +37,12 @@ class WideBackward(passes.BackwardKernel):
     def choose(self, backward: Backward) -> Passes:
         problem = backward.forward
         room = (problem.gpu.shared_bytes - BARRIER_BYTES) // ((_ROWS + self.keys) * row_bytes(64))
-        crowded, each = needs_of(problem).extra_registers, []
-        for gradient in "vkq":
-            # Registers hold the weights of so many keys, beside what works out the last block's.
-            held = 512 - 128 * (gradient != "v") - 128 * crowded
-            stages = min(room, self.most_stages)
-            each.append(Pass(gradient, WidePass(_ROWS, self.keys, 1, stages, held // self.keys)))
-        return Passes(tuple(each), passes.shares_for(problem, each[0].tiling))
+        stages = min(room, self.most_stages)
+        each = tuple(
+            Pass(gradient, WidePass(_ROWS, self.keys, stages=stages, span=held // self.keys))
+            for gradient, held in _KEYS_IN_A_SPAN.items()
+        )
+        return Passes(each, passes.shares_for(problem, each[0].tiling))
 
     def own_arguments(self, problem: Problem, operands: Operands) -> dict[str, Argument]:
         sizes, tokens = problem.sizes, maximum(operands.q.sizes[2], operands.k.sizes[2])
