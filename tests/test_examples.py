@@ -11,6 +11,7 @@ from tests.support import ROOT, Guarded, needs_gpu_memory, run_python, torchrun
 # What each prints, and the most kernels that it compiles.
 EXPECTED = {
     "drop_in.py": ("ModelNew matches SDPA", 1),
+    "block_sparse.py": ("it matches SDPA under that mask", 3),
     "compile_and_reuse.py": ("second use: ", 1),
     "deepseek_layer.py": ("ModelNew matches Model in a sparse step", 4),
     "continuous_batching.py": ("6 requests match an unpaged run", 2),

@@ -126,6 +126,7 @@ def test_autograd():
     seen, number = [], private.next_node_number()
     Look.apply(X.clone().requires_grad_()).sum().backward()
     assert seen == [Look, True, number]
+    assert private.bare_apply(Look)(X.clone().requires_grad_()).grad_fn.name() == "LookBackward"
     assert (private.backward_pass(), private.running_node()) == (-1, None)
 
 

@@ -63,6 +63,7 @@ ROUTES = {
     "fp32 training": (FP32 | TRAINED, "torch torch torch torch"),
     "few fp32 queries": (FEW_FP32, "exact torch exact exact"),
     "the same with GQA": (FEW_FP32 | {"kv_heads": 2}, "exact exact exact exact"),
+    "wide training": ({"dim": 512} | TRAINED, "exact exact exact exact"),
     "wide with few keys": ({"batch": 40, "keys": 50, "dim": 512}, "exact torch exact exact"),
 }
 
@@ -114,15 +115,14 @@ def test_a_small_learned_bias_is_ours_where_its_lengths_are_baked_in(compiled):
         assert kernel_of(blank_qkv(batch, 6, queries=49, dim=32), bias, compiled=compiled) == kernel
 
 
-@pytest.mark.parametrize("sizes", [FP32, {"dim": 512}], ids=str)
-def test_gqa_never_reaches_torchs_math_path(monkeypatch, sizes):
+def test_gqa_never_reaches_torchs_math_path(monkeypatch):
     def choice(call):
         chosen.append(torch._fused_sdp_choice(*call[:6], **call.keywords))
         return call.query
 
     chosen = []
     monkeypatch.setattr(SdpaCall, "in_torch", choice)
-    assert kernel_of(blank_qkv(kv_heads=1, **sizes, **TRAINED), enable_gqa=True) == "torch"
+    assert kernel_of(blank_qkv(kv_heads=1, **FP32, **TRAINED), enable_gqa=True) == "torch"
     assert chosen == [int(attention.SDPBackend.EFFICIENT_ATTENTION)]
 
 

@@ -68,7 +68,8 @@ DENSE = {
     ("int8/hopper",): ({}, {"precision": "int8"}),
     ("int8/portable",): ({}, {"precision": "int8", "kernel": "portable"}),
     ("wide/hopper",): ({"dtype": torch.float32}, {}),
-    ("wide/portable",): ({"dim": 320}, {"kernel": "portable"}),
+    ("wide/hopper", "wide/hopper"): ({"dim": 320}, TRAINING),
+    ("wide/portable", "wide/portable"): ({"dim": 320}, TRAINING | {"kernel": "portable"}),
 }
 PAGED = {"hopper/exact": 64, "hopper/latent": 576}
 
@@ -112,7 +113,7 @@ def test_a_batch(built, names):
             assert x.seed == found[0].seed and bool(x.seed) == trains
     assert set(built) == paths(names)
     assert all(x[flag] and x["DROPOUT"] == trains for x in built.values() for flag in FLAGS)
-    assert built[f"attention/{names[0]}.cu"]["SINKS"]
+    assert all(x["SINKS"] != x["BACKWARD"] for x in built.values())
 
 
 def test_packed_sequences_with_a_mask(built):

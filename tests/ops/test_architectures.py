@@ -90,15 +90,26 @@ def test_the_portable_kernel_compiles_for_an_fp8_cache(arch):
 @pytest.mark.parametrize(
     ("arch", "name"),
     [
-        *(("sm_90a", name) for name in ("llama", "cogvideo", "mla", "d256")),
+        *(("sm_90a", name) for name in ("llama", "cogvideo", "mla", "d256", "d512")),
         *((arch, "llama") for arch in ("sm_80", "sm_120")),
         *(thorough(arch, "llama") for arch in ("sm_86", "sm_89", "sm_100")),
         thorough("sm_86", "d256"),
+        thorough("sm_86", "d512"),
     ],
 )
 def test_the_backward_kernels_fit_and_hardly_spill(arch, name):
     for step in backward_steps(name, arch=arch, right=0)[0]:
         assert_compiles_cleanly(step.source, step.constants, 0 if arch == "sm_90a" else 64, arch)
+
+
+@pytest.mark.parametrize("precision", ["exact", "int8"])
+def test_tiles_for_blocks_of_64_share_an_sm_and_do_not_spill(precision):
+    chosen = choose(
+        sizes_of("wan"), variant=variant_of(None, causal, (64, 64)), precision=precision
+    )
+    tiling = chosen.configs[0].tiling
+    assert (tiling.rows, tiling.keys) == (64, 64) and tiling.resident_blocks > 1
+    assert_kernel_compiles_cleanly(chosen)
 
 
 @pytest.mark.parametrize("name", ["4k", "d1024"])
@@ -167,6 +178,7 @@ STEPS = {
         f"backward on {arch}": (arch, lambda arch=arch: backward_steps("llama", arch=arch)[0])
         for arch in ("sm_90a", "sm_89")
     },
+    "wide backward": ("sm_90a", lambda: backward_steps("d512")[0]),
     "variant": ("sm_80", lambda: forward_steps("sm_80", "int8", variant=variant_of(alibi, causal))),
     "short": ("sm_90a", lambda: short_steps(49, 32, mask=BIAS)),
     "latent": ("sm_90a", lambda: choose_paged(**LATENT).steps()),

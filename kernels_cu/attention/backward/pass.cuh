@@ -66,19 +66,20 @@ struct Pass {
 
 // q and k are the first operands of the tile and of the blocks, and `second` and v the second.
 // `result` is the forward pass's output. Transposed, `out` and `second_out` may have several heads
-// for each of K's, which Python adds up.
+// for each of K's, which Python adds up. With `clears_first`, the pass clears none of dQ's sums.
 #define BACKWARD_PARAMETERS                                                                 \
   ATTENTION_PARAMETERS, Input second, Gradient second_out, Gradient grad_q, Input result,   \
       vortex::OptionalView<const float, 3> grad_lse, vortex::View<float, 4> row_terms,      \
       vortex::OptionalView<float, 4> query_sums, vortex::OptionalView<float, 4> sink_terms, \
-      vortex::OptionalView<float, 4> grad_mask, vortex::OptionalView<uint32_t, 1> ledger
+      vortex::OptionalView<float, 4> grad_mask, vortex::OptionalView<uint32_t, 1> ledger,   \
+      bool clears_first
 
 #define BACKWARD_PASS                                                                              \
   pass_of(                                                                                         \
       {ATTENTION_PROBLEM, second_out, row_terms, query_sums, grad_mask, grad_q, {ledger.data}, 1}, \
-      q, k)
+      q, k, clears_first)
 
-inline Pass pass_of(Pass pass, const Input& q, const Input& k) {
+inline Pass pass_of(Pass pass, const Input& q, const Input& k, bool clears_first) {
   if (TRANSPOSED) {
     Problem& problem = pass.problem;
     problem.heads = problem.out.size[1];
@@ -94,6 +95,7 @@ inline Pass pass_of(Pass pass, const Input& q, const Input& k) {
     ledger.group_slots = pass.summed_heads * pass.row_terms.size[2];
     ledger.group_tiles = pass.problem.units() / ledger.groups;
     ledger.groups_ahead = min(ledger.groups, ceil_div(ledger.workers, ledger.group_tiles) + 1);
+    if (clears_first) ledger.groups_ahead = ledger.groups;
   }
   return pass;
 }

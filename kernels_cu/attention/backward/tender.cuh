@@ -1,4 +1,5 @@
-// One warp of each thread block clears the sums of dQ ahead of the pass, and rounds them behind it.
+// Two warps of each thread block tend the sums of dQ. The scheduler's clears them ahead of the
+// pass, and another rounds them behind it.
 //
 // That hides both under the products, and the sums are in L2 from first to last. Tiles go through
 // the groups in order. Slots to clear are claimed from a counter, and those to round are dealt out

@@ -132,7 +132,7 @@ def test_dropout_takes_one_route_with_and_without_a_gradient(device):
     """Reentrant checkpointing runs both, and needs the same mask."""
     q, k, v = random_qkv(device, dtype=torch.float32)
     routes = {routed(q.requires_grad_(each), k, v, dropout_p=0.5)[1] for each in (False, True)}
-    assert routes == {("torch", "torch's backward is faster in fp32, and on wide heads")}
+    assert routes == {("torch", "torch's backward is faster in fp32")}
 
 
 def test_nested_tensors_go_to_torch(device):

@@ -50,7 +50,7 @@ def test_a_first_call_does_not_spoil_another_threads_capture():
 
 
 @pytest.mark.parametrize(("dim", "dtype"), [(128, torch.float32), (512, torch.bfloat16)], ids=str)
-def test_gqa_in_torch_takes_no_more_memory_than_repeating_k_and_v(dim, dtype):
+def test_gqa_takes_no_more_memory_than_repeating_k_and_v(dim, dtype):
     q, k, v = (x.requires_grad_() for x in random_qkv("cuda", 1, 8, 2, 2048, dim=dim, dtype=dtype))
 
     def step(attend):

@@ -23,8 +23,9 @@ def attend(q, k, v, slopes, **options):
     [
         ({"queries": 300, "keys": 170}, (2, 4), {}),
         ({"queries": 170, "keys": 300}, (4,), {"causal": True, "softcap": 3.0}),
+        ({"queries": 300, "keys": 170, "dim": 320}, (4,), {}),
     ],
-    ids=["more queries", "causal and capped"],
+    ids=["more queries", "causal and capped", "wide"],
 )
 @pytest.mark.halved
 def test_both_passes(device, sizes, shape, options):

@@ -57,6 +57,7 @@ CALLS = {
     "plain": ({}, {}),
     "few queries": ({"queries": 5, "keys": 900}, {}),
     "wide": ({"dim": 192, "value_dim": 128}, {"causal": True}),
+    "wider": ({"dim": 320}, {"causal": True}),
     "deterministic": ({}, {"deterministic": True, "window": (70, 9), "softcap": 2.0}),
     "fp32": ({"dtype": torch.float32}, {"causal": True}),
 }

@@ -40,9 +40,8 @@ def no_stand_in(monkeypatch):
     real = by_formula.gradients
 
     def checked(keys, options, sinks, tensors, *rest):
-        q, k, v = tensors[:3]
-        wide = q.dtype == torch.float32 or max(q.shape[-1], v.shape[-1]) > 256
-        assert not q.is_cuda or wide or 0 in (q.numel(), k.numel())
+        q, k = tensors[:2]
+        assert not q.is_cuda or q.dtype == torch.float32 or 0 in (q.numel(), k.numel())
         return real(keys, options, sinks, tensors, *rest)
 
     monkeypatch.setattr(by_formula, "gradients", checked)
@@ -222,6 +221,70 @@ def test_long_tiles_in_several_legs(device, pretend):
     if device == "cuda":
         pretend(multiprocessors=2)
     check(*random_qkv(device, 1, 6, 2, 2300), causal=True)
+
+
+@pytest.mark.hopper
+@pytest.mark.parametrize("multiprocessors", [3, 132, 700])
+@pytest.mark.parametrize(
+    ("dims", "kv_heads", "causal"),
+    [((128, 128), 12, False), ((64, 64), 12, True), ((72, 72), 4, True), ((192, 128), 12, True)],
+    ids=str,
+)
+def test_the_pass_clears_and_rounds_its_own_sums(
+    pretend, poisoned_outputs, multiprocessors, dims, kv_heads, causal
+):
+    """With 700, most thread blocks wait for an SM, and those that run must not wait for them."""
+    needs_gpu_memory(4)
+    pretend(multiprocessors=multiprocessors)
+    qkv = random_qkv("cuda", 14, 12, kv_heads, 1100, 1100, *dims)
+    seed = seed_for(*qkv[::2])
+    found = gradients(lambda *x: vk.attention(*x, causal=causal), qkv, [seed])
+    for i in range(14):
+        *own, own_seed = (x[i : i + 1] for x in (*qkv, seed))
+        expected = in_float64(lambda *x: exact(*x, causal=causal), own, [own_seed])
+        assert_close([x[i : i + 1] for x in found], expected, own)
+
+
+WIDE = {
+    "plain": ((512, 512), {}),
+    "window and cap": ((512, 512), {"causal": True, "window": (150, None), "softcap": 2.0}),
+    "odd widths": ((328, 70), {"causal": "top_left"}),
+    "wide values": ((64, 1032), {"causal": True}),
+}
+
+
+@pytest.mark.large
+@pytest.mark.parametrize("name", WIDE)
+def test_wide_heads(every_path, poisoned_outputs, name):
+    dims, options = WIDE[name]
+    for queries, keys in [(130, 900), (900, 190), (700, 700)]:
+        check(*random_qkv(every_path, 2, 4, 2, queries, keys, *dims), **options)
+
+
+@pytest.mark.large
+def test_wide_heads_with_a_learned_mask_and_sinks(device, pretend):
+    if device == "cuda":  # A tile then takes all its query heads, in several legs.
+        pretend(multiprocessors=2)
+    mask = torch.randn(2300, 2200, device=device).masked_fill(
+        torch.arange(2200, device=device) // 128 % 3 == 1, -math.inf
+    )
+    learned = {"mask": mask, "sinks": 4 + torch.randn(3, device=device)}
+    qkv = random_qkv(device, 1, 3, 1, 2300, 2200, 320)
+    check(*qkv, learned=list(learned), through_lse=True, at_own_output=device == "cuda", **learned)
+
+
+def test_wide_packed_sequences_keep_their_nan_to_themselves(device):
+    lengths, starts = [70, 0, 190, 90, 300], offsets([70, 0, 190, 90, 300], device)
+    qkv = [x[0].transpose(0, 1) for x in random_qkv(device, 1, 4, 2, 655, 655, 512)]
+    clean = check(*qkv, lengths=(lengths, lengths), causal=True)
+    seed = seed_for(*qkv[::2])
+    for x in (*qkv, seed):
+        x[260:350] = math.nan
+    found = gradients(
+        lambda *x: vk.attention_varlen(*x, starts, starts, 300, 300, causal=True), qkv, [seed]
+    )
+    assert all(x[:260].isfinite().all() and x[350:].isfinite().all() for x in found)
+    assert not any(x[650:].any() for x in clean)
 
 
 def test_rows_that_see_no_key_get_zeros(device):

@@ -128,7 +128,7 @@ def test_an_argument_that_does_not_fit_is_noticed(change):
 
 @pytest.mark.parametrize("arch", SHARED_KIB)
 def test_every_pair_of_widths_has_backward_passes_for_all_three_gradients(arch):
-    for dims in itertools.product(range(8, 257, 24), [8, 64, 136, 256]):
+    for dims in itertools.product(range(8, 257, 24), [8, 64, 136, 256, 2048]):
         sizes = sizes_of("4k")._replace(head_dim=dims[0], value_dim=dims[1])
         backward = Backward(choose(sizes, arch=arch, mask=BIAS).problem)
         passes = backward_kernel_for(backward.forward).choose(backward).each

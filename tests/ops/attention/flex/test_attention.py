@@ -48,9 +48,41 @@ def test_any_block_size(device, block_size):
     check_gradients(qkv, block_mask=block_mask)
 
 
+@pytest.mark.gpu
+@pytest.mark.parametrize("dim", [128, 64, 40])
+@pytest.mark.parametrize("mask_mod", [None, causal], ids=["lists alone", "causal"])
+def test_each_row_of_64_follows_its_own_blocks(each_kernel, pretend, dim, mask_mod):
+    pretend(multiprocessors=3)
+    qkv = q, k, v = random_qkv(each_kernel, 2, 4, 2, 900, 2300, dim)
+    block_mask = at_random(q, k, (64, 64), mask_mod)
+    check(*qkv, None, block_mask)
+    check_gradients(qkv, block_mask=block_mask)
+    out = vk.flex_attention(*qkv, None, block_mask, enable_gqa=True, precision="int8")
+    assert error(out, exact(q, k, v, mask=variants.shown_by(block_mask, q, k))[0]) < 0.05
+
+
+@pytest.mark.hopper
+def test_both_passes_skip_what_a_row_of_64_does_not_see():
+    """The first 64 keys are seen by the first 64 queries alone, and NaN spreads no further."""
+    q, k, v = random_qkv("cuda", queries=256, dim=128)
+    block_mask = vk.create_block_mask(
+        lambda b, h, i, j: (i < 64) == (j < 64), None, None, 256, 256, BLOCK_SIZE=64
+    )
+    v[:, :, :64] = q[:, :, :64] = math.nan
+    attend = functools.partial(vk.flex_attention, block_mask=block_mask)
+    for x in (attend(q, k, v), *gradients(attend, [q, k, v], [seed_for(q, v)])):
+        assert x[:, :, 64:].isfinite().all()
+
+
 @pytest.mark.parametrize(
     ("dim", "dtype"),
-    [(128, torch.bfloat16), (40, torch.float16), (256, torch.bfloat16), (64, torch.float32)],
+    [
+        (128, torch.bfloat16),
+        (40, torch.float16),
+        (256, torch.bfloat16),
+        (512, torch.bfloat16),
+        (64, torch.float32),
+    ],
 )
 @pytest.mark.halved
 def test_a_function_with_a_slope(device, dim, dtype):
@@ -107,15 +139,25 @@ def learned_bias(table, gain, shift, per_key):
     return score_mod
 
 
-@pytest.mark.parametrize("deterministic", [False, True])
-def test_captured_tensors_get_gradients(device, deterministic, request):
+@pytest.mark.parametrize(("dim", "deterministic"), [(64, False), (64, True), (320, False)])
+def test_captured_tensors_get_gradients(device, dim, deterministic, request):
     request.addfinalizer(lambda: torch.use_deterministic_algorithms(False))
     torch.use_deterministic_algorithms(deterministic, warn_only=True)
-    qkv = random_qkv(device, 2, 4, 2, 200, 333)
+    qkv = random_qkv(device, 2, 4, 2, 200, 333, dim)
     table, per_key = (torch.randn(shape, device=device) for shape in ((41, 4), (2, 333)))
     gain, shift = torch.rand(4, device=device) + 0.5, torch.tensor(0.7, device=device)
     learned = table.T, gain, shift, per_key.bfloat16()
     check_gradients(qkv, learned_bias, learned, in_documents(*qkv[:2]))
+
+
+@pytest.mark.parametrize("entries", [65, 2**20], ids=["in copies", "too large for copies"])
+def test_a_table_that_is_read_in_any_pattern(device, entries):
+    def made(table):
+        return lambda score, b, h, i, j: score + table[h, (i * j + 3 * j) % entries]
+
+    check_gradients(
+        random_qkv(device, 2, 4, 2, 300), made, [torch.randn(4, entries, device=device)]
+    )
 
 
 def test_a_captured_tensor_alone_may_need_a_gradient(device):

@@ -15,7 +15,7 @@ SOURCE = "attention/sparse/select.cu"
 _RANKS = 121_000_000 // 4  # The scratch holds so many. With 32,768 keys, that makes whole waves.
 _BLOCK_KEYS, _MOST_TILES = 64, 512  # As in kernels_cu/attention/sparse/logits.cuh.
 MOST_KEYS = _RANKS - _BLOCK_KEYS
-_QUERY_CLASSES = 1, 2, 12
+_QUERY_CLASSES = 1, 2, 8
 
 
 class Indexer(NamedTuple):

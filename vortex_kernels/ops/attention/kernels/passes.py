@@ -28,6 +28,7 @@ _MOST_COLUMNS = 320  # A thread can hold its share of so many columns of gradien
 # Tiles that start together read the same blocks at the same time, and so find them in L2.
 _TILE_RUN, _LEG_BLOCKS = 8, 16
 _KEYS_FOR_RUNS = 1024
+_KEYS_TO_CLEAR = 512  # With fewer for each query, a pass cannot clear the sums of dQ in time.
 _FEW_KEYS = 320  # Up to so many for each query, the sums of dQ cost more than a second pass.
 
 
@@ -125,6 +126,7 @@ class BackwardKernel(base.Declared, abc.ABC):
             "second": operands.plain.v if one.transposed else operands.grad_out,
             "out": operands.dq if one.gradients == "q" else operands.dk,
             "query_sums": operands.query_sums if one.sums_queries else None,
+            "clears_first": problem.may_be_sparse or _seen_keys(backward.forward) < _KEYS_TO_CLEAR,
             "ledger": operands.ledger if tends else None,
         }
         names = ", ".join(f"d{letter.upper()}" for letter in one.gradients)
@@ -183,10 +185,13 @@ def _sums_queries(backward: Backward) -> bool:
         return False
     # A second pass is one more compile, and works out each cap, function and dropout again.
     small = queries * sizes.heads < 4 * SLOT_ROWS * problem.gpu.multiprocessors
-    keys = problem.band_keys / (1 + problem.is_triangular)
-    return (
-        small or bool(options.softcap or options.dropout_p or options.variant) or keys > _FEW_KEYS
-    )
+    costly = bool(options.softcap or options.dropout_p or options.variant)
+    return small or costly or _seen_keys(problem) > _FEW_KEYS
+
+
+def _seen_keys(problem: Problem) -> float:
+    """Returns how many keys are in the average query's band."""
+    return problem.band_keys / (1 + problem.is_triangular)
 
 
 def _tile_run(problem: Problem) -> int:

@@ -2,7 +2,6 @@
 
 from __future__ import annotations
 
-import functools
 import math
 from typing import Any
 
@@ -35,13 +34,15 @@ def gradients(call: Call, upstream: Upstream, needs: Tensors, deterministic: boo
     counts = [rows.count(x) if needed else 0 for x, needed in zip(caches, flags, strict=True)]
     sums = tensors.q.new_zeros(sum(counts), tensors.q.shape[2], dtype=torch.float32)
     if in_order and len(sums):
-        dq, shifts = _in_order(program, kernel.tiling.rows, tensors, upstream, sums)
+        dq, shifts = _in_order(
+            program, kernel.tiling.rows, call.with_tensors(tensors), upstream, sums
+        )
     else:
         dq, shifts = program(tensors.inputs(*upstream, sums, sums))
     each = zip(sums.split(counts), caches, flags, strict=True)
     found: Any = [kernel.rounded(own, cache) if needed else None for own, cache, needed in each]
     sinks = _sink_gradient(tensors.sinks, upstream.lse, shifts) if needs.sinks else None
-    return tensors._replace(q=dq, k=found[0], sinks=sinks, extra_cache=found[1])
+    return Tensors(dq, found[0], None, sinks=sinks, extra_cache=found[1])  # type: ignore[arg-type]
 
 
 def _plan(
@@ -52,25 +53,22 @@ def _plan(
     problem = call.describe(sizes, options, gpus.describe(device), exact=False)
     problem = problem._replace(sizes=sizes._replace(batch=0, key_len=0))
     kernel = SparseBackward(problem, flags, upstream.grad_lse is not None, in_order)
-    return kernel, _bind(kernel, device)
-
-
-@functools.cache
-def _bind(kernel: SparseBackward, device: torch.device) -> shipped.Launch:
-    step, results = kernel.step_and_results()
-    return shipped.bind([step], results, device)
+    if (program := PLANS.launches.get((kernel, device))) is None:
+        step, results = kernel.step_and_results()
+        program = remember(PLANS.launches, (kernel, device), shipped.bind([step], results, device))
+    return kernel, program
 
 
 def _in_order(
     program: shipped.Launch,
     tile_rows: int,
-    tensors: Tensors,
+    call: Call,
     upstream: Upstream,
     sums: torch.Tensor,
 ) -> list[torch.Tensor]:
     """Runs a few queries at a time. Their terms are kept apart, and then added in a fixed order."""
-    (tokens, heads, width), found = tensors.q.shape, []
-    room = sum(x.shape[1] for x in (tensors.indices, tensors.extra_indices) if x is not None)
+    tensors, found = call.tensors, []
+    tokens, heads, _, _, room, width, _ = call.keys.sizes(tensors)
     tiles = ceil_div(heads, tile_rows)
     step = max(1, _OWNED_BYTES // max(1, 4 * tiles * room * width))
     for start in range(0, tokens, step):

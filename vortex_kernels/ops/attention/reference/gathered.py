@@ -54,7 +54,7 @@ def attend(tensors: Tensors, keys: Gathered, options: Options) -> Result:
 
 
 def gradients(scale: float, tensors: Tensors, upstream: Upstream, needs: Tensors) -> Tensors:
-    """Returns the gradients of q and the sinks, and that of each cache whose flag is in `needs`."""
+    """Returns the gradients of q, and those of the caches and the sinks that are in `needs`."""
     q, wide, value_dim = tensors.q, wide_dtype(tensors.q), upstream.out.shape[-1]
     dq, grad_sinks = torch.empty_like(q), q.new_zeros(q.shape[1], dtype=wide)
     caches: Any = (tensors.k, needs.k), (tensors.extra_cache, needs.extra_cache)
@@ -78,7 +78,8 @@ def gradients(scale: float, tensors: Tensors, upstream: Upstream, needs: Tensors
                 if total is not None and total.numel():
                     terms = own.masked_fill(choice.holes[..., None], 0).flatten(0, 1)
                     total.flatten(0, -2).index_add_(0, choice.rows.flatten(), terms)
-    return tensors._replace(q=dq, k=sums[0], sinks=grad_sinks, extra_cache=sums[1])
+    of_sinks = grad_sinks if needs.sinks else None
+    return Tensors(dq, sums[0], None, sinks=of_sinks, extra_cache=sums[1])  # type: ignore[arg-type]
 
 
 def _chunks(tensors: Tensors, scale: float) -> Iterator[_Chunk]:

@@ -49,17 +49,17 @@ class HopperPipeline(Kernel[Pipelined]):
     def with_buffers(self, shapes: Iterable[Pipelined], needs: Needs) -> Iterator[Pipelined]:
         """Yields each shape that fits, with its best buffers: a staged output comes first."""
         for shape in shapes:
+            alone = shape.resident_blocks == 1
             # A bias comes from DRAM, and needs the room for a third stage.
             can_stage = needs.packed_heads == 1 and not needs.scattered and not shape.staged_bias
             # Decoding is slower with more loads in flight.
-            deepest = 2 if shape.rows * shape.resident_blocks == 64 else 4
-            can_stage = can_stage and shape.resident_blocks == 1
+            deepest = 2 if shape.rows == 64 and alone else 4
             shape = replace(shape, packed_heads=needs.packed_heads)
             ways = (
                 replace(
                     shape, staged_output=staged, stages=min(n, deepest), query_stages=for_queries
                 )
-                for staged in ((True, False) if can_stage else (False,))
+                for staged in ((True, False) if can_stage and alone else (False,))
                 for n, for_queries in ((4, 2), (3, 2), (3, 1), (2, 1))
             )
             if best := next((way for way in ways if self.fits(way, needs)), None):

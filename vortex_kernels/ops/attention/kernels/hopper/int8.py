@@ -30,6 +30,7 @@ class HopperInt8(HopperPipeline):
     def tilings(self, needs: Needs) -> Iterable[Pipelined]:
         """Returns tiles whose registers hold a chunk of P V beside the output."""
         if needs.low_blocks and needs.value_dim % 16 == 0:
+            # A block's work is mostly waiting, which a third tile on the SM hides.
             return self.with_buffers([Int8Tiling(64, 64, value_chunk=64, resident_blocks=3)], needs)
         narrow = needs.value_dim <= 64 and needs.head_dim <= 128 and not needs.extra_registers
         tallest = 256 if narrow else 192 if needs.value_dim <= 128 else 128
