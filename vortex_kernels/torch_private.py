@@ -77,7 +77,7 @@ def node_number(node: Any) -> int:
 
 def bare_apply(function: type[torch.autograd.Function]) -> Callable[..., Any]:
     """Returns `function.apply` without the Python around it, which is for torch.func."""
-    return super(torch.autograd.Function, function).apply  # type: ignore[attr-defined]
+    return super(torch.autograd.Function, function).apply  # type: ignore[misc]
 
 
 def function_of(context: type) -> type:

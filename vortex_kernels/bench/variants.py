@@ -124,7 +124,7 @@ def _in_8_bits(name: str, ceilings: Ceilings) -> Result:
     return timed(name, "SDPA with no mask", timing.compare(ours, theirs))
 
 
-def _blocks_of_64(precision: str, trains: bool, name: str, ceilings: Ceilings) -> Result:
+def _blocks_of_64(precision: Any, trains: bool, name: str, ceilings: Ceilings) -> Result:
     """Each row of blocks has its own random 16% of them, in order, as in a video model."""
     from torch.nn.attention.flex_attention import BlockMask
 
@@ -137,17 +137,18 @@ def _blocks_of_64(precision: str, trains: bool, name: str, ceilings: Ceilings) -
     attend: Any = functools.partial(flex_attention, block_mask=block_mask, precision=precision)
     kept = block_mask.to_dense()[0, 0].bool()
     mask = kept.repeat_interleave(64, 0).repeat_interleave(64, 1)
-    first_head, masked = [x[:, :1] for x in qkv], functools.partial(baselines.sdpa, mask=mask)
+    first_head = [x[:, :1] for x in qkv]
+    masked: Any = functools.partial(baselines.sdpa, mask=mask)
+    dense: Any = baselines.sdpa
     if trains:
         seed = torch.randn_like(qkv[0])
         ours, theirs = (
-            functools.partial(training.both_passes, each, qkv, seed)
-            for each in (attend, baselines.sdpa)
+            functools.partial(training.both_passes, each, qkv, seed) for each in (attend, dense)
         )
         expected = training.both_passes(masked, first_head, seed[:, :1])
         training.check_gradients(name, [x[:, :1] for x in ours()], expected)
     else:
-        ours, theirs = (functools.partial(each, *qkv) for each in (attend, baselines.sdpa))
+        ours, theirs = (functools.partial(each, *qkv) for each in (attend, dense))
         check_close(name, ours()[:, :1], masked(*first_head), precision)
     return timed(name, "SDPA with no mask", training.compare(ours, theirs))
 

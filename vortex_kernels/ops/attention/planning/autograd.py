@@ -70,7 +70,7 @@ class _Gradients(torch.autograd.Function):
 def _gradients(
     ctx: Any, grad_out: Any, grad_lse: Any, out: torch.Tensor, lse: torch.Tensor, *tensors: Any
 ) -> tuple[torch.Tensor | None, ...]:
-    call = Tensors.of_flat(tensors), *ctx.rest_of_call
+    call: Any = Tensors.of_flat(tensors), *ctx.rest_of_call
     upstream = Upstream.of(out, lse, grad_out, grad_lse)
     found = gradients(call, upstream, ctx.needs_input_grad[1:])
     return None, *found, *[None] * (len(tensors) - len(found))
