@@ -96,66 +96,59 @@ __device__ inline bool open_ledger(const Ledger& ledger, uint32_t slot) {
   return group < ledger.groups_ahead;
 }
 
-// Rounds a slot's sums, from a slab on. A lane takes two neighbouring float4, which are four
-// columns of two rows. So a warp writes 16 columns of a slab at a time, in whole sectors.
+// A warp rounds a slot's sums, from a slab on. Each step takes 16 columns, and leaves a lane with
+// eight of them in one row.
 class Rounder {
  public:
   __device__ Rounder(const Pass& pass, const Slot& slot, int slab)
       : pass_(pass),
-        from_(sums_of(slot.in(pass.query_sums), slab) + 2 * vortex::lane_index()),
-        rows_(slot.end_token - slot.first_token - 16 * slab - vortex::lane_index() / 2 % 8),
-        to_(&pass.grad_q(slot.batch, slot.head, slot.end_token - rows_, 0) + own_column()) {}
+        from_(sums_of(slot.in(pass.query_sums), slab) + vortex::lane_index()),
+        rows_(slot.end_token - slot.first_token - 16 * slab - own_row()),
+        to_(&pass.grad_q(slot.batch, slot.head, slot.end_token - rows_, own_column())) {}
 
-  // Rounds the next slab, in so many steps at once.
+  // Rounds the next slab, with the sums of so many steps in registers at a time.
   template <int Steps>
   __device__ void round_slab() {
-    const int64_t stride = pass_.grad_q.stride[2];
 #pragma unroll 1
     for (int first = 0; first < HEAD_DIM; first += 16 * Steps) {
-      const auto exists = [&](int step) {
-        return HEAD_DIM % (16 * Steps) == 0 || first + 16 * step + own_column() < HEAD_DIM;
+      const auto exists = [&](int column) {
+        return HEAD_DIM % (16 * Steps) == 0 || first + column < HEAD_DIM;
       };
-      float4 sums[Steps][2];
+      float4 sums[2 * Steps] = {};
 #pragma unroll
       for (int i = 0; i < 2 * Steps; ++i) {
-        if (exists(i / 2)) sums[i / 2][i % 2] = __ldca(from_ + 4 * first + 64 * (i / 2) + i % 2);
+        if (exists(8 * i)) sums[i] = __ldcs(from_ + 4 * first + 32 * i);
       }
 #pragma unroll
-      for (int step = 0; step < Steps && exists(step); ++step) {
-        const auto& [left, right] = sums[step];
-        T* to = to_ + first + 16 * step;
-        store(rows_ > 0, to, {left.x, left.y, right.x, right.y});
-        store(rows_ > 8, to + 8 * stride, {left.z, left.w, right.z, right.w});
+      for (int step = 0; step < Steps; ++step) {
+        const float4 &left = sums[2 * step], &right = sums[2 * step + 1];
+        uint32_t words[4] = {pack(left.x, left.y), pack(left.z, left.w), pack(right.x, right.y),
+                             pack(right.z, right.w)};
+        transpose_among_four_lanes(words);
+        if (rows_ > 0 && exists(16 * step + own_column())) {
+          reinterpret_cast<uint4&>(to_[first + 16 * step]) = {words[0], words[1], words[2],
+                                                              words[3]};
+        }
       }
     }
     from_ += 4 * HEAD_DIM;
-    to_ += 16 * stride;
+    to_ += 16 * pass_.grad_q.stride[2];
     rows_ -= 16;
   }
 
-  // Asks for the next slab's sums.
-  __device__ void prefetch() const {
-#pragma unroll
-    for (int first = 0; first < HEAD_DIM / 16 * 16; first += 16) {
-      asm volatile("prefetch.global.L1 [%0];" ::"l"(from_ + 4 * first));
-    }
-  }
-
  private:
-  __device__ static int own_column() {
-    return vortex::lane_index() / 16 * 8 + vortex::lane_index() % 2 * 4;
+  __device__ static int own_row() {
+    return vortex::lane_index() / 4 + vortex::lane_index() % 2 * 8;
   }
+  __device__ static int own_column() { return vortex::lane_index() / 2 % 2 * 8; }
 
-  __device__ void store(bool exists, T* to, const float4& sums) const {
-    const float scale = pass_.problem.scale;
-    const uint2 pairs = {vortex::pack_pair<T>(sums.x * scale, sums.y * scale),
-                         vortex::pack_pair<T>(sums.z * scale, sums.w * scale)};
-    if (exists) *reinterpret_cast<uint2*>(to) = pairs;
+  __device__ uint32_t pack(float low, float high) const {
+    return vortex::pack_pair<T>(low * pass_.problem.scale, high * pass_.problem.scale);
   }
 
   const Pass& pass_;
   const float4* from_;
-  int rows_;  // those from this lane's first to the end of the sequence
+  int rows_;  // those from this lane's to the end of the sequence
   T* to_;
 };
 

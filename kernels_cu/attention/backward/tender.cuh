@@ -73,10 +73,7 @@ class Tender {
     to_round = slot + gridDim.x;
     Rounder rounder(pass_, Slot(pass_, slot), 0);
 #pragma unroll 1
-    for (int slab = 0; slab < kSlotRows / 16; ++slab) {
-      rounder.prefetch();
-      rounder.round_slab<1>();
-    }
+    for (int slab = 0; slab < kSlotRows / 16; ++slab) rounder.round_slab<1>();
     return true;
   }
 
