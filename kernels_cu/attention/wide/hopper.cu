@@ -204,10 +204,10 @@ VORTEX_ENTRY cudaError_t WIDE_ENTRY(WIDE_PARAMETERS, cudaStream_t stream) {
     VORTEX_TRY(parameters.second_queries->init(query_rows(operands.second), VALUE_DIM));
     VORTEX_TRY(parameters.second_keys->init(key_rows(operands.v), VALUE_DIM));
   }
-  const dim3 workers(workers_for(job.problem()));
+  const dim3 grid(workers_for(job.problem()));
   return job.launch(stream, [&] {
     return vortex::launch<hopper_wide_attention>(
-        {workers, kThreads, sizeof(Shared), /*overlap_previous=*/true}, stream, parameters);
+        {grid, kThreads, sizeof(Shared), /*overlap_previous=*/true}, stream, parameters);
   });
 }
 

@@ -153,9 +153,9 @@ static __global__ void __launch_bounds__(kThreads, 1)
 VORTEX_ENTRY cudaError_t WIDE_ENTRY(WIDE_PARAMETERS, cudaStream_t stream) {
   static_assert(sizeof(Shared) <= vortex::kMostSharedBytes, "these tiles do not fit");
   const Parameters parameters = {WIDE_JOB, WIDE_OPERANDS};
-  const dim3 workers(workers_for(parameters.job.problem()));
+  const dim3 grid(workers_for(parameters.job.problem()));
   return parameters.job.launch(stream, [&] {
-    return vortex::launch<portable_wide_attention>({workers, kThreads, sizeof(Shared)}, stream,
+    return vortex::launch<portable_wide_attention>({grid, kThreads, sizeof(Shared)}, stream,
                                                    parameters);
   });
 }

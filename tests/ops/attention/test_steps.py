@@ -55,6 +55,7 @@ CALLS = {
         "attend",
     ),
     "latent": (None, LATENT, "attend"),
+    "portable latent": (None, LATENT | {"portable": True}, "attend"),
 }
 
 
