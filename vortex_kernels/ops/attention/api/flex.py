@@ -123,7 +123,7 @@ def create_block_mask(
         Q_LEN: The number of queries.
         KV_LEN: The number of keys.
         device: Defaults to the current GPU, or the CPU where there is none.
-        BLOCK_SIZE: The queries and the keys of a block. Multiples of 128 are the fastest.
+        BLOCK_SIZE: The queries and the keys of a block. Multiples of 128 are the fastest, then 64.
         _compile: Has no effect, as this is always compiled.
         separate_full_blocks: False lists the full blocks among the partial ones, which is slower.
         compute_dq_write_order: Adds the order of dQ's sums that torch's deterministic FLASH back
