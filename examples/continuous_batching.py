@@ -1,10 +1,13 @@
 """A small decoder that serves requests as they join and leave, under one CUDA graph.
 
-Each step takes a chunk of the new prompts beside one token of every other request. The weights are
-random. On a machine with no GPU, this runs the CPU reference, and with no graph.
+Each step takes a chunk of the new prompts beside one token of every other request. Then many
+rollouts follow one long prompt, with and without sharing its pages. The weights are random. On a
+machine with no GPU, this runs the CPU reference, with a short prompt and no graph.
 """
 
+import functools
 import itertools
+import time
 
 import torch
 from torch import nn
@@ -13,12 +16,13 @@ import vortex_kernels as vk
 
 VOCABULARY, WIDTH, LAYERS, HEADS, KV_HEADS, DIM = 500, 512, 2, 8, 2, 64
 SEATS, CHUNK, PAGE, MOST_PAGES = 3, 16, 16, 8  # requests at once, and the sizes for each
+ROLLOUTS, PROMPT, ANSWER = (64, 16_384, 64) if torch.cuda.is_available() else (4, 128, 16)
 
 
 class Decoder(nn.Module):
     def __init__(self):
         super().__init__()
-        self.words, self.places = (nn.Embedding(n, WIDTH) for n in (VOCABULARY, PAGE * MOST_PAGES))
+        self.words, self.places = (nn.Embedding(n, WIDTH) for n in (VOCABULARY, PROMPT + ANSWER))
         self.qkv, self.out = (
             nn.ModuleList(nn.Linear(WIDTH, heads * DIM) for _ in range(LAYERS))
             for heads in (HEADS + 2 * KV_HEADS, HEADS)
@@ -33,10 +37,10 @@ class Decoder(nn.Module):
         return self.logits(self.norm(x))
 
 
-def paged(layer, q, k, v):
+def paged(caches, table, lengths, starts, longest, layer, q, k, v):
     cache = *caches[layer], table, lengths
     vk.append_to_cache(*cache, k, v, cu_seqlens=starts)
-    return vk.paged_attention(q, *cache, cu_seqlens_q=starts, max_seqlen_q=CHUNK)
+    return vk.paged_attention(q, *cache, cu_seqlens_q=starts, max_seqlen_q=longest)
 
 
 def unpaged(layer, *qkv):
@@ -73,26 +77,56 @@ def serve(running):
             request.tokens.append(int(own[-1].argmax()))
 
 
-def step():
+def graphed(*inputs):
+    """Returns what runs the model on these tensors as they then are."""
     if device == "cpu":
-        return model(tokens, positions, paged)
-    graph.replay()
-    return logits
+        return lambda: model(*inputs)
+    model(*inputs)  # The first call compiles the kernels, for batches of every shape.
+    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
+        logits = model(*inputs)
+    return lambda: graph.replay() or logits
+
+
+def new_caches(pages):
+    return torch.empty(LAYERS, 2, pages, PAGE, KV_HEADS, DIM, dtype=torch.bfloat16, device=device)
+
+
+def roll_out(prompt, share):
+    """Returns the first logits of the rollouts, and their tokens a second."""
+    table = torch.arange(ROLLOUTS * (PROMPT + ANSWER) // PAGE, device=device).int()
+    caches, table = new_caches(len(table)), table.view(ROLLOUTS, -1)
+    lengths = table.new_full([ROLLOUTS], PROMPT)
+    prefill = functools.partial(paged, caches, table[:1], lengths[:1], None, PROMPT)
+    model(prompt, torch.arange(PROMPT, device=device), prefill)
+    first, others = table[:1, : PROMPT // PAGE], table[1:, : PROMPT // PAGE]
+    if share:
+        others.copy_(first)  # The kernels see this for themselves.
+    else:
+        caches[:, :, others] = caches[:, :, first]
+
+    tokens, positions = torch.arange(ROLLOUTS, device=device), lengths.clone()
+    step = graphed(
+        tokens, positions, functools.partial(paged, caches, table, lengths.add_(1), None, 1)
+    )
+    first_logits, start = step().cpu().clone(), time.perf_counter()
+    for _ in range(ANSWER):
+        torch.argmax(step(), 1, out=tokens)
+        positions += 1
+        lengths += 1
+    tokens.tolist()  # Waits for the GPU.
+    return first_logits, ROLLOUTS * ANSWER / (time.perf_counter() - start)
 
 
 device = "cuda" if torch.cuda.is_available() else "cpu"
 torch.set_grad_enabled(False)
 model = Decoder().to(device, torch.bfloat16)
 free_pages = list(range(SEATS * MOST_PAGES))
-caches = torch.empty(LAYERS, 2, len(free_pages), PAGE, KV_HEADS, DIM).to(device, torch.bfloat16)
+caches = new_caches(len(free_pages))
 tokens, positions, table, lengths, starts = (
     torch.zeros(shape, dtype=torch.int32, device=device)
     for shape in (SEATS * CHUNK, SEATS * CHUNK, (SEATS, MOST_PAGES), SEATS, SEATS + 1)
 )
-if device == "cuda":
-    model(tokens, positions, paged)  # Compiles the kernels.
-    with torch.cuda.graph(graph := torch.cuda.CUDAGraph()):
-        logits = model(tokens, positions, paged)
+step = graphed(tokens, positions, functools.partial(paged, caches, table, lengths, starts, CHUNK))
 
 requests = [Request(*sizes) for sizes in ((70, 9), (3, 25), (20, 4), (45, 12), (1, 7), (100, 5))]
 while running := [r for r in requests if len(r.tokens) < r.end][:SEATS]:
@@ -104,3 +138,8 @@ for request in requests:
     expected = model(whole, torch.arange(len(whole), device=device), unpaged)
     torch.testing.assert_close(torch.stack(request.logits), expected, atol=0.05, rtol=0.02)
 print(f"The logits of {len(requests)} requests match an unpaged run on {device}")
+
+prompt = torch.randint(VOCABULARY, (PROMPT,), device=device)
+(apart, slow), (shared, fast) = (roll_out(prompt, share) for share in (False, True))
+torch.testing.assert_close(shared, apart, atol=0.05, rtol=0.02)
+print(f"{ROLLOUTS} rollouts: {slow:,.0f} tokens a second, and {fast:,.0f} with the prompt shared")

@@ -14,7 +14,7 @@ EXPECTED = {
     "block_sparse.py": ("it matches SDPA under that mask", 3),
     "compile_and_reuse.py": ("second use: ", 1),
     "deepseek_layer.py": ("ModelNew matches Model in a sparse step", 4),
-    "continuous_batching.py": ("6 requests match an unpaged run", 2),
+    "continuous_batching.py": ("6 requests match an unpaged run", 4),
 }
 
 

@@ -29,6 +29,7 @@ from vortex_kernels.ops.attention import (
     select_keys,
     sparse_mla,
     tune_attention,
+    write_to_cache,
 )
 from vortex_kernels.ops.mla import concat_mla_absorb_q, concat_mla_k
 from vortex_kernels.startup.vortex_stand_ins import override_flash_attn
@@ -68,6 +69,7 @@ __all__ = [
     "sparse_mla",
     "tune_attention",
     "wait_for_builds",
+    "write_to_cache",
 ]
 
 load_ipython_extension = _notebook.register  # What `%load_ext vortex_kernels` calls.

@@ -1,4 +1,4 @@
-// Writes each sequence's new keys and values into the last slots that it has in a cache of pages.
+// Writes new keys and values to a cache of pages: into given slots, or each sequence's last ones.
 //
 // A thread block takes one token, and each thread eight columns at a time. With SCALED it divides
 // them by a scale, and FP8 saturates. With ROW_BYTES it finds a scale for each group of columns.
@@ -36,7 +36,7 @@ struct Side {
 struct Append {
   Side sides[2];
   vortex::OptionalView<const int32_t, 2> table;
-  vortex::View<const int32_t, 1> lengths;
+  vortex::OptionalView<const int32_t, 1> lengths, slots;  // One of the two is given.
   const int32_t* starts;
   bool zero_pads;  // A length of 0 marks a sequence that only pads the batch, even with a page.
 };
@@ -94,17 +94,30 @@ __device__ inline void write_row_with_scales(const Side& side, int token, int pa
   }
 }
 
-static __global__ void __launch_bounds__(kThreads) append_kernel(const __grid_constant__ Append a) {
-  const int token = blockIdx.x, tokens = gridDim.x, sequences = a.lengths.size[0];
+// A token's place in the cache. With a negative page, it is not written.
+struct Place {
+  int page, slot;
+};
+
+__device__ inline Place given_place(const Append& a, int token) {
+  const vortex::View<STORED_T, 4>& cache = a.sides[0].cache;
+  const int slot = a.slots(token), slots = cache.size[1];
+  if (slot < 0) return {-1};
+  assert(slot < INT32_MAX && slot / slots < cache.size[0] && "slots must be inside the cache");
+  return {slot / slots, slot % slots};
+}
+
+__device__ inline Place place_in_sequence(const Append& a, int token) {
+  const int tokens = gridDim.x, sequences = a.lengths.size[0];
   const auto start = [&](int s) { return a.starts ? a.starts[s] : tokens / sequences * s; };
   for (int64_t s = int64_t{token} * kThreads + threadIdx.x; s <= sequences;
        s += int64_t{tokens} * kThreads) {
     assert(start(s) >= (s ? start(s - 1) : 0) && start(s) <= tokens &&
            "cu_seqlens must rise, between 0 and the number of tokens");
   }
-  if (token < start(0) || token >= start(sequences)) return;
+  if (token < start(0) || token >= start(sequences)) return {-1};
   const int sequence = attention::owner_of(token, sequences, start), length = a.lengths(sequence);
-  if (length == 0 && (a.zero_pads || (a.table.data && a.table(sequence, 0) < 0))) return;
+  if (length == 0 && (a.zero_pads || (a.table.data && a.table(sequence, 0) < 0))) return {-1};
 
   const vortex::View<STORED_T, 4>& cache = a.sides[0].cache;
   const int slots = cache.size[1];
@@ -116,10 +129,17 @@ static __global__ void __launch_bounds__(kThreads) append_kernel(const __grid_co
   const int page = a.table.data ? a.table(sequence, int(position) / slots) : sequence;
   assert(page >= 0 && page < cache.size[0] &&
          "page_table must hold page numbers of the cache, as far as key_lengths reach");
+  return {page, int(position) % slots};
+}
+
+static __global__ void __launch_bounds__(kThreads) append_kernel(const __grid_constant__ Append a) {
+  const int token = blockIdx.x;
+  const auto [page, slot] = a.slots.data ? given_place(a, token) : place_in_sequence(a, token);
+  if (page < 0) return;
   if constexpr (ROW_BYTES != 0) {
-    write_row_with_scales(a.sides[0], token, page, int(position) % slots);
+    write_row_with_scales(a.sides[0], token, page, slot);
   } else {
-    for (const Side& side : a.sides) write_row(side, token, page, int(position) % slots);
+    for (const Side& side : a.sides) write_row(side, token, page, slot);
   }
 }
 
@@ -128,12 +148,14 @@ append(vortex::View<STORED_T, 4> k_cache, vortex::View<const T, 3> k,
        vortex::OptionalView<const float, 1> key_scales, float key_scale,
        vortex::OptionalView<STORED_T, 4> v_cache, vortex::OptionalView<const T, 3> v,
        vortex::OptionalView<const float, 1> value_scales, float value_scale,
-       vortex::OptionalView<const int32_t, 2> page_table, vortex::View<const int32_t, 1> lengths,
+       vortex::OptionalView<const int32_t, 2> page_table,
+       vortex::OptionalView<const int32_t, 1> lengths, vortex::OptionalView<const int32_t, 1> slots,
        vortex::OptionalView<const int32_t, 1> starts, bool zero_pads, cudaStream_t stream) {
   const Append arguments = {
       {{k_cache, k, key_scales, key_scale}, {v_cache, v, value_scales, value_scale}},
       page_table,
       lengths,
+      slots,
       starts.data,
       zero_pads};
   return vortex::launch<append_kernel>({dim3(k.size[0]), kThreads}, stream, arguments);

@@ -35,7 +35,7 @@ struct Head {
   int64_t most_words;
 };
 
-constexpr int kMostBuffers = 16, kMostInputs = 72;
+constexpr int kMostBuffers = 16, kMostInputs = 74;
 
 // Returns null after a Python error.
 inline PyObject* allocate(PyObject* allocator, const int64_t*& code, const int64_t* values) {

@@ -35,9 +35,10 @@ class Problem(ctypes.Structure):
 def problems(*lengths):
     """The problem of each launch since the last call that has these lengths, in either order."""
     for launch in launches():
-        for pair in {lengths, lengths[::-1]}:
-            if (at := launch.argument.find(struct.pack("2i", *pair))) >= Problem.queries.offset:
-                yield Problem.from_buffer_copy(launch.argument, at - Problem.queries.offset)
+        places = (launch.argument.find(struct.pack("2i", *x)) for x in (lengths, lengths[::-1]))
+        # Past the argument, the stack may hold part of an older one.
+        if found := [at for at in places if at >= Problem.queries.offset]:
+            yield Problem.from_buffer_copy(launch.argument, min(found) - Problem.queries.offset)
 
 
 @pytest.fixture

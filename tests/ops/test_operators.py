@@ -47,6 +47,27 @@ def append(cache, table, lengths, k):
     return k_cache, v_cache
 
 
+def write(cache, slots, k):
+    k_cache, v_cache = cache.clone(), cache.clone()
+    vk.write_to_cache(k_cache, v_cache, slots, k, -k)
+    return k_cache, v_cache
+
+
+def to_write(device, length):
+    slots = torch.randperm(16 * length, device=device)[:length]
+    return [random(device, length, 16, 2, 128), slots, random(device, length, 2, 128)]
+
+
+def drafts(q, cache, table, lengths, mask):
+    options = {"mask": mask, "out": torch.empty_like(q), "batch_invariant": True}
+    return vk.paged_attention(q, cache, cache, table, lengths, **options)
+
+
+def to_draft(device, length):
+    mask = torch.rand(3, 2, 2, device=device) > 0.3
+    return [random(device, 6, 8, 128), *cached(device, length, 2, 128), mask]
+
+
 def to_turn(device, length):
     """q, k, the tables of a rotary embedding, and each sequence's first position."""
     first = torch.tensor([length - 2, 1, 9], dtype=torch.int32, device=device)
@@ -112,6 +133,8 @@ OPERATIONS = {
         ],
     ),
     "append": (append, lambda device, n: [*cached(device, n, 2, 128), random(device, 3, 2, 128)]),
+    "write": (write, to_write),
+    "drafts": (drafts, to_draft),
     "rotary": (lambda *x: rotary.rotate(rotary.Inputs(*x), True, True), to_turn),
     "concat": (concat, lambda device, n: [random(device, n, 4, 128), random(device, n, 1, 64)]),
     "absorb": (

@@ -4,7 +4,7 @@ from __future__ import annotations
 
 import functools
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
@@ -18,13 +18,16 @@ from vortex_kernels.bench.rows import (
     against_a_gemm,
     check_close,
     timed,
-    with_bytes,
     with_flops,
 )
 from vortex_kernels.bench.shapes import AttentionShape, random_bf16
 from vortex_kernels.ops.attention import attention, mla_decode, paged_attention
 
-_HEADS, _KV_HEADS, _DIM = 32, 8, 128
+_Work = Callable[..., torch.Tensor]
+
+_USUAL, _WIDE = (32, 8, 128), (32, 4, 512)  # The heads of q and of K, and the head dim.
+_PROMPT, _OWN, _PREFILL = 16_384, 256, 8192
+_MLA_BATCH, _MLA_KEYS = 128, 8192
 _EVEN = [4096] * 64
 _RAGGED = [100_000, *(100 + 80 * i for i in range(61))]
 
@@ -37,9 +40,9 @@ def _table(lengths: Sequence[int], page: int) -> tuple[int, torch.Tensor, torch.
     return sum(counts), table, torch.tensor(lengths, dtype=torch.int32, device="cuda")
 
 
-def _cache(lengths: Sequence[int], page: int) -> list[torch.Tensor]:
+def _cache(lengths: Sequence[int], page: int, heads: Sequence[int] = _USUAL) -> list[torch.Tensor]:
     pages, *indices = _table(lengths, page)
-    return [*random_bf16(2, pages, page, _KV_HEADS, _DIM), *indices]
+    return [*random_bf16(2, pages, page, *heads[1:]), *indices]
 
 
 def _first_sequence(q: torch.Tensor, cache: Sequence[torch.Tensor]) -> list[torch.Tensor]:
@@ -49,56 +52,95 @@ def _first_sequence(q: torch.Tensor, cache: Sequence[torch.Tensor]) -> list[torc
     return [x.transpose(0, 1)[None].contiguous() for x in (q[: len(q) // len(lengths)], k, v)]
 
 
-def _checked_decoding(name: str, cache: Sequence[Any], **scales: Any) -> timing.Work:
-    q = random_bf16(len(cache[-1]), _HEADS, _DIM)
-    work = functools.partial(paged_attention, q, *cache, **scales)
+def _decoding(name: str, cache: Sequence[Any], **options: Any) -> _Work:
+    q = random_bf16(len(cache[-1]), _USUAL[0], cache[0].shape[-1])
+    work = functools.partial(paged_attention, q, *cache, **options)
     first: list[Any] = _first_sequence(q, cache)
     check_close(name, work()[0], baselines.sdpa(*first)[0, :, 0])
     return work
 
 
-def _decode(lengths: Sequence[int], page: int, name: str, ceilings: Ceilings) -> Result:
-    work = _checked_decoding(name, _cache(lengths, page))
-    return against_a_copy(name, work, 4 * sum(lengths) * _KV_HEADS * _DIM)
+def _decode(
+    lengths: Sequence[int], page: int, heads: Sequence[int], name: str, ceilings: Ceilings
+) -> Result:
+    work = _decoding(name, _cache(lengths, page, heads))
+    return against_a_copy(name, work, 4 * sum(lengths) * math.prod(heads[1:]))
 
 
-def _decode_fp8(name: str, ceilings: Ceilings) -> Result:
-    wide = _cache(_EVEN, 16)
-    narrow = [*(x.to(torch.float8_e4m3fn) for x in wide[:2]), *wide[2:]]
-    one = torch.ones((), device="cuda")
-    works = _checked_decoding(name, narrow, k_scale=one, v_scale=one), _checked_decoding(name, wide)
-    result = timed(name, "ours, with a bf16 cache", timing.compare(*works))
-    return with_bytes(result, 2 * narrow[0].nbytes, ceilings.copy_gbps)
+def _decode_fp8(lengths: Sequence[int], heads: Sequence[int], name: str, _: Ceilings) -> Result:
+    cache, one = _cache(lengths, 16, heads), torch.ones((), device="cuda")
+    cache[:2] = (x.to(torch.float8_e4m3fn) for x in cache[:2])
+    work = _decoding(name, cache, k_scale=one, v_scale=one)
+    return against_a_copy(name, work, 2 * cache[0].nbytes)
 
 
-def _prefill(name: str, ceilings: Ceilings) -> Result:
-    shape = AttentionShape(name, 1, _HEADS, _KV_HEADS, 8192, _DIM, causal=True)
-    q, cache = random_bf16(shape.length, _HEADS, _DIM), _cache([shape.length], 16)
+def _shared(group: int, name: str, ceilings: Ceilings) -> Result:
+    k, v, table, lengths = _cache([_PROMPT + _OWN] * 64, 16)
+    shared, pages = table.clone(), _PROMPT // 16
+    shared[:, :pages] = table[::group, :pages].repeat_interleave(group, 0)
+    ours, apart = (_decoding(name, [k, v, each, lengths]) for each in (shared, table))
+    return timed(name, "ours, with nothing shared", timing.compare(ours, apart))
+
+
+def _prefilling(name: str, heads: Sequence[int]) -> tuple[_Work, timing.Work]:
+    """Returns a prompt's attention in pages, and without them."""
+    q, cache = random_bf16(_PREFILL, heads[0], heads[2]), _cache([_PREFILL], 16, heads)
     ours = functools.partial(paged_attention, q, *cache)
     unpaged = functools.partial(attention, *_first_sequence(q, cache), causal=True)
     check_close(name, ours(), unpaged()[0].transpose(0, 1))
-    result = timed(name, "ours, without pages", timing.compare(ours, unpaged))
+    return ours, unpaged
+
+
+def _prefill(heads: Sequence[int], name: str, ceilings: Ceilings) -> Result:
+    shape = AttentionShape(name, 1, heads[0], heads[1], _PREFILL, heads[2], causal=True)
+    result = timed(name, "ours, without pages", timing.compare(*_prefilling(name, heads)))
     return with_flops(result, shape.flops, ceilings)
 
 
-def _mla(heads: int, queries: int, name: str, ceilings: Ceilings) -> Result:
-    shape = AttentionShape(name, 128, heads, 1, 8192, 576, value_dim=512, query_len=queries)
-    pages, *indices = _table([shape.length] * shape.batch, 64)
-    q, rows = random_bf16(shape.batch * queries, heads, 576), random_bf16(pages, 64, 576)
+def _mla_decoding(name: str, heads: int, queries: int) -> _Work:
+    pages, *indices = _table([_MLA_KEYS] * _MLA_BATCH, 64)
+    q, rows = random_bf16(_MLA_BATCH * queries, heads, 576), random_bf16(pages, 64, 576)
     ours = functools.partial(mla_decode, q, rows, *indices, scale=576**-0.5)
     first_q, k, v = _first_sequence(q, [rows[:, :, None], rows[:, :, None, :512], *indices])
     expected = baselines.sdpa(first_q[:, None, :, -1], k, v)
     check_close(name, ours()[queries - 1], expected[0, 0])
+    return ours
+
+
+def _mla(heads: int, queries: int, name: str, ceilings: Ceilings) -> Result:
+    ours = _mla_decoding(name, heads, queries)
     if queries == 1:
-        return against_a_copy(name, ours, rows.nbytes)
+        return against_a_copy(name, ours, _MLA_BATCH * _MLA_KEYS * 576 * 2)
+    sizes = _MLA_BATCH, heads, 1, _MLA_KEYS, 576
+    shape = AttentionShape(name, *sizes, value_dim=512, query_len=queries)
     return against_a_gemm(name, ours, shape.flops, ceilings)
 
 
+def _invariant(make: Callable[[str], _Work], name: str, ceilings: Ceilings) -> Result:
+    usual = make(name)
+    ours = functools.partial(usual, batch_invariant=True)
+    check_close(name, ours(), usual())
+    return timed(name, "ours, by default", timing.compare(ours, usual))
+
+
+_INVARIANT: dict[str, Callable[[str], _Work]] = {
+    "16": lambda name: _decoding(name, _cache(_EVEN, 16)),
+    "ragged": lambda name: _decoding(name, _cache(_RAGGED, 16)),
+    "alone": lambda name: _decoding(name, _cache([8192], 16)),
+    "prefill": lambda name: _prefilling(name, _USUAL)[0],
+    "mla-16": lambda name: _mla_decoding(name, 16, 1),
+    "mla-128": lambda name: _mla_decoding(name, 128, 2),
+}
 CASES: dict[str, Case] = {
-    **{f"paged-{page}": functools.partial(_decode, _EVEN, page) for page in (1, 16, 256)},
-    "paged-ragged": functools.partial(_decode, _RAGGED, 16),
-    "paged-fp8": _decode_fp8,
-    "paged-prefill": _prefill,
+    **{f"paged-{page}": functools.partial(_decode, _EVEN, page, _USUAL) for page in (1, 16, 256)},
+    "paged-ragged": functools.partial(_decode, _RAGGED, 16, _USUAL),
+    "paged-fp8": functools.partial(_decode_fp8, _EVEN, _USUAL),
+    "paged-prefill": functools.partial(_prefill, _USUAL),
+    **{f"paged-shared-{group}": functools.partial(_shared, group) for group in (64, 8)},
+    "paged-d512": functools.partial(_decode, _EVEN, 16, _WIDE),
+    "paged-d512-fp8": functools.partial(_decode_fp8, _EVEN, _WIDE),
+    "paged-d512-prefill": functools.partial(_prefill, _WIDE),
     "mla-decode-16": functools.partial(_mla, 16, 1),
     "mla-decode-128": functools.partial(_mla, 128, 2),
+    **{f"invariant-{x}": functools.partial(_invariant, make) for x, make in _INVARIANT.items()},
 }

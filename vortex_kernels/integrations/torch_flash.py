@@ -108,10 +108,10 @@ def _forward(
     request = _request(dropout_p, is_causal, return_debug_mask=return_debug_mask, **options)
     has_cache = seqused_k is not None or block_table is not None
     if num_splits:
-        if num_splits != 1 or query_starts is None or has_cache:
+        if num_splits != 1 or query_starts is None:
             raise UnsupportedInput(
                 f"num_splits is {num_splits}; accepted by the 'vortex' flash back end: None, or 1 "
-                "for packed sequences with no seqused_k and no block_table"
+                "for packed sequences"
             )
         request = request._replace(batch_invariant=True)
     state = _random_state(q.device, dropout_p)

@@ -82,9 +82,9 @@ def check_indices(name: str, indices: torch.Tensor | None, *axes: str) -> None:
             raise UnsupportedInput(f"{name} is {indices.dtype}; accepted: int32 or int64")
 
 
-def check_tokens(name: str, tensor: torch.Tensor | None, q: torch.Tensor) -> None:
+def check_tokens(name: str, tensor: torch.Tensor | None, q: torch.Tensor, of: str = "q") -> None:
     if tensor is not None and len(tensor) != len(q):
-        raise UnsupportedInput(f"{name} has {len(tensor)} tokens, but q has {len(q)}")
+        raise UnsupportedInput(f"{name} has {len(tensor)} tokens, but {of} has {len(q)}")
 
 
 def require(holds: torch.Tensor, message: str) -> None:

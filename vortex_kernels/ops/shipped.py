@@ -20,7 +20,7 @@ _SKIPPED_HEADERS = ("-D__CUDA_BF16_H__", "-D__CUDA_FP16_H__", "-D_GLIBCXX_BITS_S
 
 Launch = Callable[[tuple[Any, ...]], Any]  # It takes the inputs, and returns the outputs.
 
-_loaded: set[tuple[str, str, str]] = set()
+_built: set[tuple[str, str, str]] = set()
 
 
 @functools.cache
@@ -58,14 +58,19 @@ def are_built(steps: Sequence[Step], device: torch.device) -> bool:
     return background.are_built(requests(steps, target.current_arch(_gpu(device))))
 
 
-def bind(steps: Sequence[Step], outputs: Sequence[View | None], device: torch.device) -> Launch:
-    """Compiles what is missing side by side. For a device that is no GPU, nothing can launch."""
-    gpu = _gpu(device)
-    wanted = requests(steps, target.current_arch(gpu))
-    if new := [request for request in wanted if request.identity not in _loaded]:
+def build(steps: Sequence[Step], device: torch.device) -> None:
+    """Compiles what is missing, side by side."""
+    wanted = requests(steps, target.current_arch(_gpu(device)))
+    if new := [request for request in wanted if request.identity not in _built]:
         batch.build_all(new, progress=False)
+    _built.update(request.identity for request in new)
+
+
+def bind(steps: Sequence[Step], outputs: Sequence[View | None], device: torch.device) -> Launch:
+    """Returns what launches the steps, once they are built. On no GPU, nothing can launch."""
+    build(steps, device)
+    gpu = _gpu(device)
     modules = [shipped_module(step.source, gpu, step.header, **step.constants) for step in steps]
-    _loaded.update(request.identity for request in new)
     calls = zip(modules, steps, strict=True)
     functions = [(getattr(module, step.entry_point), step.arguments) for module, step in calls]
     return Program(functions, outputs, device).run

@@ -28,6 +28,7 @@ using MASK_T = bool;
 constexpr bool MASK_PER_ROW = false;  // the rows of a tile may differ in their mask
 constexpr int MASK_RUN = 1;  // keys read at once: 2 or 1, or 0 where one value serves every key
 constexpr bool STAGED_BIAS = false;  // the mask comes through shared memory; see hopper/bias.cuh
+constexpr bool NEW_MASK = false;     // in place of MASK: a mask among the new tokens in a cache
 constexpr bool BACKWARD = false;
 constexpr bool TRANSPOSED = false;  // keys and queries have changed places; see backward/pass.cuh
 

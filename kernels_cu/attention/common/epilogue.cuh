@@ -18,13 +18,13 @@ __device__ inline uint32_t pack_output(float low, float high) {
 template <typename RunningSoftmax, typename Problem, typename Tile>
 __device__ void finish_rows(float (&factor)[2], const RunningSoftmax& softmax,
                             const Problem& problem, const Tile& tile, int first_row) {
-  const bool split = problem.splits_of(tile) > 1;
+  const bool split = problem.is_partial(tile);
   const vortex::View<float, 3>& lse = problem.lse_of(tile);
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int row = first_row + 8 * half;
     float sink = -vortex::kInfinity;
-    if (SINKS && tile.split == 0) sink = static_cast<float>(problem.sinks(tile.head_of(row)));
+    if (SINKS && problem.has_sink(tile, row)) sink = float(problem.sinks(tile.head_of(row)));
     const RowTotal total = softmax.finish(half, sink);
     factor[half] = DROPOUT ? total.factor * problem.dropout_scale : total.factor;
     if (Problem::kScattered) factor[half] *= problem.value_scale_of(tile);
@@ -120,7 +120,7 @@ __device__ void store_rows(const vortex::View<Output, 4>& out, const float (&out
 template <int Count, typename Problem, typename Tile>
 __device__ void store_from_registers(const float (&output)[Count], const Problem& problem,
                                      const Tile& tile, int first_row, int first = 0) {
-  if (problem.splits_of(tile) > 1)
+  if (problem.is_partial(tile))
     return store_rows<float>(problem.partial, output, problem, tile, first_row, first);
   store_rows<T>(problem.out, output, problem, tile, first_row, first);
 }

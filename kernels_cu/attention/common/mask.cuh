@@ -35,7 +35,9 @@ __device__ inline BlockRanges blocks_of(const BaseProblem& problem, const BaseTi
   const Range bottom = band_of(problem, tile, last_query);
   const auto below = [](unsigned key) { return static_cast<int>(key / TILE_KEYS); };
   const auto above = [&](int key) { return below(key + TILE_KEYS - 1); };
-  return {{below(top.begin), above(bottom.end)}, {above(bottom.begin), below(top.end)}};
+  int seen_by_all = top.end;
+  if constexpr (NEW_MASK) seen_by_all = max(0, min(seen_by_all, tile.first_new[0]));
+  return {{below(top.begin), above(bottom.end)}, {above(bottom.begin), below(seen_by_all)}};
 }
 
 // Steps through a tile's key blocks, past those that the mask tensor hides. A whole warp does so
@@ -144,6 +146,26 @@ __device__ void hide_outside_band(Score (&scores)[Count], const BaseProblem& pro
     const Range& visible = band[half_of(i)];
     if (column_of(i) >= visible.end || (LEFT_BOUND && column_of(i) < visible.begin)) {
       scores[i] = kHiddenScore<Score>;
+    }
+  }
+}
+
+// Hides those of a sequence's new tokens that its mask does not show. Their blocks are on the edge.
+template <typename Score, int Count>
+__device__ void hide_new_tokens(Score (&scores)[Count], const BaseProblem& problem,
+                                const BaseTile& tile, int row, int block) {
+  const int first_new = tile.first_new[0], first = block * TILE_KEYS + first_column() - first_new;
+#pragma unroll
+  for (int half = 0; half < 2; ++half) {
+    const int token = tile.query_of(row + 8 * half) + tile.diagonal - first_new;
+    const unsigned count = tile.has_row(row + 8 * half) ? tile.key_len - first_new : 0;
+    const auto* shown =
+        reinterpret_cast<const bool*>(&problem.mask(tile.sequence, 0, token, 0)) + first;
+#pragma unroll
+    for (int i = 0; i < Count; ++i) {
+      if (half_of(i) == half && unsigned(first + column_of(i)) < count && !shown[column_of(i)]) {
+        scores[i] = kHiddenScore<Score>;
+      }
     }
   }
 }

@@ -53,6 +53,7 @@ struct BaseTile {
   int first_block;
   int end_block;
   uint32_t dropout_key[DROPOUT ? 2 : 0];
+  int first_new[NEW_MASK];  // the key of the first new token
 
   __device__ int queries() const { return QUERY_LEN ? QUERY_LEN : query_len; }
   __device__ int keys() const { return KEY_LEN ? KEY_LEN : key_len; }
@@ -82,7 +83,7 @@ struct BaseProblem {
   vortex::View<T, 4> out;
   vortex::OptionalView<float, 3> lse;  // With split keys, it is that of the partial results.
   vortex::OptionalView<const SINK_T, 1> sinks;
-  // A broadcast axis has a stride of 0.
+  // A broadcast axis has a stride of 0. With NEW_MASK, its keys count from the first new token.
   vortex::OptionalView<const MASK_T, 4> mask;
   // [batch, heads / PACKED_HEADS, row tiles, key blocks]; see steps/mask_summary.cu.
   vortex::OptionalView<const uint8_t, 4> mask_summary;
@@ -125,12 +126,25 @@ struct BaseProblem {
   static constexpr int kRunKeys = TILE_KEYS;  // A block is made of runs of so many neighbours.
 
   __device__ bool is_split() const { return SPLIT && splits > 1; }
-  __device__ int splits_of(const Tile&) const { return SPLIT ? splits : 1; }
+  __device__ bool is_partial(const Tile&) const { return is_split(); }
+  __device__ bool has_sink(const Tile& tile, int /*row*/) const { return tile.split == 0; }
   __device__ const float& scale_of(const Tile&) const { return scale; }
   __device__ float value_scale_of(const Tile&) const { return 1; }
   __device__ const vortex::View<float, 3>& lse_of(const Tile&) const { return lse; }
   __device__ int output_batch(const Tile& tile) const {
     return SPLIT ? tile.split * (VARLEN ? 1 : batch) + tile.batch : tile.batch;
+  }
+
+  // Narrows a tile's blocks to those of its split. Returns whether it has a result to write.
+  __device__ bool keep_split(Range& blocks, Tile& tile) const {
+    if constexpr (SPLIT) blocks = share_of(blocks, tile.split, splits);
+    return true;
+  }
+
+  __device__ static Range share_of(const Range& blocks, int split, int splits) {
+    const int share = ceil_div<unsigned>(max(0, blocks.end - blocks.begin), splits);
+    const int begin = blocks.begin + split * share;
+    return {begin, min(blocks.end, begin + share)};
   }
 
   // Takes a tile's split from the index of its unit, and returns the rest.

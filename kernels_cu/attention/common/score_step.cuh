@@ -144,6 +144,9 @@ __device__ void bias_and_hide(Score (&scores)[Count], const ScorePlace& at) {
     if (at.block.needs_mask) apply_mask_tensor(scores, problem, at.tile, at.row, at.block.index);
   }
   if (at.block.on_edge) hide_outside_band(scores, problem, at.tile, at.row, at.block.index);
+  if constexpr (NEW_MASK) {
+    if (at.block.on_edge) hide_new_tokens(scores, problem, at.tile, at.row, at.block.index);
+  }
   if (!STAGED_BIAS && at.next.needs_mask())
     prefetch_mask(problem, at.tile, at.row, at.next.block());
 }

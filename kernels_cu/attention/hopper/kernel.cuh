@@ -85,7 +85,7 @@ __device__ void run_roles(const Parameters<Keys>& parameters, void* memory) {
       } else if (warp == 2) {
         load_keys_or_values<false>(parameters, shared);
       } else if constexpr (FP8_CACHE) {
-        if (warp >= 4) widen_blocks(parameters.problem, shared);
+        if (warp >= 4) widen_blocks(parameters.problem, shared, warp / 4 - 1);
       }
     }
   } else {

@@ -12,21 +12,25 @@ constexpr int kConsumerGroups = LATENT ? 2 : TILE_ROWS / 64;
 constexpr int kConsumerWarps = 4 * kConsumerGroups;
 // Latent rows that TMA cannot bring are too much for two warps, so a warpgroup copies them.
 constexpr bool kGroupCopies = LATENT && HEAD_DIM % 64 == 0 && (ROW_BYTES || Problem::kRunKeys % 8);
-// With an FP8_CACHE, the second widens what the first has loaded.
-constexpr int kProducerGroups = 1 + (FP8_CACHE || kGroupCopies);
+// Except in the wide kernel, further warpgroups widen the FP8 that the first has loaded. Decoding
+// waits for them, so K and V each get one where that leaves a product its registers.
+constexpr bool kWidensApart = FP8_CACHE && HEAD_DIM <= 256 && VALUE_DIM <= 256;
+constexpr int kWideningGroups = kWidensApart * (kConsumerGroups == 1 && VALUE_DIM <= 160 ? 2 : 1);
+constexpr int kProducerGroups = 1 + kWideningGroups + kGroupCopies;
 constexpr int kGroups = kProducerGroups + kConsumerGroups;
 constexpr int kThreads = 128 * kGroups;
 
 // The roles share out the registers that the block is launched with. Walking a mask or a table of
 // pages takes the loaders more than the minimum.
-constexpr int kProducerRegisters = kGroupCopies || RESIDENT_BLOCKS == 3 ? 24
-                                   : kConsumerGroups > 2                ? 32
-                                   : kConsumerGroups == 1 && FP8_CACHE  ? 128
-                                   : MASK || Problem::kScattered        ? 40
-                                                                        : 24;
+constexpr int kProducerRegisters = kGroupCopies || RESIDENT_BLOCKS == 3   ? 24
+                                   : kConsumerGroups > 2                  ? 32
+                                   : kWideningGroups == 2                 ? 88
+                                   : kWidensApart && kConsumerGroups == 1 ? 128
+                                   : MASK || Problem::kScattered          ? 40
+                                                                          : 24;
 constexpr int kBlockRegisters = 65536 / RESIDENT_BLOCKS / kThreads / 8 * 8 * kGroups;
 constexpr bool kSharesRegisters = kGroups * RESIDENT_BLOCKS > 2;
-constexpr int kCopierRegisters = kGroupCopies ? 72 : FP8_CACHE * kProducerRegisters;
+constexpr int kCopierRegisters = kGroupCopies ? 72 : kWideningGroups * kProducerRegisters;
 constexpr int kConsumerRegisters =
     (kBlockRegisters - kProducerRegisters - kCopierRegisters) / kConsumerGroups;
 

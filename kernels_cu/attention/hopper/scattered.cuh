@@ -70,7 +70,7 @@ __device__ void copy_scattered(const Parameters<Keys>& parameters, Shared<Keys>&
 }
 
 template <typename Keys>
-__device__ void widen_blocks(const Problem& problem, Shared<Keys>& shared) {
+__device__ void widen_blocks(const Problem& problem, Shared<Keys>& shared, int group) {
   const auto pass_on = [](auto& block, vortex::Barrier& full) {
     widen<128, true>(block, threadIdx.x % 128);
     vortex::publish_shared_writes();
@@ -78,10 +78,14 @@ __device__ void widen_blocks(const Problem& problem, Shared<Keys>& shared) {
     if (vortex::elect_one()) full.arrive();
   };
   walk_blocks<false, STAGES>(problem, shared, [&](const Tile&, const BlockWalk&, auto at) {
-    shared.stored[2 * at.stage].wait(at.parity);
-    pass_on(shared.blocks.keys[at.stage], shared.key_ring.full[at.stage]);
-    shared.stored[2 * at.stage + 1].wait(at.parity);
-    pass_on(shared.blocks.values[at.stage], shared.value_ring.full[at.stage]);
+    if (group == 0) {
+      shared.stored[2 * at.stage].wait(at.parity);
+      pass_on(shared.blocks.keys[at.stage], shared.key_ring.full[at.stage]);
+    }
+    if (group == kWideningGroups - 1) {
+      shared.stored[2 * at.stage + 1].wait(at.parity);
+      pass_on(shared.blocks.values[at.stage], shared.value_ring.full[at.stage]);
+    }
   });
 }
 

@@ -46,10 +46,10 @@ struct Shared {
 
   __device__ void init_barriers() {
     // Those who bring K and V read the tiles too.
-    tiles.ring.init(kConsumerWarps + (kGroupCopies ? 4 : 2 + 4 * FP8_CACHE));
+    tiles.ring.init(kConsumerWarps + (kGroupCopies ? 4 : 2 + 4 * kWideningGroups));
     query_ring.init(kConsumerWarps);
-    key_ring.init(kConsumerWarps, kProducerGroups == 2 ? 4 : 1);
-    value_ring.init(kConsumerWarps, kProducerGroups == 2 ? 4 : 1);
+    key_ring.init(kConsumerWarps, kProducerGroups > 1 ? 4 : 1);
+    value_ring.init(kConsumerWarps, kProducerGroups > 1 ? 4 : 1);
     for (int i = 0; i < 2 * STAGES * FP8_CACHE; ++i) stored[i].init(1);
     tile_nearly_loaded.init(kGroupCopies ? 4 : 1);
     vortex::publish_barriers();

@@ -2,7 +2,6 @@
 //
 // A source derives from BaseProblem and, if it keeps more for each tile, from BaseTile. It has:
 //   units()                 the units of work, or on the host a bound. A unit is a tile or empty.
-//   locate(sequence, tile)  fills in where a sequence lies.
 //   enter(index, tile)      returns the Grid that a unit lies in, and fills in what that fixes.
 //   settle(sequence, tile)  fills in the rest, once the scheduler has chosen a row and a head.
 //   launch_on_source(...)   launches the kernel, and whatever must run around it.
@@ -10,11 +9,12 @@
 #pragma once
 
 #ifndef VORTEX_JIT
-constexpr bool PAGED = false;      // K and V are in a cache. VARLEN and SPLIT are then set.
-constexpr int PAGE_SIZE = 0;       // With 0 there is no table, and sequence i is page i.
-constexpr bool FP8_CACHE = false;  // K and V are stored as e4m3.
-constexpr bool GATHERED = false;   // Each query has chosen its own rows of a latent cache.
-constexpr int ROW_BYTES = 0;       // Or 656 or 584, for the FP8 rows of row_format.cuh.
+constexpr bool PAGED = false;            // K and V are in a cache. VARLEN and SPLIT are then set.
+constexpr int PAGE_SIZE = 0;             // With 0 there is no table, and sequence i is page i.
+constexpr bool FP8_CACHE = false;        // K and V are stored as e4m3.
+constexpr bool BATCH_INVARIANT = false;  // A cache's keys are split at fixed places.
+constexpr bool GATHERED = false;         // Each query has chosen its own rows of a latent cache.
+constexpr int ROW_BYTES = 0;             // Or 656 or 584, for the FP8 rows of row_format.cuh.
 #endif
 
 #include "fp8.cuh"

@@ -54,8 +54,7 @@ class Scheduler {
     tile.kv_head = static_cast<unsigned>(tile.head) / problem.heads_per_kv_head;
     problem.settle(head / head_units, tile);
     set_dropout_key(problem, tile);
-    set_blocks(problem, shown, tile);
-    return true;
+    return set_blocks(problem, shown, tile);
   }
 
   // Returns the head and the row of the grid's unit.
@@ -75,17 +74,13 @@ class Scheduler {
   }
 
   // Gives a tile its split's share of the blocks that its band and its mask leave.
-  __device__ static void set_blocks(const Problem& problem, const Range& shown, Tile& tile) {
+  __device__ static bool set_blocks(const Problem& problem, const Range& shown, Tile& tile) {
     Range blocks = blocks_of(problem, tile, 0, kTileQueries * PACKED_HEADS).touched;
     if (MASK_PER_ROW) blocks = {max(blocks.begin, shown.begin), min(blocks.end, shown.end)};
-    if constexpr (SPLIT) {
-      const int share =
-          ceil_div<unsigned>(max(0, blocks.end - blocks.begin), problem.splits_of(tile));
-      blocks.begin += tile.split * share;
-      blocks.end = min(blocks.end, blocks.begin + share);
-    }
+    if (!problem.keep_split(blocks, tile)) return false;
     tile.first_block = blocks.begin;
     tile.end_block = blocks.end;
+    return true;
   }
 
   int unit_ = -1;

@@ -42,7 +42,7 @@ class WideRows {
     const Range inner = blocks_of(problem_, tile_, 16 * warp_, 16).inner;
     const BlockWalk walk(problem_, tile_);
     GroupWalk blocks = {walk, walk.end(), uniform(inner)};
-    Chunk held[kOutputInRegisters ? kChunks : 1] = {};
+    [[maybe_unused]] Chunk held[kOutputInRegisters ? kChunks : 1] = {};
     for (bool first = true; first || !blocks.done(); first = false) {
       Span span = {};
       weigh(span, blocks);

@@ -1,14 +1,15 @@
 // Wide and fp32 attention on Hopper. wide/stages.cuh has the algorithm.
 //
-// Roles. One warp schedules tiles and loads, with TMA. Each further warpgroup computes 64 rows of
-// the tile, with wgmma.
+// Roles. One warp schedules tiles and loads; see boxes.cuh. Each further warpgroup computes 64
+// rows of the tile, with wgmma. They also widen an FP8 cache, together.
 //
 // Barriers. Tiles pass through one ring of mbarriers, and all loads through another.
 
+#include <vortex/async_copy.cuh>
 #include <vortex/wgmma.cuh>
 
-#include "../hopper/boxes.cuh"
 #include "../hopper/roles.cuh"
+#include "boxes.cuh"
 #include "cutting.cuh"
 #if BACKWARD
 #include "backward.cuh"
@@ -20,10 +21,10 @@ namespace attention {
 
 struct Parameters {
   vortex::PanelMap<QueryPanel> queries;
-  vortex::PanelMap<KeyPanel> keys;
-  vortex::PanelMap<ValueChunk> values;
+  BlockPanels<KeyPanel, kKeyWidth> keys;
+  BlockPanels<ValueChunk, kValueWidth> values;
   vortex::PanelMap<QueryPanel> second_queries[kSumsKeys];
-  vortex::PanelMap<KeyPanel> second_keys[kSumsKeys];
+  BlockPanels<KeyPanel, VALUE_DIM> second_keys[kSumsKeys];
   Job job;
 };
 
@@ -32,6 +33,8 @@ struct Shared {
   vortex::Ring<STAGES> ring;
   TileQueue tiles;
 };
+
+constexpr int kQueryPanelBytes = kTileQueries * PACKED_HEADS * QueryPanel::kRowBytes;
 
 __device__ inline void load_stage(Stage& stage, const LoadWalk& at, const Tile& tile,
                                   const Parameters& parameters, vortex::Barrier& full) {
@@ -43,28 +46,62 @@ __device__ inline void load_stage(Stage& stage, const LoadWalk& at, const Tile& 
       parameters.values.load(stage.values[half], at.column() + half * VALUE_CHUNK, box, full);
     }
   } else {
-    full.arrive_expecting(kTileQueries * PACKED_HEADS * QueryPanel::kRowBytes + sizeof(KeyPanel));
+    full.arrive_expecting(kQueryPanelBytes + sizeof(KeyPanel));
     const auto& queries = at.at_second() ? *parameters.second_queries : parameters.queries;
-    const auto& keys = at.at_second() ? *parameters.second_keys : parameters.keys;
     queries.load(stage.panels.queries, at.column(), query_box(tile), full);
-    keys.load(stage.panels.keys, at.column(), box, full);
+    at.at_second() ? parameters.second_keys->load(stage.panels.keys, at.column(), box, full)
+                   : parameters.keys.load(stage.panels.keys, at.column(), box, full);
   }
 }
 
-__device__ inline void schedule_and_load(const Parameters& parameters, Shared& shared) {
-  const Problem& problem = parameters.job.problem();
-  auto order = parameters.job.order();
+// The same from a cache of pages. A whole warp calls it.
+template <typename KeyBlock>
+__device__ void copy_stage(Stage& stage, const LoadWalk& at, const Tile& tile,
+                           const KeyBlock& found, const Parameters& parameters,
+                           vortex::Barrier& full) {
+  const int column = at.column(), head = tile.kv_head;
+  const int bytes = at.at_values()
+                        ? parameters.values.copy(stage.values[0], column, found, head, full)
+                        : parameters.keys.copy(stage.panels.keys, column, found, head, full);
+  __syncwarp();
+  if (!vortex::elect_one()) return;
+  full.arrive_expecting(at.at_values() ? bytes : bytes + kQueryPanelBytes);
+  if (!at.at_values()) parameters.queries.load(stage.panels.queries, column, query_box(tile), full);
+}
+
+// A cache needs many boxes, so warps take its stages in turn. With more warps than stages, one
+// could run two phases of a barrier ahead.
+constexpr int kLoadingWarps = !Problem::kScattered ? 1 : STAGES < 4 ? STAGES : 4;
+
+template <typename Problem>
+__device__ void schedule_and_load(const Problem& problem, const Parameters& parameters,
+                                  Shared& shared, int warp) {
   vortex::RingPosition<STAGES> at;
-  for (TileQueue::Position tile_at;; tile_at.advance()) {
-    const Tile& tile = shared.tiles.publish(order, problem, tile_at);
-    if (tile.batch < 0) return;
+  unsigned turn = warp;
+  auto order = parameters.job.order();
+  for (TileQueue::Position tile_at;;) {
+    if (warp == 0) shared.tiles.publish(order, problem, tile_at);
+    if (warp > 0) shared.tiles.ring.wait_full(tile_at);
+    const Tile& tile = shared.tiles.tiles[tile_at.stage];
+    if (tile.batch < 0) break;
     for (LoadWalk loads(problem, tile); !loads.done(); loads.advance(problem, tile), at.advance()) {
-      shared.ring.wait_empty(at);
-      if (vortex::elect_one()) {
-        load_stage(shared.stages[at.stage], loads, tile, parameters, shared.ring.full[at.stage]);
+      Stage& stage = shared.stages[at.stage];
+      vortex::Barrier& full = shared.ring.full[at.stage];
+      if constexpr (Problem::kScattered) {
+        turn = turn ? turn - 1 : kLoadingWarps - 1;
+        if (turn) continue;
+        const auto found = problem.block_of(tile, loads.block());  // It is read under the wait.
+        shared.ring.wait_empty(at);
+        copy_stage(stage, loads, tile, found, parameters, full);
+      } else {
+        shared.ring.wait_empty(at);
+        if (vortex::elect_one()) load_stage(stage, loads, tile, parameters, full);
       }
     }
+    __syncwarp();
+    warp == 0 ? tile_at.advance() : shared.tiles.ring.release(tile_at);
   }
+  if (Problem::kScattered) vortex::wait_for_copies();
 }
 
 class WarpgroupEngine {
@@ -90,7 +127,8 @@ class WarpgroupEngine {
   __device__ float query_factor(int half) const { return cutter_.factor(half); }
 
   __device__ void weigh_values(Chunk& product, WeightParts& weights) {
-    const Stage& stage = take();
+    Stage& stage = take();
+    receive(stage.values[0]);
     for (auto& part : weights) vortex::pin(part);
     vortex::wgmma_begin();
     bool add = false;
@@ -116,8 +154,18 @@ class WarpgroupEngine {
     return stage;
   }
 
+  // Makes a panel from a cache fit for wgmma to read.
+  template <typename Panel>
+  __device__ static void receive(Panel& panel) {
+    constexpr int kComputing = 32 * kConsumerWarps;
+    if constexpr (FP8_CACHE) widen<kComputing, true>(panel, threadIdx.x - 128);
+    if (Problem::kScattered) vortex::publish_shared_writes();
+    if (FP8_CACHE) vortex::named_barrier_sync(1, kComputing);
+  }
+
   __device__ void start_panel(Scores& scores, bool add) {
-    const Stage& stage = take();
+    Stage& stage = take();
+    receive(stage.panels.keys);
     const vortex::SharedOperand queries(stage.panels.queries, warp_ / 4 * 64);
     const vortex::SharedOperand keys(stage.panels.keys);
     vortex::wgmma_begin();
@@ -173,7 +221,7 @@ static __global__ void __launch_bounds__(kThreads, 1)
   const int warp = vortex::warp_uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) {
     shared.ring.init(kConsumerWarps);
-    shared.tiles.ring.init(kConsumerWarps);
+    shared.tiles.ring.init(kConsumerWarps + kLoadingWarps - 1);
     vortex::publish_barriers();
   }
   __syncthreads();
@@ -181,7 +229,9 @@ static __global__ void __launch_bounds__(kThreads, 1)
 
   if (warp < 4) {
     if constexpr (kConsumerGroups > 1) vortex::shrink_warpgroup_registers<kProducerRegisters>();
-    if (warp == 0) schedule_and_load(parameters, shared);
+    if (warp < kLoadingWarps) {
+      schedule_and_load(parameters.job.problem(), parameters, shared, kLoadingWarps > 1 ? warp : 0);
+    }
   } else {
     if constexpr (kConsumerGroups > 1) vortex::grow_warpgroup_registers<kConsumerRegisters>();
     WarpgroupEngine engine(shared, warp - 4);
@@ -197,12 +247,12 @@ VORTEX_ENTRY cudaError_t WIDE_ENTRY(WIDE_PARAMETERS, cudaStream_t stream) {
   const Operands operands = WIDE_OPERANDS;
   VORTEX_TRY(parameters.queries.init(query_rows(operands.q), kQueryWidth));
   if (operands.k.size[2] > 0) {  // Otherwise no block is loaded, and an empty map is refused.
-    VORTEX_TRY(parameters.keys.init(key_rows(operands.k), kKeyWidth));
-    VORTEX_TRY(parameters.values.init(key_rows(operands.summed()), kValueWidth));
+    VORTEX_TRY(parameters.keys.init(operands.k));
+    VORTEX_TRY(parameters.values.init(operands.summed()));
   }
   if constexpr (kSumsKeys) {
     VORTEX_TRY(parameters.second_queries->init(query_rows(operands.second), VALUE_DIM));
-    VORTEX_TRY(parameters.second_keys->init(key_rows(operands.v), VALUE_DIM));
+    VORTEX_TRY(parameters.second_keys->init(operands.v));
   }
   const dim3 grid(workers_for(job.problem()));
   return job.launch(stream, [&] {

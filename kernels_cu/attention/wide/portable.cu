@@ -51,7 +51,8 @@ class WarpEngine {
     for (float& score : scores) score = 0;
 #pragma unroll 1
     for (int panel = 0; panel < Panels; ++panel) {
-      const Stage& stage = take();
+      Stage& stage = take();
+      receive(stage.panels.keys);
       const auto queries = fragments_of<Side::kA>(stage.panels.queries, first_warp_row());
       const auto keys = fragments_of<Side::kB>(stage.panels.keys);
 #pragma unroll
@@ -73,7 +74,8 @@ class WarpEngine {
   }
 
   __device__ void weigh_values(Chunk& product, const WeightParts& weights) {
-    const Stage& stage = take();
+    Stage& stage = take();
+    receive(stage.values[0]);
 #pragma unroll
     for (float& value : product) value = 0;
 #pragma unroll
@@ -92,11 +94,19 @@ class WarpEngine {
   }
 
  private:
-  __device__ const Stage& take() {
+  __device__ Stage& take() {
     vortex::sync_copies<STAGES - 2>();
     load_next(shared_.stages[free_]);
     free_ = free_ + 1 == STAGES ? 0 : free_ + 1;
     return shared_.stages[free_];
+  }
+
+  template <typename Panel>
+  __device__ static void receive(Panel& panel) {
+    if constexpr (FP8_CACHE) {
+      widen<kThreads, false>(panel, threadIdx.x);
+      __syncthreads();
+    }
   }
 
   // Returns how many of the Step columns from `first` exist, in rows that are Width wide.

@@ -67,6 +67,14 @@ def test_it_appends_and_attends(device, place, new, causal):
     check(given | {"causal": causal}, spans, new, causal=causal)
 
 
+def test_with_one_split_a_sequence_has_the_same_bits_in_any_batch(device):
+    q, (k, v) = random(device, 3, 2, 8, 64), random(device, 2, 3, 3000, 2, 64)
+    used, options = torch.tensor([3000, 9, 700], device=device), {"causal": True, "num_splits": 1}
+    together = flash_attn_with_kvcache(q, k, v, cache_seqlens=used, **options)
+    alone = flash_attn_with_kvcache(q[:1, 1:], k[:1], v[:1], cache_seqlens=used[:1], **options)
+    assert same_bits(together[:1, 1:], alone)
+
+
 def test_the_options_of_the_scores(device):
     given, spans = call_on(device, 5)
     given |= {"softmax_scale": 0.3, "window_size": (30, 1), "softcap": 3.0}

@@ -6,12 +6,20 @@ from vortex_kernels.ops import shipped
 from vortex_kernels.ops.attention.call import gpus
 from vortex_kernels.ops.attention.planning.plans import PLANS
 from vortex_kernels.ops.attention.planning.selection import cost_model
+from vortex_kernels.ops.attention.planning.selection.choice import Choice
 
 TILINGS, DESCRIBE = cost_model.tilings, gpus.describe
+ANY_BATCH = Choice.steps_for_any_batch
 
 
 def on_gpu(*names):
     return [pytest.param(name, marks=pytest.mark.gpu) for name in names]
+
+
+@pytest.fixture(autouse=True)
+def only_the_tiles_in_use(monkeypatch):
+    """A paged call would also build the tiles of other batches, which triples a test's time."""
+    monkeypatch.setattr(Choice, "steps_for_any_batch", Choice.steps)
 
 
 @pytest.fixture

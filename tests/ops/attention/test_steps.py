@@ -54,6 +54,12 @@ CALLS = {
         {"pages": Pages(size=16, fp8=True, offsets=True, k_scaling=Scaling(per_head=True))},
         "attend",
     ),
+    "paged for an engine": (
+        None,
+        {"pages": Pages(size=16, into=True, mask_rank=2, batch_invariant=True)},
+        "attend",
+    ),
+    "paged wide": (None, {"dim": 512, "pages": Pages(size=16, fp8=True)}, "attend"),
     "latent": (None, LATENT, "attend"),
     "portable latent": (None, LATENT | {"portable": True}, "attend"),
 }

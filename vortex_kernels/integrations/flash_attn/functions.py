@@ -5,8 +5,10 @@ from __future__ import annotations
 from collections.abc import Sequence
 from typing import Any
 
+import torch
 from torch import Tensor
 
+from vortex_kernels import tracing
 from vortex_kernels.errors import UnsupportedInput
 from vortex_kernels.integrations.adapting import longest, renamed, switch
 from vortex_kernels.integrations.flash_attn.options import NAMES, request_of
@@ -72,6 +74,8 @@ def flash_attn_varlen_func(
     try:
         if block_table is None:
             keys = Packed(longest(max_seqlen_q, q), longest(max_seqlen_k, k))
+            if request.causal and _is_an_engines_prefill(keys):
+                request = request._replace(batch_invariant=True)
             result = backend.run(tensors, request, keys)
         elif dropout_p:
             raise UnsupportedInput(f"dropout_p is {dropout_p!r}; accepted with block_table: 0")
@@ -164,6 +168,12 @@ def flash_attn_varlen_kvpacked_func(
     given = q, k, v, cu_seqlens_q, cu_seqlens_k, max_seqlen_q, max_seqlen_k, dropout_p
     rest = softmax_scale, causal, window_size, softcap, alibi_slopes, deterministic
     return flash_attn_varlen_func(*given, *rest, return_attn_probs)
+
+
+def _is_an_engines_prefill(keys: Packed) -> bool:
+    """Whether whole prompts run for inference. One kernel serves all, so no new batch compiles."""
+    eager = not tracing.is_traced() and torch.is_inference_mode_enabled()
+    return eager and keys.max_seqlen_q == keys.max_seqlen_k
 
 
 def _parts(name: str, packed: Tensor, *outer: str) -> tuple[Tensor, ...]:

@@ -66,9 +66,11 @@ def flash_attn_with_kvcache(
         return without_gradient("flash_attn_with_kvcache", found, inputs)
     with_lse = switch("return_softmax_lse", return_softmax_lse)
     request = request_of(softmax_scale, causal, window_size, softcap, with_lse)
-    if num_splits != 0:
+    if num_splits == 1:
+        request = request._replace(batch_invariant=True)
+    elif num_splits != 0:
         raise UnsupportedInput(
-            f"num_splits is {num_splits!r}; accepted: 0, as our kernels choose from the lengths"
+            f"num_splits is {num_splits!r}; accepted: 0, or 1 for the same bits in any batch"
         )
     checks.check_rank("q", q, _AXES)
     checks.check_rank("k_cache", k_cache, ("rows", "slots", "heads", "dim"))

@@ -69,7 +69,6 @@ class PagedBlock {
 
  private:
   static constexpr int kRunKeys = PagedProblem::kRunKeys;
-  static constexpr unsigned kPageSize = PAGE_SIZE ? PAGE_SIZE : 1u << 31;
 
   __device__ int begin() const { return LEFT_BOUND ? held_.begin : 0; }
   __device__ unsigned nearest_key(int row) const {
@@ -94,7 +93,7 @@ class PagedBlock {
         source += kStep * from.stride[2];
       } else {
         const int page = __shfl_sync(vortex::kWholeWarp, pages_[row / 32], own_row + row);
-        source = &from(page, head, key % kPageSize, 0) + column + own_column;
+        source = &from(page, head, key % kPageSize, 0) + stored(column) + own_column;
       }
       const bool present = key < held_.end && (!LEFT_BOUND || key >= held_.begin);
       const uint32_t place = to.address() + To::swizzled_offset(own_row + row % 8, own_column);

@@ -33,7 +33,7 @@ FOR_THE_CPU = """
 #define __device__
 #define __global__
 using std::min;
-constexpr struct { int x; } threadIdx{0}, blockDim{1};
+constexpr struct { int x; } threadIdx{0}, blockIdx{0}, blockDim{1};
 template <typename T> T __ldg(const T* from) { return *from; }
 template <typename T> T rsqrt(T x) { return 1 / sqrt(x); }
 namespace vortex {

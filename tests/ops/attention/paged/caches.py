@@ -43,6 +43,21 @@ class Batch:
             for sequence, own in enumerate(rows):
                 cache[self.places(sequence, 0, len(own))] = own
 
+    def share(self, sequences, keys):
+        """Gives the sequences the pages of their first, as far as so many keys fill them."""
+        first, pages = sequences[0], keys // self.page
+        for other in sequences[1:]:
+            self.table[other, :pages] = self.table[first, :pages]
+            for rows in (self.keys, self.values):
+                rows[other][: pages * self.page] = rows[first][: pages * self.page]
+
+    def shuffle(self):
+        """Moves every page to another place."""
+        order = torch.randperm(len(self.k_cache), device=self.device)
+        self.k_cache, self.v_cache = self.k_cache[order], self.v_cache[order]
+        used = self.table < len(order)
+        self.table[used] = order.argsort().int()[self.table[used].long()]
+
     def places(self, sequence, begin, end):
         keys = torch.arange(begin, end, device=self.device)
         return self.table[sequence, keys // self.page].long(), keys % self.page
@@ -54,13 +69,21 @@ class Batch:
     def queries(self, counts, heads, dtype=torch.bfloat16):
         return torch.randn(sum(counts), heads, self.k_cache.shape[-1], device=self.device).to(dtype)
 
-    def assert_matches(self, out, lse, q, counts, k_scale=1.0, v_scale=1.0, causal=True, **options):
+    def assert_matches(self, out, lse, q, counts, k_scale=1.0, v_scale=1.0, **options):
         starts = offsets(counts, "cpu").tolist()
         scales = [torch.as_tensor(x, device=self.device).view(-1, 1) for x in (k_scale, v_scale)]
+        mask, slopes = options.pop("mask", None), options.pop("alibi_slopes", None)
+        options = {k: v for k, v in options.items() if k not in ("batch_invariant", "max_seqlen_q")}
         for i, (k, v) in enumerate(zip(self.keys, self.values, strict=True)):
-            rows = slice(starts[i], starts[i + 1])
+            rows, own = slice(starts[i], starts[i + 1]), {"causal": True} | options
+            if mask is not None:
+                old = mask.new_ones(counts[i], len(k))
+                new = mask.expand(len(counts), -1, -1)[i, : counts[i], : counts[i]]
+                own["mask"] = torch.cat([old, new], 1)[:, counts[i] :]
+            if slopes is not None:
+                own["alibi"] = slopes.expand(len(counts), -1)[i]
             parts = out[rows], lse[rows], q[rows], k.double() * scales[0], v.double() * scales[1]
-            assert_matches(*(x.transpose(0, 1)[None] for x in parts), causal=causal, **options)
+            assert_matches(*(x.transpose(0, 1)[None] for x in parts), **own)
 
     def check(self, counts=1, heads=8, dtype=torch.bfloat16, **options):
         """Compares with float64, and with a second run. An int gives each sequence that many."""

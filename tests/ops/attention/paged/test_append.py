@@ -69,3 +69,27 @@ def test_a_compiled_step_writes_to_interleaved_caches(device):
     rest = *batch.arguments[2:], batch.queries([2], 2)
     assert same_bits(torch.compile(step, fullgraph=True)(caches[0], *rest), step(caches[1], *rest))
     assert same_bits(*caches)
+
+
+@pytest.mark.parametrize("dtype", [torch.int32, torch.int64])
+@pytest.mark.parametrize("stored", [torch.bfloat16, FP8])
+def test_tokens_go_to_their_slots_and_negative_ones_nowhere(device, stored, dtype):
+    batch = Batch(device, [40, 300], 7, dims=(64, 32), stored=stored)
+    k, v = torch.randn(50, 2, 96, device=device).bfloat16().split([64, 32], -1)
+    slots = torch.randperm(7 * len(batch.k_cache), device=device)[:50].to(dtype)
+    slots[::4] = -1 - slots[::4]
+    caches, kept = batch.arguments[:2], slots >= 0
+    expected = [cache.clone() for cache in caches]
+    for cache, rows in zip(expected, (k / 2, v), strict=True):
+        cache.flatten(0, 1)[slots[kept].long()] = rows[kept].to(stored)
+    for count in (50, 0):
+        vk.write_to_cache(*caches, slots[:count], k[:count], v[:count], k_scale=2.0)
+        assert all(map(same_bits, caches, expected))
+
+
+def test_mlas_cache_takes_slots_in_a_compiled_step(device):
+    cache = torch.zeros(3, 64, 576, dtype=torch.bfloat16, device=device)
+    rows, slots = torch.randn_like(cache[0, :2]), torch.tensor([130, 5], device=device)
+    torch.compile(vk.write_to_cache, fullgraph=True)(cache, None, slots, rows, None)
+    assert same_bits(cache.flatten(0, 1)[slots], rows)
+    assert cache.count_nonzero() == rows.count_nonzero()

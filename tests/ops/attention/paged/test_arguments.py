@@ -46,6 +46,17 @@ ATTENTION = [
     ("max_seqlen_q", lambda x: 1.5, "max_seqlen_q is 1.5"),
     ("sinks", lambda x: torch.ones(3), "sinks is"),
     ("window", lambda x: 5, "window is 5"),
+    ("alibi_slopes", lambda x: torch.ones(3, 2), "alibi_slopes is"),
+    ("mask", lambda x: torch.ones(2, 2), "mask is torch.float32"),
+    ("mask", lambda x: torch.ones(3, 2, 2, dtype=torch.bool), r"or \[2, n, n\]"),
+    ("mask", lambda x: torch.ones(1, 1, dtype=torch.bool), "mask must have a row for each"),
+    ("out", lambda x: [], "out is a list"),
+    ("out", lambda x: torch.empty(4, 2, 128), "out is torch.float32"),
+    ("out", lambda x: torch.empty(3, 2, 128).bfloat16(), r"accepted: torch.bfloat16, \[4, 2, 128"),
+    ("out", lambda x: torch.empty(4, 2, 256).bfloat16()[..., ::2], "rows that are contiguous"),
+    ("out", lambda x: torch.empty(128).bfloat16().expand(4, 2, -1), "distinct elements"),
+    ("batch_invariant", lambda x: 1, "batch_invariant is 1"),
+    ("wait", lambda x: None, "wait is None"),
 ]
 APPEND = [
     ("k", lambda x: x[:, :1], r"accepted: \[tokens, 2, 128\]"),
@@ -88,6 +99,36 @@ def test_writing_over_an_input_is_refused(batch):
         vk.append_to_cache(batch.k_cache, batch.k_cache, *rest, k, k)
     with pytest.raises(vk.UnsupportedInput, match="v overlaps the cache"):
         vk.append_to_cache(*batch.arguments, k, batch.v_cache[0, :2])
+
+
+def test_an_output_over_an_input_is_refused(batch):
+    q, before = batch.queries([2], 2), batch.v_cache.clone()
+    for out in (q, batch.v_cache[0, :2]):
+        with pytest.raises(vk.UnsupportedInput, match="out overlaps an input"):
+            vk.paged_attention(q, *batch.arguments, out=out)
+    assert same_bits(batch.v_cache, before)
+
+
+def test_a_mask_needs_the_new_tokens_to_be_the_last(batch):
+    options = {"mask": torch.ones(1, 1, dtype=torch.bool), "causal": "top_left"}
+    with pytest.raises(vk.UnsupportedInput, match="accepted with a mask"):
+        vk.paged_attention(batch.queries([2], 2), *batch.arguments, **options)
+
+
+@pytest.mark.parametrize(
+    ("slots", "message"),
+    [
+        (None, "slots is a NoneType"),
+        (torch.zeros(2), "slots is torch.float32"),
+        (ints(0, 1, 2), "slots has 3 tokens, but k has 2"),
+        (ints(0, 7 * 16), "slots must be below the cache's 112"),
+    ],
+)
+def test_bad_slots(batch, slots, message):
+    k, before = batch.queries([2], 2), batch.k_cache.clone()
+    with pytest.raises(vk.UnsupportedInput, match=message):
+        vk.write_to_cache(*batch.arguments[:2], slots, k, k)
+    assert same_bits(batch.k_cache, before)
 
 
 def test_without_a_table_each_sequence_needs_a_page(batch):

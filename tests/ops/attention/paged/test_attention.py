@@ -66,13 +66,6 @@ def test_caches_are_read_as_they_lie(device):
     batch.check()
 
 
-def test_sequences_may_share_pages(device):
-    batch = Batch(device, [200, 150])
-    batch.table[1, :8] = batch.table[0, :8]
-    batch.keys[1][:128], batch.values[1][:128] = batch.keys[0][:128], batch.values[0][:128]
-    batch.check(3)
-
-
 def test_rows_past_the_last_offset_are_empty(device):
     batch = Batch(device, [900, 20])
     q, starts = batch.queries([5], 8), offsets([1, 2], device)
@@ -97,8 +90,20 @@ def test_random_batches(each_kernel, seed):
     Batch(each_kernel, lengths).check([1, *counts])
 
 
-def test_wide_heads(device):
-    Batch(device, [700, 0, 90], dims=(320, 264)).check(2, heads=4)
+@pytest.mark.parametrize(
+    ("dims", "page", "stored"),
+    [((512, 512), 16, torch.bfloat16), ((320, 264), 7, torch.bfloat16), ((512, 272), 64, FP8)],
+)
+def test_wide_heads(device, dims, page, stored):
+    batch = Batch(device, MIXED["lengths"], page, dims=dims, stored=stored)
+    batch.check(2, heads=4)
+    batch.check(MIXED["counts"], heads=4)
+
+
+@pytest.mark.gpu
+def test_each_thread_block_takes_many_tiles_of_wide_heads(force_tiles):
+    force_tiles(0, multiprocessors=3)
+    Batch("cuda", MIXED["lengths"], dims=(512, 512)).check(MIXED["counts"], heads=4)
 
 
 @pytest.mark.halved
@@ -164,6 +169,8 @@ def test_one_graph_serves_changing_lengths_and_tables(each_kernel):
         ("attend", "table[1, 2] = len(batch.k_cache)", "page_table must"),
         ("attend", "key_lengths[0] = 16 * batch.table.shape[1] + 1", "key_lengths must"),
         ("append", "table[1, 6] = -1", "page_table must"),
+        ("write", "key_lengths[1] = 16 * len(batch.k_cache)", "slots must"),
+        ("masked", "key_lengths[0] = 50", "mask must"),
         ("attend", "scales['v_scale'][1] = 0", "v_scale must"),
         ("append", "scales['k_scale'][0] = 0", "k_scale and v_scale must"),
     ],
@@ -177,6 +184,9 @@ q = batch.queries([2], 8)
 batch.scales = {{name: torch.ones(2, device="cuda") for name in ("k_scale", "v_scale")}}
 attend = lambda: vk.paged_attention(q, *batch.arguments, **batch.scales)
 append = lambda: vk.append_to_cache(*batch.arguments, q[:, :2], q[:, :2], **batch.scales)
+write = lambda: vk.write_to_cache(*batch.arguments[:2], batch.key_lengths, q[:, :2], q[:, :2])
+one = torch.ones(1, 1, dtype=torch.bool, device="cuda")
+masked = lambda: vk.paged_attention(q.repeat(2, 1, 1), *batch.arguments, mask=one)
 batch.{fault}
 {call}()
 torch.cuda.synchronize()

@@ -8,6 +8,7 @@ from torch import Tensor
 from typing_extensions import Unpack
 
 from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.ops import checks
 from vortex_kernels.ops.attention.api.dense import Pair
 from vortex_kernels.ops.attention.api.dispatch import run, write
 from vortex_kernels.ops.attention.call.call import Call
@@ -28,12 +29,17 @@ class Keywords(TypedDict, total=False):
     softcap: float | None
     sinks: Tensor | None
     kernel: KernelName
+    out: Tensor | None
+    batch_invariant: bool
+    wait: bool
 
 
 class PagedKeywords(Keywords, total=False):
     k_scale: Scale
     v_scale: Scale
     scale: float | None
+    alibi_slopes: Tensor | None
+    mask: Tensor | None
 
 
 class MlaKeywords(Keywords, total=False):
@@ -91,6 +97,11 @@ def paged_attention(
     sinks: Tensor | None = None,
     return_lse: bool = False,
     kernel: KernelName = None,
+    alibi_slopes: Tensor | None = None,
+    mask: Tensor | None = None,
+    out: Tensor | None = None,
+    batch_invariant: bool = False,
+    wait: bool = True,
 ) -> Tensor | Pair:
     """Attention of each sequence's new tokens to its keys in a cache, with no host synchronisation.
 
@@ -107,6 +118,13 @@ def paged_attention(
         k_scale: What a stored key is multiplied by: a number, or a float32 tensor with one element
             or one for each K/V head.
         v_scale: The same for the values.
+        alibi_slopes: `[H]` or `[sequences, H]` in float32. A score falls by the slope for each
+            position between its query and its key.
+        mask: Booleans, `[n, n]` or `[sequences, n, n]`. A sequence's new token `i` sees its new
+            token `j` only where `mask[i, j]` is true. No sequence may have more than `n`.
+        out: Where to write the output, which is then returned.
+        batch_invariant: Gives a query the same bits in any batch, and in a chunk of any size.
+        wait: With False, PyTorch serves the call until its kernel is built in the background.
 
     The other options are those of `attention`, and apply within each sequence. The output is
     `[tokens, H, Dv]`, and the LSE `[tokens, H]`. There is no gradient. A bad page number, length
@@ -114,9 +132,13 @@ def paged_attention(
     """
     if v_cache is None:  # In an operator, that would mean MLA's cache.
         raise UnsupportedInput("v_cache is None; accepted: a tensor")
+    if mask is not None and causal == "top_left":
+        raise UnsupportedInput("causal is 'top_left'; accepted with a mask: True or False")
     places = cu_seqlens_q, page_table, key_lengths
     tensors, scales = _cache(q, k_cache, v_cache, sinks, *places, k_scale, v_scale)
-    request = Request(causal, scale, window, softcap, "exact", return_lse, False, kernel)
+    if not (alibi_slopes is None and mask is None and out is None):
+        tensors = tensors._replace(alibi_slopes=alibi_slopes, new_mask=mask, into=out)
+    request = _request(causal, scale, window, softcap, return_lse, kernel, batch_invariant, wait)
     return run(tensors, request, Paged(max_seqlen_q, *scales))
 
 
@@ -169,6 +191,9 @@ def mla_decode(
     sinks: Tensor | None = None,
     return_lse: bool = False,
     kernel: KernelName = None,
+    out: Tensor | None = None,
+    batch_invariant: bool = False,
+    wait: bool = True,
 ) -> Tensor | Pair:
     """`paged_attention` on MLA's cache, whose rows are the keys of all heads and hold the values.
 
@@ -181,7 +206,8 @@ def mla_decode(
     if scale is None:
         raise UnsupportedInput("scale is None; accepted: the model's own, as a number")
     tensors, _ = _cache(q, cache, None, sinks, cu_seqlens_q, page_table, key_lengths, None, None)
-    request = Request(causal, scale, window, softcap, "exact", return_lse, False, kernel)
+    tensors = tensors if out is None else tensors._replace(into=out)
+    request = _request(causal, scale, window, softcap, return_lse, kernel, batch_invariant, wait)
     return run(tensors, request, Latent(max_seqlen_q, None, None, value_dim))
 
 
@@ -196,6 +222,7 @@ def append_to_cache(
     cu_seqlens: Tensor | None = None,
     k_scale: Scale = None,
     v_scale: Scale = None,
+    wait: bool = True,
 ) -> None:
     """Writes each sequence's new tokens into its last positions, in one launch.
 
@@ -213,7 +240,42 @@ def append_to_cache(
     """
     places = cu_seqlens, page_table, key_lengths
     tensors, scales = _cache(None, k_cache, v_cache, None, *places, k_scale, v_scale)
-    write(Call(tensors, Request(), (Latent if v_cache is None else Paged)(None, *scales)), k, v)
+    _write(tensors, scales, k, v, wait)
+
+
+def write_to_cache(
+    k_cache: Tensor,
+    v_cache: Tensor | None,
+    slots: Tensor,
+    k: Tensor,
+    v: Tensor | None,
+    *,
+    k_scale: Scale = None,
+    v_scale: Scale = None,
+    wait: bool = True,
+) -> None:
+    """Writes token `i` to slot `slots[i]` of a cache, in one launch.
+
+    Args:
+        slots: `[tokens]`, counted through the pages, and none of them twice. A token with a
+            negative slot is skipped.
+
+    The other arguments are those of `append_to_cache`.
+    """
+    checks.check_rank("slots", slots, ("tokens",))
+    tensors, scales = _cache(None, k_cache, v_cache, None, None, None, None, k_scale, v_scale)
+    _write(tensors._replace(indices=slots), scales, k, v, wait)
+
+
+def _write(tensors: Tensors, scales: tuple[Any, Any], k: Tensor, v: Any, wait: bool) -> None:
+    keys = (Latent if tensors.v is None else Paged)(None, *scales)
+    write(Call(tensors, Request(wait=wait), keys), k, v)
+
+
+def _request(*options: Any) -> Request:
+    causal, scale, window, softcap, return_lse, kernel, invariant, wait = options
+    given = causal, scale, window, softcap, "exact", return_lse, False, kernel
+    return Request(*given, wait=wait, batch_invariant=invariant)
 
 
 def _cache(*arguments: Any) -> tuple[Tensors, tuple[Any, Any]]:

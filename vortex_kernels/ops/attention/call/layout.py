@@ -83,7 +83,11 @@ def readable(tensors: Tensors, precision: str = "exact") -> Tensors:
         mask = None  # There is no score to hide.
     if mask is not None and not has_aligned_rows(compact_mask(mask), 1):
         mask = compact_mask(mask).contiguous()
+    new_mask = tensors.new_mask
+    if new_mask is not None and not has_aligned_rows(new_mask, 1):
+        new_mask = new_mask.contiguous()
     return tensors._replace(
+        new_mask=new_mask,
         q=readable_rows(tensors.q),
         k=readable_rows(tensors.k),
         v=readable_rows(tensors.v),

@@ -87,7 +87,7 @@ class Request(NamedTuple):
     # torch.compile may run an operator in a CUDA graph's memory pool, where nothing may be kept.
     in_operator: bool = False
     counted: bool = False  # An operator tells its listeners which kernel the call takes.
-    batch_invariant: bool = False  # Packed sequences get the same tiles at any length, unsplit.
+    batch_invariant: bool = False  # A query's bits depend on no other. Keys are packed or paged.
     variant: Variant | None = None
 
     def check(self, head_dim: int) -> Options:
@@ -99,6 +99,9 @@ class Request(NamedTuple):
         if self.kernel not in (None, "portable"):
             _refuse("kernel", self.kernel, "None or 'portable'")
         check_switches(return_lse=self.return_lse, static=self.static)
+        check_switches(wait=self.wait, batch_invariant=self.batch_invariant)
+        if self.batch_invariant and not self.wait:
+            _refuse("wait", False, "True with batch_invariant, as PyTorch would give other bits")
         if not isinstance(self.deterministic, bool | None):
             _refuse("deterministic", self.deterministic, "True, False or None")
         if scale is not None and not is_between(scale, -LARGEST, LARGEST):

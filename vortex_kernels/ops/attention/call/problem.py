@@ -7,7 +7,7 @@ computes may rest on those: steps read the true ones when they run.
 from __future__ import annotations
 
 import functools
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any, ClassVar, NamedTuple
 
 import torch
@@ -62,6 +62,7 @@ class Source:
     # Turns `[tokens, H, D]` into the kernels' `[batch, H, queries, D]`.
     token_axes: ClassVar[tuple[int | None, ...]] = None, 1, 0, 2
     latent: bool = False  # V is the first columns of K.
+    into: bool = field(default=False, kw_only=True)  # The output goes to the caller's tensor.
 
     def features(self) -> set[str]:
         """Returns what a kernel must declare to read from here."""
@@ -73,6 +74,7 @@ class Source:
     def constants(self) -> dict[str, Constant]:
         """Returns the constants of kernels_cu/attention/keys/source.cuh."""
         off = dict.fromkeys(["PAGED", "FP8_CACHE", "GATHERED", "STATISTICS"], False)
+        off |= {"NEW_MASK": False, "BATCH_INVARIANT": False}
         return {**off, "PAGE_SIZE": 0, "ROW_BYTES": 0}
 
     def views(self, problem: Problem) -> dict[str, View | None]:
@@ -178,7 +180,7 @@ class Problem(NamedTuple):
         dims = "/".join(map(str, dict.fromkeys([sizes.head_dim, sizes.value_dim])))
         band = "window" if options.left is not None or options.right else "causal"
         words = [str(self.dtype).removeprefix("torch."), f"head dim {dims}"]
-        words += ["decoding"] * (sizes.query_len == 1 and "sparse" not in self.features)
+        words += ["decoding"] * (sizes.query_len == 1 and not self.source.is_scattered)
         words += [band] * (options.left is not None or options.right is not None)
         words += ["dropout"] * (options.dropout_p > 0)
         unsaid = {"left", "right", "top_left", "dropout_p", "return_lse"}

@@ -33,10 +33,12 @@ class Tensors(NamedTuple):
     key_lengths: torch.Tensor | None = None
     k_scales: torch.Tensor | None = None
     v_scales: torch.Tensor | None = None
-    indices: torch.Tensor | None = None  # The rows of `k` that each query has chosen.
+    indices: torch.Tensor | None = None  # The rows of `k` that each query reads, or a write fills.
     counts: torch.Tensor | None = None  # How many of its indices each query reads.
     extra_cache: torch.Tensor | None = None  # More chosen rows, in the same softmax.
     extra_indices: torch.Tensor | None = None
+    new_mask: torch.Tensor | None = None  # Which of a sequence's new tokens in a cache see which.
+    into: torch.Tensor | None = None  # The caller's `out`.
     variant: tuple[torch.Tensor, ...] | None = None  # What score and mask functions read.
 
     @classmethod

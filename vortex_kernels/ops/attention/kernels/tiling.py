@@ -3,8 +3,10 @@
 from __future__ import annotations
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import NamedTuple
+
+from typing_extensions import Self
 
 from vortex_kernels.jit.binding.steps import ceil_div
 from vortex_kernels.jit.constants import Constant
@@ -28,6 +30,10 @@ class Tiling:
     def workers(self, gpu: Gpu) -> int:
         """Returns how many thread blocks run at once."""
         return gpu.multiprocessors * self.resident_blocks
+
+    def with_keys(self, keys: int) -> Self:
+        """Returns the tiling with blocks of these keys, which are no more than it has."""
+        return replace(self, keys=keys)
 
     def constants(self) -> dict[str, Constant]:
         """Returns the fields as the constants of those names, which the CUDA describes."""

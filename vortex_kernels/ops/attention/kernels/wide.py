@@ -37,7 +37,7 @@ class Wide(Kernel[WideTiling]):
 
     def tilings(self, needs: Needs) -> Iterator[WideTiling]:
         """Yields tiles whose registers hold a span's weights. Long blocks read Q less often."""
-        roomy = self.has_spare_registers and not needs.extra_registers
+        roomy = self.has_spare_registers and not (needs.extra_registers or needs.fp8_cache)
         chunk = 32 if needs.value_dim <= 32 else 64
         if needs.value_dim <= WIDEST_HELD_OUTPUT:
             keys, span = 128, 1
@@ -45,6 +45,8 @@ class Wide(Kernel[WideTiling]):
             keys, span = 256 if roomy else 128, 1
         elif not roomy:
             keys, span = 128, 3
+        elif needs.scattered:
+            keys, span = 192, 2  # The loading warps take more registers.
         elif needs.long_band:
             keys, span = 240, 2  # 256 would spill.
         else:

@@ -16,7 +16,7 @@ from vortex_kernels.ops.attention.call.call import Call
 from vortex_kernels.ops.attention.call.gradients import Upstream
 from vortex_kernels.ops.attention.call.keys.dense import TOKENS_FIRST
 from vortex_kernels.ops.attention.call.keys.gathered import Gathered
-from vortex_kernels.ops.attention.call.keys.paged import Paged
+from vortex_kernels.ops.attention.call.keys.paged import Paged, check_out
 from vortex_kernels.ops.attention.call.options import precision_with_gradient
 from vortex_kernels.ops.attention.call.tensors import EXTRAS, SINGLE, Result, Tensors
 from vortex_kernels.ops.attention.call.variant import with_variant
@@ -44,6 +44,11 @@ def record(call: Call, **functions: Any) -> Result:
         out, lse = record(call.heads_first())
         return out.transpose(1, 2), lse
     tensors, request, keys = call
+    if (into := tensors.into) is not None:
+        out, lse = record(call.with_tensors(tensors._replace(into=None)))
+        checks.refuse_gradients({"out": into})
+        check_out(into, tensors.q, out.shape[-1])
+        return into.copy_(out), lse
     if not torch.compiler.is_compiling():  # The schema's own errors would not say what is accepted.
         request.check(1)
     checks.refuse_tangents(tensors._asdict())
@@ -65,7 +70,8 @@ def record_write(call: Call, k: torch.Tensor, v: Any, zero_pads: bool) -> None:
     """Runs `append.write` through its operator."""
     checks.refuse_gradients(call.tensors._asdict() | {"k": k, "v": v})
     others = {"new_k": k, "new_v": v, "zero_pads": zero_pads}
-    _OPERATORS["append_to_cache"](*arguments_of("append_to_cache", call, others))
+    name = "append_to_cache" if call.tensors.indices is None else "write_to_cache"
+    _OPERATORS[name](*arguments_of(name, call, others))
 
 
 def _traced_seed(device: torch.device) -> torch.Tensor:
@@ -164,6 +170,6 @@ def _define(name: str, run: Callable[[Named], Any], fake: Callable[[Named], Any]
 _OPERATORS = {
     **{x: _define(x, _forward, _fake_forward) for x in SCHEMAS if x.endswith("attention")},
     **{x: _define(x, _backward, _fake_backward) for x in SCHEMAS if x.endswith("backward")},
-    "append_to_cache": _define("append_to_cache", _write, lambda named: None),
+    **{x: _define(x, _write, lambda named: None) for x in SCHEMAS if x.endswith("cache")},
 }
 save_as_torchs(_OPERATORS["attention"], FIELDS["attention"].index("seed"))

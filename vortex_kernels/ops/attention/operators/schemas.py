@@ -45,17 +45,22 @@ SCHEMAS = {
         "(Tensor k_cache, Tensor? v_cache, Tensor? k_scales, Tensor? v_scales, Tensor? sinks, "
         "Tensor? page_table, Tensor key_lengths, Tensor? cu_seqlens_q, Tensor q, "
         "SymInt? max_seqlen_q, float? k_scale, float? v_scale, SymInt? value_dim, "
-        f"{_BAND}, str? kernel, Tensor? alibi_slopes, bool by_row=False) -> (Tensor, Tensor)"
+        f"{_BAND}, str? kernel, Tensor? alibi_slopes, bool by_row=False, "
+        "Tensor? new_mask=None, bool batch_invariant=False, bool wait=True) -> (Tensor, Tensor)"
     ),
     "append_to_cache": (
         "(Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor? k_scales, Tensor? v_scales, "
         "Tensor? page_table, Tensor key_lengths, Tensor? cu_seqlens, Tensor k, Tensor? v, "
-        "float? k_scale, float? v_scale, bool zero_pads=True) -> ()"
+        "float? k_scale, float? v_scale, bool zero_pads=True, bool wait=True) -> ()"
+    ),
+    "write_to_cache": (
+        "(Tensor(a!) k_cache, Tensor(b!)? v_cache, Tensor? k_scales, Tensor? v_scales, "
+        "Tensor slots, Tensor k, Tensor? v, float? k_scale, float? v_scale, bool wait=True) -> ()"
     ),
 }
 # The fields of `Tensors` and `Request` that arguments stand for, where their names differ.
 _FIELDS = {"cu_seqlens_q": "query_starts", "cu_seqlens_k": "key_starts", "tensors": "variant"}
-_CACHE_FIELDS = {"k_cache": "k", "v_cache": "v", "cu_seqlens": "query_starts"}
+_CACHE_FIELDS = {"k_cache": "k", "v_cache": "v", "cu_seqlens": "query_starts", "slots": "indices"}
 _WRITE_FIELDS = {"k": "new_k", "v": "new_v"}
 # An operator always returns the LSE, and sets the rest itself.
 _NOT_CARRIED = ("window", "return_lse", "host_bound", "in_operator")
@@ -104,9 +109,9 @@ def call_of(named: Named) -> Call:
 
 
 def _keys_of(tensors: Tensors, named: Named) -> Keys:
-    if tensors.indices is not None:
+    if "statistics" in named:
         return Gathered(named["value_dim"], named["statistics"])
-    if tensors.key_lengths is not None:
+    if tensors.key_lengths is not None or tensors.indices is not None:
         numbers = map(named.get, ("max_seqlen_q", "k_scale", "v_scale", "value_dim"))
         kind: Any = Latent if tensors.v is None else Paged
         return kind(*numbers, named.get("by_row", False))

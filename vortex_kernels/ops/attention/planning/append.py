@@ -10,13 +10,15 @@ from typing import Any
 import torch
 
 from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.jit import target
 from vortex_kernels.jit.binding.steps import Argument, Step
-from vortex_kernels.ops import overlap, shipped
+from vortex_kernels.ops import checks, overlap, shipped
 from vortex_kernels.ops.attention.call import layout
 from vortex_kernels.ops.attention.call.call import Call
 from vortex_kernels.ops.attention.call.keys import cache, rows
 from vortex_kernels.ops.attention.call.keys.paged import Paged
 from vortex_kernels.ops.attention.call.keys.pages import UNSCALED, Pages
+from vortex_kernels.ops.attention.call.options import check_switches
 from vortex_kernels.ops.attention.call.tensors import Tensors, input_view
 from vortex_kernels.ops.attention.planning.plans import PLANS
 from vortex_kernels.ops.attention.reference.append import append_in_pytorch
@@ -35,10 +37,14 @@ def write(call: Call, k: torch.Tensor, v: Any, zero_pads: bool) -> None:
     only where the sequence has no first page.
     """
     key, run = PLANS.look_up(PLANS.writes, call, (k, v), (zero_pads,))
-    (run or remember(PLANS.writes, key, _plan(call, k, v, zero_pads)))(call.tensors, k, v)
+    if run is None:
+        run, lasts = _plan(call, k, v, zero_pads)
+        if lasts:
+            remember(PLANS.writes, key, run)
+    run(call.tensors, k, v)
 
 
-def step(dtype: torch.dtype, pages: Pages, zero_pads: bool = True) -> Step:
+def step(dtype: torch.dtype, pages: Pages, zero_pads: bool = True, by_slots: bool = False) -> Step:
     """Returns the launch. Its inputs are `Tensors`, then the new keys and the new values."""
     stored, rank = rows.FP8 if pages.fp8 or pages.row_bytes else dtype, 3 - pages.latent
     caches = [input_view(side, rank + 1, stored) for side in "kv"]
@@ -53,8 +59,10 @@ def step(dtype: torch.dtype, pages: Pages, zero_pads: bool = True) -> Step:
         own = {"k_cache": caches[0].axes(0, 1, None, 2), "k": new[0].axes(0, None, 1)}
         own |= {"v_cache": None, "v": None}
     own |= pages.table_arguments() | {"starts": pages.starts(), "zero_pads": zero_pads}
+    own["slots"] = input_view("indices", 1, torch.int32) if by_slots else None
+    own["lengths"] = None if by_slots else own["lengths"]
     scaled = pages.scales_keys() or pages.v_scaling != UNSCALED
-    title = f"append_to_cache ({str(stored).removeprefix('torch.')})"
+    title = f"the write to a cache ({str(stored).removeprefix('torch.')})"
     constants: Any = {
         "T": dtype,
         "STORED_T": stored,
@@ -64,9 +72,11 @@ def step(dtype: torch.dtype, pages: Pages, zero_pads: bool = True) -> Step:
     return Step(SOURCE, "append", constants, own, title)
 
 
-def _plan(call: Call, k: torch.Tensor, v: Any, zero_pads: bool) -> _Write:
-    tensors, _, keys = call
+def _plan(call: Call, k: torch.Tensor, v: Any, zero_pads: bool) -> tuple[_Write, bool]:
+    """Returns what writes, and whether it is to be kept. PyTorch stands in only for a while."""
+    tensors, request, keys = call
     assert isinstance(keys, Paged)
+    check_switches(wait=request.wait)
     if keys.latent and not (v is None and tensors.v_scales is None and keys.v_scale is None):
         raise UnsupportedInput("v_cache is None; accepted with that: None for v and v_scale")
     new = {"k": k} if keys.latent else {"k": k, "v": v}
@@ -75,22 +85,29 @@ def _plan(call: Call, k: torch.Tensor, v: Any, zero_pads: bool) -> _Write:
         _check_side(side, tokens, getattr(tensors, side), k)
     pages = cache.describe(tensors, keys.latent, keys.k_scale, keys.v_scale)
     store: _Write = functools.partial(append_in_pytorch, keys, zero_pads)
-    if k.is_cuda:
-        program = shipped.bind([step(k.dtype, pages, zero_pads)], [], k.device)
+    by_slots = tensors.indices is not None
+    if by_slots:
+        checks.check_tokens("slots", tensors.indices, k, "k")
+    steps = [step(k.dtype, pages, zero_pads, by_slots)]
+    launches = k.is_cuda and (
+        request.wait or target.is_capturing(k.device) or shipped.are_built(steps, k.device)
+    )
+    if launches:
+        program = shipped.bind(steps, [], k.device)
         store = lambda tensors, k, v: program((*tensors, k, v))  # noqa: E731
     copies, *new_copies = _readable(tensors, k, v)
     copied = layout.any_copied((*tensors, k, v), (*copies, *new_copies))
     apart: set[int] = set()  # Distances between the two caches at which they share no element.
 
     def run(tensors: Tensors, k: torch.Tensor, v: Any) -> None:
-        sequences = cache.count_sequences(tensors, k.shape[0], _STARTS)
+        any_place = by_slots or cache.count_sequences(tensors, k.shape[0], _STARTS)
         caches = (tensors.k,) if pages.latent else (tensors.k, tensors.v)
-        _refuse_overlap(caches, {"k": k, "v": v}, apart, bool(pages.size))
-        if sequences:
+        _refuse_overlap(caches, {"k": k, "v": v}, apart, by_slots or bool(pages.size))
+        if any_place:
             store(*(_readable(tensors, k, v) if copied else (tensors, k, v)))
             torch.autograd.graph.increment_version(caches)
 
-    return run
+    return run, launches == k.is_cuda
 
 
 def _readable(tensors: Tensors, k: torch.Tensor, v: Any) -> tuple[Tensors, Any, Any]:

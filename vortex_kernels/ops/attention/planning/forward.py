@@ -14,9 +14,10 @@ import torch
 
 from vortex_kernels import tracing
 from vortex_kernels.errors import UnsupportedInput
+from vortex_kernels.jit import target
 from vortex_kernels.jit.tuning import records
 from vortex_kernels.log import logger
-from vortex_kernels.ops import shipped
+from vortex_kernels.ops import overlap, shipped
 from vortex_kernels.ops.attention.call import gpus, layout
 from vortex_kernels.ops.attention.call.call import Call
 from vortex_kernels.ops.attention.call.keys.base import Keys
@@ -48,7 +49,8 @@ def plan_for(call: Call) -> Plan:
     """Returns the plan for a call, which it checks if it is new. Nothing is launched."""
     _, plan = PLANS.look_up(PLANS.forward, call)
     if plan is None:
-        plan = _plan_tokens_first(call) if call.keys is TOKENS_FIRST else _plan(call)
+        make = _plan if call.tensors.into is None else _plan_into
+        plan = (_plan_tokens_first if call.keys is TOKENS_FIRST else make)(call)
         if plan.kernel != "torch":
             # Making it may have loaded the launcher, or tuning results, and so changed the key.
             remember(PLANS.forward, PLANS.look_up(PLANS.forward, call)[0], plan)
@@ -66,6 +68,35 @@ def _plan_tokens_first(call: Call) -> Plan:
         return out.transpose(1, 2), lse
 
     return Plan(through_views, kernel)
+
+
+def _plan_into(call: Call) -> Plan:
+    """Returns a plan that leaves the output in the caller's tensor, and returns that."""
+    run, kernel, _ = _plan(call)
+
+    def run_into(tensors: Tensors) -> Result:
+        assert tensors.into is not None
+        _refuse_overlap(tensors.into, tensors)
+        out, lse = run(tensors)
+        if out is None:  # The kernel has written it.
+            torch.autograd.graph.increment_version(tensors.into)
+            return tensors.into, lse
+        return tensors.into.copy_(out), lse
+
+    return Plan(run_into, kernel)
+
+
+def _refuse_overlap(out: torch.Tensor, tensors: Tensors) -> None:
+    if not out.is_contiguous() and overlap.overlaps_itself(out):
+        raise UnsupportedInput(f"out has strides {out.stride()}; accepted: distinct elements")
+    storage = out.untyped_storage()
+    for x in tensors._replace(into=None):
+        if (
+            isinstance(x, torch.Tensor)
+            and x.untyped_storage() is storage
+            and overlap.overlaps(out, x)
+        ):
+            raise UnsupportedInput("out overlaps an input in memory; accepted: a place of its own")
 
 
 def _plan(call: Call) -> Plan:
@@ -96,7 +127,7 @@ def _plan(call: Call) -> Plan:
 
     copies = layout.readable(tensors, options.precision)
     choice = _choose(call.with_tensors(copies), layout.widened(sizes), options)
-    if not request.wait and not shipped.are_built(choice.steps(), q.device):
+    if not _is_ready(choice, request.wait, q.device):
         return Plan(in_pytorch, "torch")
     run, kernel = bind(choice, q.device), choice.problem.options.precision
     if layout.any_copied(tensors, copies):
@@ -116,6 +147,15 @@ def _choose(call: Call, sizes: Sizes, options: Options) -> Choice:
     choice = choose(problem, model if tuned else None)
     logger.debug("%s on %s: %s with %s", choice.problem.title, sizes, choice.kernel, choice.configs)
     return choice
+
+
+def _is_ready(choice: Choice, wait: bool, device: torch.device) -> bool:
+    """Returns whether to launch the choice. A cache also gets the kernels of all other batches."""
+    if "paged" in choice.problem.features:
+        (shipped.build if wait else shipped.are_built)(choice.steps_for_any_batch(), device)
+        # PyTorch reads the lengths on the host, which a CUDA graph cannot hold.
+        wait = wait or target.is_capturing(device)
+    return wait or shipped.are_built(choice.steps(), device)
 
 
 def bind(choice: Choice, device: torch.device) -> Run:
@@ -140,6 +180,7 @@ def _bind(choice: Choice, device: torch.device) -> Run:
 
 def _through_copies(run: Run, precision: str, keys: Keys, width: int, tensors: Tensors) -> Result:
     q, (out, lse) = tensors.q, run(layout.readable(tensors, precision))
-    if (out.shape[-1], out.dtype, memory_order(out)) != (width, q.dtype, keys.output_order(q)):
+    expected = width, q.dtype, keys.output_order(q)
+    if out is not None and (out.shape[-1], out.dtype, memory_order(out)) != expected:
         out = keys.empty_results(tensors)[0].copy_(out[..., :width])
     return out, lse

@@ -30,7 +30,7 @@ class Plans:
     def __init__(self) -> None:
         self.forward: Memo = {}
         self.backward: Memo = {}
-        self.writes: Memo = {}  # The plans of `append_to_cache`.
+        self.writes: Memo = {}  # The plans of writes to a cache.
         self.routes: Memo = {}  # Whether `sdpa` takes our kernel or torch's.
         self.launches: Memo = {}  # Compiled launches, which plans for other lengths share.
         self.tuned: set[tuple[int, ...]] = set()

@@ -3,6 +3,7 @@
 from __future__ import annotations
 
 import math
+from dataclasses import replace
 
 import torch
 
@@ -25,8 +26,28 @@ def in_pytorch(tensors: Tensors, keys: Keys, options: Options, fp8: bool = True)
     attend_into = torch.autocast(out.device.type, enabled=False)(_attend_into)
     for span in keys.spans(whole):
         results = batched(out[span.queries]), batched(lse[span.queries], 3)
-        attend_into(*results, keys.part(whole, span, options), options, fp8, span.sequence)
+        part = keys.part(whole, span, options)
+        if options.batch_invariant and tensors.key_lengths is not None:
+            for i in range(part.q.shape[2]):
+                own = (x[:, :, i : i + 1] for x in results)
+                attend_into(*own, *_one_query(part, i, options), fp8, span.sequence)
+        else:
+            attend_into(*results, part, options, fp8, span.sequence)
     return out, lse
+
+
+def _one_query(tensors: Tensors, row: int, options: Options) -> tuple[Tensors, Options]:
+    """Returns a query with only the keys of its band, so that no other query shapes its sums."""
+    q, k, v, mask, *_ = tensors
+    centre, keys = row + options.diagonal(q.shape[2], k.shape[2]), k.shape[2]
+    begin = 0 if options.left is None else max(0, centre - options.left)
+    end = keys if options.right is None else max(0, min(keys, centre + options.right + 1))
+    q, k, v = q[:, :, row : row + 1], k[:, :, begin:end], v[:, :, begin:end]
+    bias = torch.zeros(*q.shape[:3], k.shape[2], device=q.device)
+    own = tensors._replace(mask=None if mask is None else mask[row, begin:end])
+    apply_masks(bias, own, centre - begin, options)
+    own = own._replace(q=q.clone(), k=k.clone(), v=v.clone(), mask=bias, alibi_slopes=None)
+    return own, replace(options, left=None, right=None)
 
 
 def without_keys(keys: Keys, tensors: Tensors) -> Result:

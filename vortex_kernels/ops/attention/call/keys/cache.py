@@ -1,4 +1,4 @@
-"""A cache of pages, as both attention and `append_to_cache` check it and find its slots."""
+"""A cache of pages, as both attention and the writes check it and find its slots."""
 
 from __future__ import annotations
 
@@ -22,7 +22,11 @@ def check(tensors: Tensors, latent: bool, new: dict[str, Any], starts_name: str)
     caches = {"the cache": tensors.k} if latent else {"k_cache": tensors.k, "v_cache": tensors.v}
     optional = {"page_table": tensors.page_table, starts_name: tensors.query_starts}
     optional |= {"k_scale": tensors.k_scales, "v_scale": tensors.v_scales, "sinks": tensors.sinks}
-    present = new | caches | {"key_lengths": tensors.key_lengths}
+    optional |= {"mask": tensors.new_mask, "out": tensors.into}
+    slots = tensors.indices
+    present = (
+        new | caches | ({"key_lengths": tensors.key_lengths} if slots is None else {"slots": slots})
+    )
     present |= {name: x for name, x in optional.items() if x is not None}
     checks.check_tensors(present)
     checks.refuse_gradients(present)
@@ -40,7 +44,11 @@ def check(tensors: Tensors, latent: bool, new: dict[str, Any], starts_name: str)
             raise UnsupportedInput(
                 f"{cache_name} is {cache.dtype}; accepted: {name}'s {dtype}, or {rows.FP8}"
             )
-        _check_rows(cache_name, cache)
+        if cache.numel() == 0:
+            raise UnsupportedInput(
+                f"{cache_name} has shape {list(cache.shape)}; accepted: no axis of size 0"
+            )
+        check_rows(cache_name, cache)  # A cache is too large to copy at each call.
     if not latent and tensors.v.shape[:3] != tensors.k.shape[:3]:
         raise UnsupportedInput(
             f"v_cache has shape {list(tensors.v.shape)}, but k_cache has "
@@ -49,10 +57,12 @@ def check(tensors: Tensors, latent: bool, new: dict[str, Any], starts_name: str)
     checks.check_indices("page_table", tensors.page_table, "sequences", "most pages")
     checks.check_indices("key_lengths", tensors.key_lengths, "sequences")
     checks.check_indices(starts_name, tensors.query_starts, "sequences + 1")
-    assert tensors.key_lengths is not None
-    sequences = len(tensors.key_lengths)
-    if (table := tensors.page_table) is not None and len(table) != sequences:
-        raise UnsupportedInput(f"page_table has {len(table)} rows, but key_lengths has {sequences}")
+    checks.check_indices("slots", slots, "tokens")
+    table, lengths = tensors.page_table, tensors.key_lengths
+    if table is not None and lengths is not None and len(table) != len(lengths):
+        raise UnsupportedInput(
+            f"page_table has {len(table)} rows, but key_lengths has {len(lengths)}"
+        )
 
 
 def count_sequences(tensors: Tensors, tokens: int, starts_name: str) -> int:
@@ -96,18 +106,25 @@ def describe(tensors: Tensors, latent: bool, k_scale: Any, v_scale: Any) -> Page
         offsets=tensors.query_starts is not None,
         k_scaling=_scaling("k_scale", tensors.k_scales, k_scale, heads),
         v_scaling=_scaling("v_scale", tensors.v_scales, v_scale, heads),
+        mask_rank=0 if tensors.new_mask is None else tensors.new_mask.dim(),
+        into=tensors.into is not None,
     )
 
 
-def spans(tensors: Tensors, tokens: int, starts_name: str) -> list[Span]:
-    """Returns the span of each sequence that has new tokens, for the PyTorch reference."""
-    assert tensors.key_lengths is not None
+def check_scales(tensors: Tensors) -> None:
+    """Checks the values of scales that are tensors, for the PyTorch reference."""
     for name, scales in (("k_scale", tensors.k_scales), ("v_scale", tensors.v_scales)):
         if (
             scales is not None
             and not ((scales.abs() >= SMALLEST) & (scales.abs() <= LARGEST)).all()
         ):
             raise UnsupportedInput(f"{name} must be from 1e-30 to 1e30 in size")
+
+
+def spans(tensors: Tensors, tokens: int, starts_name: str) -> list[Span]:
+    """Returns the span of each sequence that has new tokens, for the PyTorch reference."""
+    assert tensors.key_lengths is not None
+    check_scales(tensors)
     lengths, table = tensors.key_lengths.tolist(), tensors.page_table
     offsets = [tokens // len(lengths) * i for i in range(len(lengths) + 1)]
     if tensors.query_starts is not None:
@@ -121,7 +138,8 @@ def spans(tensors: Tensors, tokens: int, starts_name: str) -> list[Span]:
 
 def places(tensors: Tensors, span: Span, begin: int) -> tuple[torch.Tensor, torch.Tensor]:
     """Returns the page and the slot of each of a sequence's keys, from `begin` on."""
-    (count, slots), keys = tensors.k.shape[:2], torch.arange(begin, span.keys.stop)
+    count, slots = tensors.k.shape[:2]
+    keys = torch.arange(begin, span.keys.stop, device=tensors.k.device)
     if tensors.page_table is None:
         return torch.full_like(keys, span.sequence), keys
     pages = tensors.page_table[span.sequence, keys // slots]
@@ -132,9 +150,13 @@ def places(tensors: Tensors, span: Span, begin: int) -> tuple[torch.Tensor, torc
     return pages, keys % slots
 
 
-def factor(number: Any, scales: torch.Tensor | None) -> torch.Tensor:
+def factor(number: Any, scales: torch.Tensor | None, device: torch.device) -> torch.Tensor:
     """Returns what stored rows of `[heads, dim]` are multiplied by."""
-    return torch.tensor([float(number or 1)]) if scales is None else scales.reshape(-1, 1)
+    return (
+        torch.full([1], float(number or 1), device=device)
+        if scales is None
+        else scales.reshape(-1, 1)
+    )
 
 
 def _scaling(name: str, tensor: torch.Tensor | None, number: Any, heads: int) -> Scaling:
@@ -152,12 +174,9 @@ def _scaling(name: str, tensor: torch.Tensor | None, number: Any, heads: int) ->
     return Scaling(float(number or 1))
 
 
-def _check_rows(name: str, cache: torch.Tensor) -> None:
-    if cache.numel() == 0:
-        raise UnsupportedInput(f"{name} has shape {list(cache.shape)}; accepted: no axis of size 0")
-    # A cache is too large to copy at each call.
-    if not layout.has_aligned_rows(cache, 16 // cache.element_size()):
+def check_rows(name: str, tensor: torch.Tensor) -> None:
+    if tensor.numel() and not layout.has_aligned_rows(tensor, 16 // tensor.element_size()):
         raise UnsupportedInput(
-            f"{name} has shape {list(cache.shape)} and strides {cache.stride()}; accepted: rows "
+            f"{name} has shape {list(tensor.shape)} and strides {tensor.stride()}; accepted: rows "
             "that are contiguous, and start and end on multiples of 16 bytes"
         )

@@ -32,6 +32,9 @@ def _live_axes(new_rows: LiveAxes) -> bytes:
         query_starts=LiveAxes(last=_OFFSETS),
         page_table=LiveAxes(1, _PAGES, _SEQUENCES),
         key_lengths=LiveAxes(last=_SEQUENCES),
+        indices=LiveAxes(last=_TOKENS),
+        new_mask=LiveAxes(1, third_last=_SEQUENCES),
+        into=LiveAxes(8, third_last=_TOKENS),
         **{extra.name: LiveAxes(second_last=_SEQUENCES) for extra in EXTRAS if extra.by_sequence},
     )
 
@@ -75,14 +78,21 @@ class Paged(Keys):
             raise UnsupportedInput(
                 f"q has {sizes.heads} heads; accepted: a multiple of the cache's {sizes.kv_heads}"
             )
-        widest, where = (WIDEST_ON_CHIP, " in FP8") if fp8 else (limits.MAX_DIM, "")
+        widest, where = limits.MAX_DIM, " in FP8" * fp8
+        widest = WIDEST_ON_CHIP if fp8 and self.latent else widest
         if (dim := max(width, sizes.value_dim)) > widest or (fp8 and sizes.value_dim % 16):
             raise UnsupportedInput(
                 f"the cache has head dim {dim}; "
                 f"accepted{where}: multiples of {8 + 8 * fp8} to {widest}"
             )
+        sequences = cache.count_sequences(tensors, len(q), _STARTS)
         for extra, tensor in tensors.extras().items():
-            extra.check(tensor, tensors, cache.count_sequences(tensors, len(q), _STARTS))
+            extra.check(tensor, tensors, sequences)
+        if tensors.new_mask is not None:
+            _check_mask(tensors.new_mask, sequences)
+        if tensors.into is not None:
+            check_out(tensors.into, q, sizes.value_dim)
+            cache.check_rows("out", tensors.into)
         cache.describe(tensors, self.latent, self.k_scale, self.v_scale)
         return sizes
 
@@ -100,7 +110,8 @@ class Paged(Keys):
 
     def complete(self, problem: Problem, tensors: Tensors, exact: bool) -> Problem:
         pages = cache.describe(tensors, self.latent, self.k_scale, self.v_scale)
-        pages = replace(pages, size=_ANY_PAGE_SIZE) if self.by_row else pages
+        size = _ANY_PAGE_SIZE if self.by_row else pages.size
+        pages = replace(pages, size=size, batch_invariant=problem.options.batch_invariant)
         return problem._replace(source=pages, packed_tokens=problem.sizes.query_len)
 
     def output_order(self, q: torch.Tensor) -> tuple[int, ...]:
@@ -118,9 +129,14 @@ class Paged(Keys):
         places = cache.places(tensors, span, options.band(len(q), span.keys.stop).start)
         k = rows.read(tensors.k, places).to(q.dtype)[:, None] if self.latent else tensors.k[places]
         v = k[..., : self.value_dim] if self.latent else tensors.v[places]
-        k = k.float() * cache.factor(self.k_scale, tensors.k_scales)
-        v = v.float() * cache.factor(self.v_scale, tensors.v_scales)
-        return one_sequence(tensors, span, q, k, v)
+        k = k.float() * cache.factor(self.k_scale, tensors.k_scales, q.device)
+        v = v.float() * cache.factor(self.v_scale, tensors.v_scales, q.device)
+        mask = (
+            None
+            if tensors.new_mask is None
+            else _whole_mask(tensors.new_mask, span, len(q), len(k))
+        )
+        return one_sequence(tensors, span, q, k, v)._replace(mask=mask)
 
     def _longest(self, tensors: Tensors) -> int:
         """Returns the class of the most queries in a sequence, or 0 if there are none."""
@@ -142,3 +158,29 @@ class Latent(Paged):
 
     live_axes = _live_axes(LiveAxes(8, second_last=_TOKENS))
     latent = True
+
+
+def check_out(out: Any, q: torch.Tensor, width: Any) -> None:
+    checks.check_tensors({"q": q, "out": out})
+    if out.dtype != q.dtype or out.shape != (*q.shape[:2], width):
+        raise UnsupportedInput(
+            f"out is {out.dtype} of shape {list(out.shape)}; "
+            f"accepted: {q.dtype}, {[*q.shape[:2], width]}"
+        )
+
+
+def _check_mask(mask: torch.Tensor, sequences: int) -> None:
+    square = mask.dim() > 1 and mask.shape[-1] == mask.shape[-2]
+    if mask.dtype != torch.bool or not square or mask.shape[:-2] not in ((), (sequences,)):
+        raise UnsupportedInput(
+            f"mask is {mask.dtype} of shape {list(mask.shape)}; accepted: bool, [n, n] or "
+            f"[{sequences}, n, n], where no sequence has more than n new tokens"
+        )
+
+
+def _whole_mask(mask: torch.Tensor, span: Span, queries: int, keys: int) -> torch.Tensor:
+    """Returns a sequence's mask over its last so many keys."""
+    if queries > mask.shape[-1]:
+        raise UnsupportedInput("mask must have a row for each new token of a sequence")
+    own = mask[span.sequence] if mask.dim() == 3 else mask
+    return torch.nn.functional.pad(own[:queries, :queries], (keys - queries, 0), value=True)

@@ -7,13 +7,16 @@ from typing import Any, NamedTuple
 
 import torch
 
-from vortex_kernels.jit.binding.steps import View, ceil_div
+from vortex_kernels.jit.binding.steps import Int, View, ceil_div, maximum, minimum
 from vortex_kernels.jit.constants import Constant
 from vortex_kernels.ops.attention.call.problem import Problem, Source
 from vortex_kernels.ops.attention.call.tensors import input_view
 
 # The room for partial results, in waves of tiles: as many as these bytes hold, within these bounds.
 _PARTIAL_BYTES, _FEWEST_WAVES, _MOST_WAVES = 40 * 2**20, 2, 8
+# With `batch_invariant`, keys are split every so many or more, and a round takes up to these bytes.
+PART_KEYS, ROUND_BYTES = 4096, 256 * 2**20
+_PLAN_WORDS = 28  # For each sequence, as in kernels_cu/attention/keys/paged/launch.cuh.
 
 
 class Scaling(NamedTuple):
@@ -45,15 +48,19 @@ class Pages(Source):
     offsets: bool = False  # Without them, the sequences have equal shares of the queries.
     k_scaling: Scaling = UNSCALED
     v_scaling: Scaling = UNSCALED
+    mask_rank: int = 0  # That of the mask among new tokens, if there is one.
+    batch_invariant: bool = False
 
     def features(self) -> set[str]:
-        return {"paged", *["FP8 cache"] * self.fp8, *["FP8 rows"] * bool(self.row_bytes)}
+        own = {"FP8 cache": self.fp8, "FP8 rows": self.row_bytes, "mask": self.mask_rank}
+        return {"paged", *filter(own.get, own)}
 
     def scales_keys(self) -> bool:
         return self.fp8 or self.k_scaling != UNSCALED
 
     def constants(self) -> dict[str, Constant]:
         stored: dict[str, Constant] = {"FP8_CACHE": self.fp8, "ROW_BYTES": self.row_bytes}
+        stored |= {"NEW_MASK": self.mask_rank > 0, "BATCH_INVARIANT": self.batch_invariant}
         return super().constants() | stored | {"PAGED": True, "PAGE_SIZE": self.size}
 
     def views(self, problem: Problem) -> dict[str, View | None]:
@@ -70,7 +77,7 @@ class Pages(Source):
         return input_view("query_starts", 1, torch.int32) if self.offsets else None
 
     def table_arguments(self) -> dict[str, Any]:
-        """Returns the arguments that attention and `append_to_cache` share."""
+        """Returns the arguments that attention and the writes share."""
         return {
             "page_table": input_view("page_table", 2, torch.int32) if self.size else None,
             "lengths": input_view("key_lengths", 1, torch.int32),
@@ -83,26 +90,39 @@ class Pages(Source):
     def arguments(
         self, problem: Problem, rows: int, heads: int, workers: int, splits: int
     ) -> dict[str, Any]:
-        all_heads, width, table = (
-            problem.sizes.heads,
-            problem.sizes.value_dim,
-            self.table_arguments(),
-        )
-        waves = _PARTIAL_BYTES // (workers * rows * width * 4)
-        units = min(max(waves, _FEWEST_WAVES), _MOST_WAVES) * workers
-        queries = ceil_div(units, all_heads // heads) * (rows // heads)
+        all_heads, width = problem.sizes.heads, problem.sizes.value_dim
+        table = self.table_arguments()
+        sequences = table["lengths"].sizes[0]
+        if self.batch_invariant:
+            queries = _rows_of_a_round(table["page_table"], 4 * all_heads * width, problem.dtype)
+        else:
+            waves = _PARTIAL_BYTES // (workers * rows * width * 4)
+            units = min(max(waves, _FEWEST_WAVES), _MOST_WAVES) * workers
+            queries = ceil_div(units, all_heads // heads) * (rows // heads)
+            if self.size and rows // heads > 1:
+                queries += 2 * sequences  # A query with a shared prefix has at least two parts.
 
-        # One buffer: the partial results, their LSEs with remainders, the counter, the divisions.
+        # One buffer: the partial results, their LSEs with remainders, the counter and the plan.
         lses_at = queries * all_heads * width
         counter_at = lses_at + 4 * ceil_div(queries * all_heads, 2)
-        buffer = View.of_buffer([counter_at + 4 * (table["lengths"].sizes[0] + 2)], torch.float32)
+        buffer = View.of_buffer([counter_at + 8 + _PLAN_WORDS * sequences], torch.float32)
+        if self.mask_rank:
+            mask = input_view("new_mask", self.mask_rank, torch.bool)
+            table["mask"] = mask.axes(0 if self.mask_rank == 3 else None, None, -2, -1)
         return table | {
             "partial": buffer.reshaped(queries, all_heads, width).axes(None, 1, 0, 2),
             "partial_lse": buffer.moved(lses_at).reshaped(queries, all_heads, 2).axes(None, 1, 0),
             "tile_counter": buffer.narrowed(0, counter_at)._replace(dtype=torch.uint32),
-            "divisions": buffer.narrowed(0, counter_at + 4)._replace(dtype=torch.int32),
+            "plan": buffer.narrowed(0, counter_at + 4)._replace(dtype=torch.int32),
             "workers": workers,
         }
+
+
+def _rows_of_a_round(table: View | None, row_bytes: int, dtype: torch.dtype) -> Int:
+    """Returns room for all parts of all queries, or for as many as fit, and for one at least."""
+    tokens, slots = input_view("q", 1, dtype).sizes[0], input_view("k", 2, dtype).sizes[1]
+    parts = ceil_div(slots * table.sizes[1] if table else slots, PART_KEYS)
+    return maximum(maximum(1, parts), minimum(tokens * parts, ROUND_BYTES // row_bytes))
 
 
 def in_pairs(rows: View) -> View:

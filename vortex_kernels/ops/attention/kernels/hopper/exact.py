@@ -5,6 +5,8 @@ from __future__ import annotations
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass, replace
 
+from typing_extensions import Self
+
 from vortex_kernels.jit.constants import Constant
 from vortex_kernels.ops.attention.kernels.base import BARRIER_BYTES, EXACT_FEATURES, HOPPER, Kernel
 from vortex_kernels.ops.attention.kernels.needs import Needs
@@ -23,6 +25,9 @@ class Pipelined(Tiling):
     query_stages: int = 1
     staged_output: bool = False
     staged_bias: bool = False
+
+    def with_keys(self, keys: int) -> Self:
+        return replace(self, keys=keys, stages=self.stages * self.keys // keys)
 
 
 @dataclass(frozen=True)

@@ -9,6 +9,7 @@ from vortex_kernels.ops.attention.kernels.wide_gradients import WideBackward
 class HopperWide(Wide):
     source = "attention/wide/hopper.cu"
     architectures = HOPPER
+    features = Wide.features | {"paged", "FP8 cache"}
     most_stages = 7
     has_spare_registers = True
 

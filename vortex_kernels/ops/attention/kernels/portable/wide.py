@@ -11,7 +11,7 @@ from vortex_kernels.ops.attention.kernels.wide_gradients import WideBackward
 class PortableWide(Wide):
     source = "attention/wide/portable.cu"
     architectures = ANY_GPU
-    features = Wide.features | {"paged", "sparse", "FP8 rows", "portable"}
+    features = Wide.features | {"paged", "FP8 cache", "sparse", "FP8 rows", "portable"}
     most_stages = 4
 
     def own_constants(self, config: Config) -> dict[str, Constant]:

@@ -65,7 +65,8 @@ class Operands:
             order, rows = tuple(map(batched.index, order)), self.q.sizes[:-1]
         out = View.of_buffer((*q.sizes[:-1], sizes.value_dim), problem.dtype, order)
         lse = View.of_buffer(rows, torch.float32) if problem.options.return_lse else None
-        self.results = out, problem.source.second_result(lse)
+        self.results = None if problem.source.into else out, problem.source.second_result(lse)
+        out = input_view("into", rank, problem.dtype) if problem.source.into else out
         self.out, self.lse = out.axes(*batched), lse and lse.axes(*self.batched_axes[:3])
 
 

@@ -25,6 +25,14 @@ class Choice(NamedTuple):
     def steps(self) -> list[Step]:
         return self.kernel.steps(self.problem, self.configs, Operands(self.problem))
 
+    def steps_for_any_batch(self) -> list[Step]:
+        """Returns the steps of every tiling that a call on the same cache of pages could take."""
+        return [
+            step._replace(title=f"{step.title} in tiles of {tiling.rows} rows")
+            for tiling in cost_model.for_any_lengths(self.kernel, self.problem)
+            for step in self._replace(configs=(self.configs[0]._replace(tiling=tiling),)).steps()
+        ]
+
     def with_config(self, config: Config) -> Choice:
         """Returns the choice with a tuned config. The model's own may stand for two launches."""
         own = cost_model.alternatives(self.kernel, self.problem)[0]

@@ -37,7 +37,7 @@ def choose(kernel: Kernel[Any], problem: Problem) -> tuple[Config, ...]:
     if kernel.takes_all_keys:
         return (Config(tilings(kernel, needs_of(problem))[0]),)
     if problem.options.batch_invariant:
-        return (_config(kernel, problem, _for_any_lengths(kernel, problem), 1),)
+        return (_config(kernel, problem, for_any_lengths(kernel, problem)[0], 1),)
     cost, whole = _cheapest(kernel, problem)
     if not (kernel.parts_last_wave and problem.features <= _SAME_FOR_ALL_ROWS) or whole.splits > 1:
         return (whole,)
@@ -79,17 +79,23 @@ def tile_count(problem: Problem, tiling: Tiling) -> int:
     return row_tiles * sizes.heads // tiling.packed_heads
 
 
+def for_any_lengths(kernel: Kernel[Any], problem: Problem) -> tuple[Tiling, ...]:
+    """Returns tilings that no length has a say in, tallest first."""
+    sizes = problem.sizes._replace(query_len=_USUAL_LENGTH)
+    if not problem.source.is_scattered:
+        sizes = sizes._replace(key_len=_USUAL_LENGTH)
+    found = tilings(kernel, needs_of(problem._replace(sizes=sizes)))
+    if problem.options.batch_invariant and problem.source.is_scattered:
+        keys = min(tiling.keys for tiling in found)  # A row's bits depend on its blocks of keys.
+        return tuple(tiling.with_keys(keys) for tiling in found)
+    return found
+
+
 def _for_scattered_keys(kernel: Kernel[Any], problem: Problem) -> Config:
     """Returns the lowest tile that holds a sequence's queries. The device decides on splits."""
-    tallest, *others = tilings(kernel, needs_of(problem))
+    tallest, *others = for_any_lengths(kernel, problem)
     enough = (tiling for tiling in reversed(others) if tiling.queries >= problem.sizes.query_len)
     return Config(next(enough, tallest), claims_tiles=kernel.persistent)
-
-
-def _for_any_lengths(kernel: Kernel[Any], problem: Problem) -> Tiling:
-    """Returns a tiling that no length has a say in. A row's bits depend on its blocks of keys."""
-    sizes = problem.sizes._replace(query_len=_USUAL_LENGTH, key_len=_USUAL_LENGTH)
-    return tilings(kernel, needs_of(problem._replace(sizes=sizes)))[0]
 
 
 def _cheapest(kernel: Kernel[Any], problem: Problem) -> tuple[float, Config]:
