@@ -170,6 +170,10 @@ def test_varlen_attn_on_a_cache(device, active, paged):
     into = torch.full_like(q, torch.nan)
     varlen.varlen_attn_out(into, *given, **options)
     assert same_bits(into, out)
+    if paged:
+        fixed = {"cu_seqlens_q": given[3], "max_seqlen_q": 1, "batch_invariant": True}
+        expected = vk.paged_attention(q, *batch.arguments, causal=False, **fixed)
+        assert same_bits(varlen.varlen_attn(*given, num_splits=1, **options), expected)
 
 
 @takes_pages

@@ -99,6 +99,10 @@ struct ExactConsumer {
   using Scores = float[TILE_KEYS / 2];
   using Weights = uint32_t[TILE_KEYS / 16][4];
 
+  // A Low tile has at most eight rows, so no thread needs its second. Decoding from a cache would
+  // otherwise wait for the softmax of one warp.
+  static constexpr bool kMayBeLow = Problem::kScattered && TILE_ROWS == 64 && PACKED_HEADS <= 8;
+
   ConsumerGroup<ExactKeys> group;
 
   __device__ void process(const Tile& tile) {
@@ -106,10 +110,12 @@ struct ExactConsumer {
     Accumulator output = {};
     Softmax softmax(group.problem);
     if (!blocks.done()) {
-      if constexpr (OVERLAP) {
-        attend_overlapped(output, softmax, blocks, tile);
-      } else {
+      if constexpr (!OVERLAP) {
         attend_in_order(output, softmax, blocks, tile);
+      } else if (kMayBeLow && !vortex::warp_uniform(tile.has_row(8))) {
+        attend_overlapped</*Low=*/kMayBeLow>(output, softmax, blocks, tile);
+      } else {
+        attend_overlapped</*Low=*/false>(output, softmax, blocks, tile);
       }
     }
     group.finish(output, softmax, blocks, tile);
@@ -131,6 +137,7 @@ struct ExactConsumer {
     } while (!blocks.done());
   }
 
+  template <bool Low>
   __device__ void attend_overlapped(Accumulator& output, Softmax& softmax, GroupWalk& blocks,
                                     const Tile& tile) {
     Weights weights;
@@ -138,7 +145,7 @@ struct ExactConsumer {
       Scores scores;
       start_scores(scores);
       group.pass_turn();
-      finish_scores<0>(scores, softmax, blocks, tile);
+      finish_scores<0, Low>(scores, softmax, blocks, tile);
       round_weights(weights, scores);
     }
     while (!blocks.done()) {
@@ -146,7 +153,7 @@ struct ExactConsumer {
       start_scores(scores);
       start_output(output, weights);
       group.pass_turn();
-      finish_scores<1>(scores, softmax, blocks, tile);
+      finish_scores<1, Low>(scores, softmax, blocks, tile);
       vortex::pin(scores);
       finish_output(output);
       softmax.rescale(output);
@@ -164,7 +171,7 @@ struct ExactConsumer {
   }
 
   // Turns the next block's scores into weights, while Pending later products run.
-  template <int Pending>
+  template <int Pending, bool Low = false>
   __device__ void finish_scores(Scores& scores, Softmax& softmax, GroupWalk& blocks,
                                 const Tile& tile) {
     const Block block = blocks.take(group.problem, tile);
@@ -173,6 +180,10 @@ struct ExactConsumer {
     if (!STAGED_BIAS) group.release_keys(blocks);
     const ScorePlace place = group.place_of(block, blocks, tile);
     score_step(scores, place);
+#pragma unroll
+    for (int i = 0; Low && i < TILE_KEYS / 2; ++i) {
+      if (half_of(i)) scores[i] = 0;  // The compiler then works that row out once.
+    }
     softmax.update(scores);
     if (STAGED_BIAS) group.release_keys(blocks);  // Any earlier, and it spills.
     drop_out(scores, place);

@@ -3,7 +3,7 @@
 //
 // Roles. In warpgroup 0, one warp schedules tiles and loads Q, one loads K and one loads V. Each
 // further warpgroup is a Consumer of 64 rows of the tile: S = Q K^T, the softmax, O += P V. An
-// FP8 cache has one more before those, as do some latent ones; see hopper/scattered.cuh.
+// FP8 cache has more before those, as do some latent ones; see hopper/scattered.cuh.
 //
 // Layout. Q, K and V lie in shared memory as swizzled panels of columns, zero past the end of the
 // sequence. S, P and O stay in registers.

@@ -2,8 +2,8 @@
 //
 // TMA takes a box for each run of keys that lie together. It cannot gather fewer than eight rows,
 // or leave out those past a sequence's end, so there all the lanes of a loading warp copy with
-// cp.async. FP8 then goes to a further warpgroup, which widens it. Latent rows that TMA
-// cannot bring are all copied by that warpgroup.
+// cp.async. FP8 then goes to further warpgroups, which widen it. Latent rows that TMA
+// cannot bring are all copied by one such warpgroup.
 #pragma once
 
 #include <vortex/async_copy.cuh>
@@ -35,7 +35,7 @@ class ScatteredColumns {
     const bool boxed = kBoxed && vortex::warp_uniform(found.is_whole());
     if (boxed) {
       found.for_each_run([&](int row, int slot, int page) {
-        map_.template load_rows<vortex::Reuse::kNormal>(to, row, {head, slot, page}, arrived);
+        map_.template load_rows<kBlockReuse>(to, row, {head, slot, page}, arrived);
       });
     } else {
       found.template copy<32, First, End>(to, cache_, head, 0, End - First, vortex::lane_index());

@@ -19,7 +19,7 @@ class BlockPanels {
   // One thread calls this. `full` must be told to expect the panel's bytes.
   __device__ void load(Panel& to, int column, int3 at, vortex::Barrier& full, int row = 0) const {
     vortex::load_box(to.address() + row * Panel::kRowBytes, &map_, stored(column), at, full,
-                     vortex::cache_policy<vortex::Reuse::kNormal>());
+                     vortex::cache_policy<kBlockReuse>());
   }
 
   // A whole warp calls this. It returns the bytes that `full` must be told to expect.

@@ -42,6 +42,7 @@ class WideRows {
     const Range inner = blocks_of(problem_, tile_, 16 * warp_, 16).inner;
     const BlockWalk walk(problem_, tile_);
     GroupWalk blocks = {walk, walk.end(), uniform(inner)};
+    [[maybe_unused]] const bool parks = !Problem::kScattered || tile_.has_row(row());
     [[maybe_unused]] Chunk held[kOutputInRegisters ? kChunks : 1] = {};
     for (bool first = true; first || !blocks.done(); first = false) {
       Span span = {};
@@ -57,9 +58,13 @@ class WideRows {
 #pragma unroll 1
         for (int chunk = 0; chunk < kChunks; ++chunk) {
           Chunk output = {};
-          if (!first) parking_.fetch(output, chunk, warp_);
+          if (!first && parks) parking_.fetch(output, chunk, warp_);
           add_products(output, span);
-          blocks.done() ? store(output, span, chunk) : parking_.keep(output, chunk, warp_);
+          if (blocks.done()) {
+            store(output, span, chunk);
+          } else if (parks) {
+            parking_.keep(output, chunk, warp_);
+          }
         }
       }
     }

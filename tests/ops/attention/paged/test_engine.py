@@ -57,7 +57,7 @@ def test_a_tree_of_drafts_behind_a_shared_prefix(device):
 @pytest.mark.parametrize("options", [{"causal": False}, {"window": (100, 0)}])
 def test_a_mask_for_each_sequence(device, options):
     mask = torch.rand(6, 310, 310, device=device) > 0.4
-    Batch(device, LENGTHS).check(COUNTS, mask=mask, **options)
+    Batch(device, LENGTHS).check([1, 300, 2, 70, 4, 9], mask=mask, **options)
 
 
 @pytest.fixture

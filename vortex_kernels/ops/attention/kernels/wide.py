@@ -46,7 +46,7 @@ class Wide(Kernel[WideTiling]):
         elif not roomy:
             keys, span = 128, 3
         elif needs.scattered:
-            keys, span = 192, 2  # The loading warps take more registers.
+            keys, span = 224, 2  # The loading warps take more registers.
         elif needs.long_band:
             keys, span = 240, 2  # 256 would spill.
         else:

@@ -110,12 +110,11 @@ def _attend_into(
             shown = variant.shown(variant.part((*lse.shape, key_len), (0, 0), q.device))
         rounded = int8.round_inputs(q, k, v, _live_keys(k, shown, band), band, fp8)
         v = rounded.v
-    k, v = (x.repeat_interleave(heads // x.shape[1], 1) for x in (k, v))
     step = max(1, _SCORES_AT_ONCE // (batch * heads * max(1, key_len)))
     for start in range(0, query_len, step):
         rows = slice(start, start + step)
         if rounded is None:
-            logits, offset = q[:, :, rows] @ k.mT * options.scale, q.new_zeros(1)
+            logits, offset = _by_group(q[:, :, rows], k.mT) * options.scale, q.new_zeros(1)
         else:
             # The mean's part is the same along a row, so only a cap and the LSE depend on it.
             logits = rounded.logits(rows, options.scale)
@@ -140,7 +139,14 @@ def _attend_into(
         lse[:, :, rows] = total + offset[..., 0]
         weights = weights[..., :key_len]
         drop = dropout.draw(weights, tensors.seed, options.dropout_p, (sequence, start, 0))
-        out[:, :, rows] = drop(weights) @ v
+        out[:, :, rows] = _by_group(drop(weights), v)
+
+
+def _by_group(rows: torch.Tensor, shared: torch.Tensor) -> torch.Tensor:
+    """Returns the product of each head's rows with its group's matrix, which is not repeated."""
+    group = rows.shape[1] // shared.shape[1]
+    product = rows.unflatten(1, (shared.shape[1], group)).flatten(2, 3) @ shared
+    return product.unflatten(2, (group, rows.shape[2])).flatten(1, 2)
 
 
 def _live_keys(k: torch.Tensor, mask: torch.Tensor | None, band: range) -> torch.Tensor:

@@ -78,12 +78,11 @@ class Paged(Keys):
             raise UnsupportedInput(
                 f"q has {sizes.heads} heads; accepted: a multiple of the cache's {sizes.kv_heads}"
             )
-        widest, where = limits.MAX_DIM, " in FP8" * fp8
-        widest = WIDEST_ON_CHIP if fp8 and self.latent else widest
+        widest = WIDEST_ON_CHIP if fp8 and self.latent else limits.MAX_DIM
         if (dim := max(width, sizes.value_dim)) > widest or (fp8 and sizes.value_dim % 16):
             raise UnsupportedInput(
                 f"the cache has head dim {dim}; "
-                f"accepted{where}: multiples of {8 + 8 * fp8} to {widest}"
+                f"accepted{' in FP8' * fp8}: multiples of {8 + 8 * fp8} to {widest}"
             )
         sequences = cache.count_sequences(tensors, len(q), _STARTS)
         for extra, tensor in tensors.extras().items():
@@ -131,11 +130,7 @@ class Paged(Keys):
         v = k[..., : self.value_dim] if self.latent else tensors.v[places]
         k = k.float() * cache.factor(self.k_scale, tensors.k_scales, q.device)
         v = v.float() * cache.factor(self.v_scale, tensors.v_scales, q.device)
-        mask = (
-            None
-            if tensors.new_mask is None
-            else _whole_mask(tensors.new_mask, span, len(q), len(k))
-        )
+        mask = _whole_mask(tensors.new_mask, span, len(q), len(k))
         return one_sequence(tensors, span, q, k, v)._replace(mask=mask)
 
     def _longest(self, tensors: Tensors) -> int:
@@ -178,8 +173,10 @@ def _check_mask(mask: torch.Tensor, sequences: int) -> None:
         )
 
 
-def _whole_mask(mask: torch.Tensor, span: Span, queries: int, keys: int) -> torch.Tensor:
+def _whole_mask(mask: Any, span: Span, queries: int, keys: int) -> torch.Tensor | None:
     """Returns a sequence's mask over its last so many keys."""
+    if mask is None:
+        return None
     if queries > mask.shape[-1]:
         raise UnsupportedInput("mask must have a row for each new token of a sequence")
     own = mask[span.sequence] if mask.dim() == 3 else mask

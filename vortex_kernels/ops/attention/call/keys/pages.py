@@ -15,7 +15,7 @@ from vortex_kernels.ops.attention.call.tensors import input_view
 # The room for partial results, in waves of tiles: as many as these bytes hold, within these bounds.
 _PARTIAL_BYTES, _FEWEST_WAVES, _MOST_WAVES = 40 * 2**20, 2, 8
 # With `batch_invariant`, keys are split every so many or more, and a round takes up to these bytes.
-PART_KEYS, ROUND_BYTES = 4096, 256 * 2**20
+_PART_KEYS, ROUND_BYTES = 4096, 256 * 2**20
 _PLAN_WORDS = 28  # For each sequence, as in kernels_cu/attention/keys/paged/launch.cuh.
 
 
@@ -121,7 +121,7 @@ class Pages(Source):
 def _rows_of_a_round(table: View | None, row_bytes: int, dtype: torch.dtype) -> Int:
     """Returns room for all parts of all queries, or for as many as fit, and for one at least."""
     tokens, slots = input_view("q", 1, dtype).sizes[0], input_view("k", 2, dtype).sizes[1]
-    parts = ceil_div(slots * table.sizes[1] if table else slots, PART_KEYS)
+    parts = ceil_div(slots * table.sizes[1] if table else slots, _PART_KEYS)
     return maximum(maximum(1, parts), minimum(tokens * parts, ROUND_BYTES // row_bytes))
 
 

@@ -107,7 +107,7 @@ class Hopper(HopperPipeline):
         return self.with_buffers([tall, low] if tall.rows == 128 else [tall, medium, low], needs)
 
     def _for_fp8(self, needs: Needs) -> list[Pipelined]:
-        """Returns lower tiles, as the warpgroup that widens the cache takes one's registers."""
+        """Returns lower tiles, as the warpgroups that widen the cache take registers."""
         medium = [Pipelined(128, 64, overlap=True)] * (needs.value_dim <= 160)
         # A third stage keeps loads on their way while one block is widened and one is used.
         lows = (
