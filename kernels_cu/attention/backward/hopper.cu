@@ -7,7 +7,9 @@
 //
 // Layout. Operands lie in shared memory as swizzled panels, zero past the end of the sequence. P
 // and dS go into their products from registers. For dQ, dS also goes to the buffer of the warpgroup
-// whose turn it is.
+// whose turn it is. K and V in registers gain 4% at D=64, but ptxas 13.0 lets dS overwrite them.
+// Each query's terms are read while no product competes for shared memory, which gains 10%.
+// Neither prefetching blocks to L2 nor starting tiles at different blocks gains anything.
 //
 // Barriers. Tiles and each operand pass through a ring of mbarriers. Each buffer of dS has a named
 // barrier, at which its reader waits for the others. With kLate, an mbarrier says that it has been

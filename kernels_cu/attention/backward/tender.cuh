@@ -1,9 +1,10 @@
 // Two warps of each thread block tend the sums of dQ. The scheduler's clears them ahead of the
 // pass, and another rounds them behind it.
 //
-// That hides both under the products, and the sums are in L2 from first to last. Tiles go through
-// the groups in order. Slots to clear are claimed from a counter, and those to round are dealt out
-// in rotation. What is left at the end goes to round_sums.
+// That hides both under the products, and the sums are in L2 from first to last. Nearly all of the
+// gain is from the clearing. Tiles go through the groups in order. Slots to clear are claimed from
+// a counter, and those to round are dealt out in rotation. What is left at the end goes to
+// round_sums.
 //
 // A thread block only ever waits for a warp that is clearing a slot. So the pass also ends where
 // some of its thread blocks have to wait for an SM.

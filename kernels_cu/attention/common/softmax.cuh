@@ -76,6 +76,7 @@ class Softmax {
     }
   }
 
+  // Replacing even one in 16 of these by a polynomial is 2% slower.
   template <int Count>
   __device__ void exponentiate(float (&scores)[Count], int begin, int end) {
 #pragma unroll

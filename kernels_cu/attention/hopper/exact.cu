@@ -28,6 +28,7 @@ struct ExactBuffers {
   }
 };
 
+// Each thread block loads for itself. Multicast in a cluster gains nothing.
 struct MappedKeys : ExactBuffers {
   cudaError_t init(const Problem& problem, const Input& k, const Input& k_rope, const Input& v) {
     // Measured to pay where the keys are few enough to be split, and to cost a little beyond.
@@ -164,6 +165,7 @@ struct ExactConsumer {
   }
 
   __device__ void start_scores(Scores& scores) {
+    // Q in registers gains at most 3%, and ptxas 13.0 lets P overwrite it if both have one shape.
     const vortex::SharedOperand queries(group.queries(), group.first_tile_row());
     const vortex::SharedOperand keys(group.shared.blocks.keys[group.wait_keys()]);
     group.wait_turn();

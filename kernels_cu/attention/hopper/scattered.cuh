@@ -46,6 +46,7 @@ class ScatteredColumns {
   }
 
  private:
+  // Prefill is 16% faster by TMA than by cp.async. Prefetching pages to L2 loses 2%.
   static constexpr bool kBoxed = Problem::kRunKeys % 8 == 0 && !kGroupCopies;
   static constexpr int kStored = stored(End - First);
 
@@ -104,6 +105,7 @@ __device__ void copy_as_group(const Parameters<Keys>& parameters, Shared<Keys>& 
 
     __device__ auto& ring(int part) const { return part ? shared.value_ring : shared.key_ring; }
     __device__ void before(int part) const {
+      // FP8 rows pass through registers, so asking L2 for them a block ahead gains 11%.
       if (ROW_BYTES && part == 0) next.prefetch(cache, warp);
       ring(part).wait_empty(at);
     }

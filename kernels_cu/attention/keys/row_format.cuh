@@ -1,4 +1,4 @@
-// Where the parts of a row lie in a page of DeepSeek's FP8 rows. docs/sparse.md has the formats.
+// Where the parts of a row lie in a page of DeepSeek's FP8 rows. docs/mla.md has the formats.
 #pragma once
 
 #include <cstdint>

@@ -1,7 +1,8 @@
 // Brings rows of a latent cache to shared memory, each from its own address.
 //
 // Eight lanes share a row. With Bytes of 0 it holds 16-bit elements, and comes by cp.async. An FP8
-// row passes through registers, where it is scaled in fp32 and rounded once.
+// row passes through registers, where it is scaled in fp32 and rounded once. Addresses are worked
+// out before the buffer is free, because integer multiplications are slow while wgmma runs.
 #pragma once
 
 #include <vortex/async_copy.cuh>

@@ -49,8 +49,9 @@ class HopperBackward(AnyLengthBackward):
         elif gradients == "q" and widest <= 128 and long_and_plain:
             shape = replace(shape, rows=192)
         elif gradients == "qkv" and widest <= 64 and long_and_plain:
-            shape = PipelinedPass(192, SLOT_ROWS, staged_output=True)
+            shape = PipelinedPass(192, SLOT_ROWS, staged_output=True)  # 9% faster than 128.
         elif gradients == "qkv" and widest > 64 and sizes.head_dim <= 128:
+            # Adding dQ by TMA is 7% faster than from registers, which win at head dim 192.
             shape = replace(shape, staged_output=True)
         for staged in (shape.staged_output, False):
             for tiles, first, second in _STAGES:

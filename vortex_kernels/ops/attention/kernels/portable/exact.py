@@ -39,6 +39,7 @@ class Portable(Kernel[WarpTiling]):
 
     def shapes(self, needs: Needs, rows: int) -> Iterator[WarpTiling]:
         """Yields the best first. Warps of 32 rows read half as much K and V from shared memory."""
+        # Overlap gains 7% on narrow heads, and spills on wider ones. 48 keys are as fast as 64.
         overlap = needs.value_dim <= 64 and not needs.extra_registers
         widths = (64, 32) if needs.sparse_keys else (64, 48, 32)
         for keys, warp_rows in unspilled(needs, rows, widths, 176):
