@@ -26,7 +26,7 @@ __device__ inline int keys_to_compare(const PagedProblem& problem, int sequence)
 
 // Returns the leading blocks that a sequence has in common with the one before. A warp calls this.
 __device__ inline int common_blocks(const PagedProblem& problem, int sequence) {
-  constexpr int kLoads = 8;
+  constexpr int kLoads = vortex::kTarget < 1000 ? 8 : 6;  // More would spill.
   const unsigned keys = keys_to_compare(problem, sequence);
   int same = ceil_div(keys, kPageSize);
   for (int first = 0; first < same; first += 32 * kLoads) {
