@@ -38,6 +38,11 @@ def overlaps(a: torch.Tensor, b: torch.Tensor) -> bool:
     return _has_sum(terms, (b.data_ptr() + extent(b) - a.data_ptr()) // unit - 1)
 
 
+def overlaps_in_storage(a: torch.Tensor, b: torch.Tensor | None) -> bool:
+    """Whether two views of one storage share a byte. This is quick enough to ask at each call."""
+    return b is not None and a.untyped_storage() is b.untyped_storage() and overlaps(a, b)
+
+
 def overlaps_itself(tensor: torch.Tensor) -> bool:
     """Whether two indices name one element. True if that is too hard to tell."""
     if tensor.numel() == 0:

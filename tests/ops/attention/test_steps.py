@@ -56,7 +56,7 @@ CALLS = {
     ),
     "paged for an engine": (
         None,
-        {"pages": Pages(size=16, into=True, mask_rank=2, batch_invariant=True)},
+        {"pages": Pages(size=16, into=True, mask_rank=2), "batch_invariant": True},
         "attend",
     ),
     "paged wide": (None, {"dim": 512, "pages": Pages(size=16, fp8=True)}, "attend"),

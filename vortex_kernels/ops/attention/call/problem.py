@@ -73,8 +73,7 @@ class Source:
 
     def constants(self) -> dict[str, Constant]:
         """Returns the constants of kernels_cu/attention/keys/source.cuh."""
-        off = dict.fromkeys(["PAGED", "FP8_CACHE", "GATHERED", "STATISTICS"], False)
-        off |= {"NEW_MASK": False, "BATCH_INVARIANT": False}
+        off = dict.fromkeys(["PAGED", "FP8_CACHE", "GATHERED", "STATISTICS", "NEW_MASK"], False)
         return {**off, "PAGE_SIZE": 0, "ROW_BYTES": 0}
 
     def views(self, problem: Problem) -> dict[str, View | None]:

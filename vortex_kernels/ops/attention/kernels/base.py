@@ -161,6 +161,7 @@ def shared_constants(problem: Problem, config: Config) -> dict[str, Constant]:
         "RESIDENT_BLOCKS": 1,
         "TENDS_SUMS": False,
         "SPLIT": config.splits > 1 or problem.source.is_scattered,
+        "BATCH_INVARIANT": options.batch_invariant and problem.source.is_scattered,
         "DECODING": False,
         **problem.source.constants(),
         **tiling.constants(),

@@ -134,8 +134,7 @@ def _refuse_overlap(
             raise UnsupportedInput("k_cache overlaps v_cache in memory; accepted: separate caches")
         apart.add(distance)
     for stored, (name, x) in itertools.product(caches, new.items()):
-        same_storage = x is not None and x.untyped_storage() is stored.untyped_storage()
-        if same_storage and overlap.overlaps(stored, x):
+        if overlap.overlaps_in_storage(stored, x):
             raise UnsupportedInput(f"{name} overlaps the cache in memory; accepted: a copy")
 
 

@@ -89,14 +89,8 @@ def _plan_into(call: Call) -> Plan:
 def _refuse_overlap(out: torch.Tensor, tensors: Tensors) -> None:
     if not out.is_contiguous() and overlap.overlaps_itself(out):
         raise UnsupportedInput(f"out has strides {out.stride()}; accepted: distinct elements")
-    storage = out.untyped_storage()
-    for x in tensors._replace(into=None):
-        if (
-            isinstance(x, torch.Tensor)
-            and x.untyped_storage() is storage
-            and overlap.overlaps(out, x)
-        ):
-            raise UnsupportedInput("out overlaps an input in memory; accepted: a place of its own")
+    if any(overlap.overlaps_in_storage(out, x) for x in tensors._replace(into=None).flat()):
+        raise UnsupportedInput("out overlaps an input in memory; accepted: a place of its own")
 
 
 def _plan(call: Call) -> Plan:

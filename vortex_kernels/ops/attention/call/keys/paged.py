@@ -109,8 +109,7 @@ class Paged(Keys):
 
     def complete(self, problem: Problem, tensors: Tensors, exact: bool) -> Problem:
         pages = cache.describe(tensors, self.latent, self.k_scale, self.v_scale)
-        size = _ANY_PAGE_SIZE if self.by_row else pages.size
-        pages = replace(pages, size=size, batch_invariant=problem.options.batch_invariant)
+        pages = replace(pages, size=_ANY_PAGE_SIZE) if self.by_row else pages
         return problem._replace(source=pages, packed_tokens=problem.sizes.query_len)
 
     def output_order(self, q: torch.Tensor) -> tuple[int, ...]:

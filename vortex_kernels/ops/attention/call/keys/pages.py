@@ -49,7 +49,6 @@ class Pages(Source):
     k_scaling: Scaling = UNSCALED
     v_scaling: Scaling = UNSCALED
     mask_rank: int = 0  # That of the mask among new tokens, if there is one.
-    batch_invariant: bool = False
 
     def features(self) -> set[str]:
         own = {"FP8 cache": self.fp8, "FP8 rows": self.row_bytes, "mask": self.mask_rank}
@@ -60,7 +59,7 @@ class Pages(Source):
 
     def constants(self) -> dict[str, Constant]:
         stored: dict[str, Constant] = {"FP8_CACHE": self.fp8, "ROW_BYTES": self.row_bytes}
-        stored |= {"NEW_MASK": self.mask_rank > 0, "BATCH_INVARIANT": self.batch_invariant}
+        stored["NEW_MASK"] = self.mask_rank > 0
         return super().constants() | stored | {"PAGED": True, "PAGE_SIZE": self.size}
 
     def views(self, problem: Problem) -> dict[str, View | None]:
@@ -93,7 +92,7 @@ class Pages(Source):
         all_heads, width = problem.sizes.heads, problem.sizes.value_dim
         table = self.table_arguments()
         sequences = table["lengths"].sizes[0]
-        if self.batch_invariant:
+        if problem.options.batch_invariant:
             queries = _rows_of_a_round(table["page_table"], 4 * all_heads * width, problem.dtype)
         else:
             waves = _PARTIAL_BYTES // (workers * rows * width * 4)
