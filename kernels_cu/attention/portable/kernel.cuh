@@ -131,10 +131,7 @@ class WarpRows {
 template <typename Operands>
 __device__ void receive(Operands& block) {
   vortex::sync_copies();
-  if constexpr (FP8_CACHE) {
-    widen<kThreads, false>(block, threadIdx.x);
-    __syncthreads();
-  }
+  widen_if_fp8(block);
 }
 
 // `Warp` has the loads and the arithmetic. Its begin() follows the arrival of Q.

@@ -42,6 +42,15 @@ __device__ void load_rows(To& to, const Rows& rows, int columns = To::kColumns) 
   load_columns<0, To::kColumns>(to, rows, columns);
 }
 
+// Makes keys or values that have arrived readable. The whole thread block calls this.
+template <typename Block>
+__device__ void widen_if_fp8(Block& block) {
+  if constexpr (FP8_CACHE) {
+    widen<kThreads, false>(block, threadIdx.x);
+    __syncthreads();
+  }
+}
+
 // A cursor over the rows of a tile in Q, from some column.
 struct QueryRows {
   const Input& q;

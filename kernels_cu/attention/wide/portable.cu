@@ -52,7 +52,7 @@ class WarpEngine {
 #pragma unroll 1
     for (int panel = 0; panel < Panels; ++panel) {
       Stage& stage = take();
-      receive(stage.panels.keys);
+      widen_if_fp8(stage.panels.keys);
       const auto queries = fragments_of<Side::kA>(stage.panels.queries, first_warp_row());
       const auto keys = fragments_of<Side::kB>(stage.panels.keys);
 #pragma unroll
@@ -75,7 +75,7 @@ class WarpEngine {
 
   __device__ void weigh_values(Chunk& product, const WeightParts& weights) {
     Stage& stage = take();
-    receive(stage.values[0]);
+    widen_if_fp8(stage.values[0]);
 #pragma unroll
     for (float& value : product) value = 0;
 #pragma unroll
@@ -99,14 +99,6 @@ class WarpEngine {
     load_next(shared_.stages[free_]);
     free_ = free_ + 1 == STAGES ? 0 : free_ + 1;
     return shared_.stages[free_];
-  }
-
-  template <typename Panel>
-  __device__ static void receive(Panel& panel) {
-    if constexpr (FP8_CACHE) {
-      widen<kThreads, false>(panel, threadIdx.x);
-      __syncthreads();
-    }
   }
 
   // Returns how many of the Step columns from `first` exist, in rows that are Width wide.

@@ -101,18 +101,21 @@ class Pages(Source):
             if self.size and rows // heads > 1:
                 queries += 2 * sequences  # A query with a shared prefix has at least two parts.
 
-        # One buffer: the partial results, their LSEs with remainders, the counter and the plan.
-        lses_at = queries * all_heads * width
-        counter_at = lses_at + 4 * ceil_div(queries * all_heads, 2)
-        buffer = View.of_buffer([counter_at + 8 + _PLAN_WORDS * sequences], torch.float32)
+        partial, lses, counter, plan = View.of_shared_buffer(
+            torch.float32,
+            (queries, all_heads, width),
+            (ceil_div(queries * all_heads, 2), 4),  # LSEs with remainders, in whole 16 bytes.
+            (4,),
+            (4 + _PLAN_WORDS * sequences,),
+        )
         if self.mask_rank:
             mask = input_view("new_mask", self.mask_rank, torch.bool)
             table["mask"] = mask.axes(0 if self.mask_rank == 3 else None, None, -2, -1)
         return table | {
-            "partial": buffer.reshaped(queries, all_heads, width).axes(None, 1, 0, 2),
-            "partial_lse": buffer.moved(lses_at).reshaped(queries, all_heads, 2).axes(None, 1, 0),
-            "tile_counter": buffer.narrowed(0, counter_at)._replace(dtype=torch.uint32),
-            "plan": buffer.narrowed(0, counter_at + 4)._replace(dtype=torch.int32),
+            "partial": partial.axes(None, 1, 0, 2),
+            "partial_lse": lses.reshaped(queries, all_heads, 2).axes(None, 1, 0),
+            "tile_counter": counter._replace(dtype=torch.uint32),
+            "plan": plan._replace(dtype=torch.int32),
             "workers": workers,
         }
 
