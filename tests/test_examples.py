@@ -13,7 +13,7 @@ EXPECTED = {
     "drop_in.py": ("ModelNew matches SDPA", 1),
     "block_sparse.py": ("it matches SDPA under that mask", 3),
     "compile_and_reuse.py": ("second use: ", 1),
-    "deepseek_layer.py": ("ModelNew matches Model in a sparse step", 4),
+    "deepseek_layer.py": ("ModelNew matches Model in a sparse step", 7),
     "continuous_batching.py": ("6 requests match an unpaged run", 4),
 }
 

@@ -7,10 +7,6 @@
 
 namespace attention {
 
-// On a cache, low tiles are for decoding, which reads most pages once.
-constexpr vortex::Reuse kBlockReuse =
-    PAGED && TILE_ROWS == 64 && !LATENT ? vortex::Reuse::kOnce : vortex::Reuse::kNormal;
-
 template <typename Element>
 vortex::RowLayout rows_of(const vortex::View<Element, 4>& view, int box_heads, int box_tokens) {
   return {view.data,

@@ -35,7 +35,7 @@ class ScatteredColumns {
     const bool boxed = kBoxed && vortex::warp_uniform(found.is_whole());
     if (boxed) {
       found.for_each_run([&](int row, int slot, int page) {
-        map_.template load_rows<kBlockReuse>(to, row, {head, slot, page}, arrived);
+        map_.template load_rows<vortex::Reuse::kNormal>(to, row, {head, slot, page}, arrived);
       });
     } else {
       found.template copy<32, First, End>(to, cache_, head, 0, End - First, vortex::lane_index());
@@ -46,7 +46,8 @@ class ScatteredColumns {
   }
 
  private:
-  // Prefill is 16% faster by TMA than by cp.async. Prefetching pages to L2 loses 2%.
+  // Prefill is 16% faster by TMA than by cp.async. Prefetching pages to L2 loses 2%, and letting L2
+  // forget them first loses 4% on an H100.
   static constexpr bool kBoxed = Problem::kRunKeys % 8 == 0 && !kGroupCopies;
   static constexpr int kStored = stored(End - First);
 
