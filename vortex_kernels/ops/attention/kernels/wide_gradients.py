@@ -2,7 +2,7 @@
 
 from __future__ import annotations
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import ClassVar
 
 import torch
@@ -38,10 +38,14 @@ class WideBackward(passes.BackwardKernel):
         problem = backward.forward
         room = (problem.gpu.shared_bytes - BARRIER_BYTES) // ((_ROWS + self.keys) * row_bytes(64))
         stages = min(room, self.most_stages)
-        each = tuple(
-            Pass(gradient, WidePass(_ROWS, self.keys, stages=stages, span=held // self.keys))
+        tilings = {
+            gradient: WidePass(_ROWS, self.keys, stages=stages, span=held // self.keys)
             for gradient, held in _KEYS_IN_A_SPAN.items()
-        )
+        }
+        if backward.wanted.captured_gradient:
+            # This pass adds to those gradients score by score. With more, ptxas can take minutes.
+            tilings["k"] = replace(tilings["k"], keys=64, span=1)
+        each = tuple(Pass(gradient, tiling) for gradient, tiling in tilings.items())
         return Passes(each, passes.shares_for(problem, each[0].tiling))
 
     def own_arguments(self, problem: Problem, operands: Operands) -> dict[str, Argument]:
