@@ -144,7 +144,7 @@ class Weights {
 
   __device__ void add_to_mask(const Scores& centred, const vortex::View<float, 4>& sums) const {
     const Tile& tile = at_.tile;
-    const int first = at_.block.index * TILE_KEYS + first_column();
+    const int first = at_.block.first_key();
 #pragma unroll
     for (int half = 0; half < 2; ++half) {
       const int row = at_.row + 8 * half, columns = tile.has_row(row) ? tile.keys() - first : 0;

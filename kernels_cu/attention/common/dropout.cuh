@@ -17,7 +17,7 @@ __device__ void for_each_draw(const ScorePlace& at, int begin, int end, const Vi
   const uint32_t* words = at.tile.dropout_key;
   const uint2 key = {words[0], words[1]};
   const uint32_t row = at.tile.query_of(at.row), threshold = at.problem.dropout_threshold;
-  const uint32_t first = at.block.index * TILE_KEYS + first_column();
+  const uint32_t first = at.block.first_key();
 #pragma unroll
   for (int run = begin; run < end; run += 8) {
 #pragma unroll

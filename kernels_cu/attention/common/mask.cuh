@@ -103,7 +103,11 @@ constexpr bool kBandHasEdges = LEFT_BOUND || RIGHT_BOUND || !KEY_LEN || KEY_LEN 
 struct Block {
   int index;
   bool needs_mask;
-  bool on_edge;  // It crosses the edge of the band.
+  bool on_edge;     // It crosses the edge of the band.
+  int skipped = 0;  // So many of its first keys are other warps'.
+
+  // Returns the key of a thread's first score.
+  __device__ int first_key() const { return index * TILE_KEYS + skipped + first_column(); }
 };
 
 // The blocks of one tile that some of its rows need. The band may leave them fewer than the tile
@@ -133,8 +137,8 @@ constexpr int kHiddenScore<int> = 1 << 29;
 
 template <typename Score, int Count>
 __device__ void hide_outside_band(Score (&scores)[Count], const BaseProblem& problem,
-                                  const BaseTile& tile, int row, int block) {
-  const int first_key = block * TILE_KEYS + first_column();
+                                  const BaseTile& tile, int row, const Block& block) {
+  const int first_key = block.first_key();
   Range band[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -153,8 +157,8 @@ __device__ void hide_outside_band(Score (&scores)[Count], const BaseProblem& pro
 // Hides those of a sequence's new tokens that its mask does not show. Their blocks are on the edge.
 template <typename Score, int Count>
 __device__ void hide_new_tokens(Score (&scores)[Count], const BaseProblem& problem,
-                                const BaseTile& tile, int row, int block) {
-  const int first_new = tile.first_new[0], first = block * TILE_KEYS + first_column() - first_new;
+                                const BaseTile& tile, int row, const Block& block) {
+  const int first_new = tile.first_new[0], first = block.first_key() - first_new;
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
     const int token = tile.query_of(row + 8 * half) + tile.diagonal - first_new;
@@ -206,10 +210,10 @@ __device__ inline void prefetch_mask(const BaseProblem& problem, const BaseTile&
 // Keys past the end get an arbitrary bias here, so hide_outside_band must follow.
 template <typename Score, int Count>
 __device__ void apply_mask_tensor(Score (&scores)[Count], const BaseProblem& problem,
-                                  const BaseTile& tile, int row, int block) {
+                                  const BaseTile& tile, int row, const Block& block) {
   constexpr int kRun = MASK_RUN == 2 ? 2 : 1;
   using Values = Run<MASK_T, kRun>;
-  const int first_key = block * TILE_KEYS + first_column();
+  const int first_key = block.first_key();
   const int keys_left = tile.keys() - first_key;
   const int64_t step = !MASK_RUN ? 0 : TRANSPOSED ? problem.mask.stride[3] : 1;
   const MASK_T* rows[2];

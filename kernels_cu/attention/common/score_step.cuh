@@ -71,7 +71,7 @@ struct ScorePlace {
   // Returns the place of the score in register i.
   __device__ Place of(int i) const {
     const int own = row + 8 * half_of(i), down = tile.query_of(own);
-    const int across = block.index * TILE_KEYS + first_column() + column_of(i);
+    const int across = block.first_key() + column_of(i);
     return {tile.sequence, tile.head_of(own), TRANSPOSED ? across : down,
             TRANSPOSED ? down : across};
   }
@@ -114,7 +114,7 @@ __device__ void scale_and_cap(Score (&scores)[Count], float of_products, float c
 // A distance from the diagonal is the same with keys and queries transposed.
 template <int Count>
 __device__ void apply_alibi(float (&scores)[Count], const ScorePlace& at) {
-  const int first_key = at.block.index * TILE_KEYS + first_column() - at.tile.diagonal;
+  const int first_key = at.block.first_key() - at.tile.diagonal;
   float slopes[2], ahead[2];
 #pragma unroll
   for (int half = 0; half < 2; ++half) {
@@ -141,11 +141,11 @@ __device__ void bias_and_hide(Score (&scores)[Count], const ScorePlace& at) {
   } else if constexpr (STAGED_BIAS && Given == Units::kProducts) {
     if (at.block.needs_mask) apply_staged_bias(scores, *at.staged_bias);
   } else if constexpr (Given != Units::kIntegers || std::is_same_v<MASK_T, bool>) {
-    if (at.block.needs_mask) apply_mask_tensor(scores, problem, at.tile, at.row, at.block.index);
+    if (at.block.needs_mask) apply_mask_tensor(scores, problem, at.tile, at.row, at.block);
   }
-  if (at.block.on_edge) hide_outside_band(scores, problem, at.tile, at.row, at.block.index);
+  if (at.block.on_edge) hide_outside_band(scores, problem, at.tile, at.row, at.block);
   if constexpr (NEW_MASK) {
-    if (at.block.on_edge) hide_new_tokens(scores, problem, at.tile, at.row, at.block.index);
+    if (at.block.on_edge) hide_new_tokens(scores, problem, at.tile, at.row, at.block);
   }
   if (!STAGED_BIAS && at.next.needs_mask())
     prefetch_mask(problem, at.tile, at.row, at.next.block());

@@ -19,11 +19,11 @@ __device__ inline float max_over_row(float value) {
 }
 
 // Scores come out of one product in the order in which the next takes its left operand.
-template <int Steps>
+template <typename Element = Operand, int Steps>
 __device__ void round_weights(uint32_t (&weights)[Steps][4], const float (&scores)[8 * Steps]) {
 #pragma unroll
   for (int i = 0; i < 4 * Steps; ++i) {
-    weights[i / 4][i % 4] = vortex::pack_pair<Operand>(scores[2 * i], scores[2 * i + 1]);
+    weights[i / 4][i % 4] = vortex::pack_pair<Element>(scores[2 * i], scores[2 * i + 1]);
   }
 }
 
@@ -98,6 +98,25 @@ class Softmax {
     const float shrink = shrink_[half];
     shrink_[half] = 1;
     return shrink;
+  }
+
+  // A thread's share of a row, over the keys so far.
+  struct Row {
+    float reference = -vortex::kInfinity, sum = 0;
+  };
+  __device__ Row row(int half) const { return {reference_[half], sum_[half]}; }
+
+  // After the last update, takes in the same row over other keys. Returns what this row's output
+  // and the other's are to be multiplied by.
+  __device__ float2 join(int half, const Row& other) {
+    const float top = fmaxf(reference_[half], other.reference);
+    const auto factor = [&](float from) {
+      return from == top ? 1 : vortex::fast_exp2((from - top) * to_log2_);
+    };
+    const float2 factors = {factor(reference_[half]), factor(other.reference)};
+    reference_[half] = top;
+    sum_[half] = sum_[half] * factors.x + other.sum * factors.y;
+    return factors;
   }
 
   __device__ RowTotal finish(int half, float sink) const {

@@ -5,7 +5,27 @@
 
 #include "../keys/source.cuh"
 
+namespace vortex {
+
+// Leaves a line's priority in L2 unchanged. It stands here, as the names of what users have stored
+// depend on the text of the public headers.
+constexpr Reuse kAnyReuse{2};
+
+template <>
+__device__ inline uint64_t cache_policy<kAnyReuse>() {
+  uint64_t policy;
+  asm("createpolicy.fractional.L2::evict_unchanged.b64 %0;" : "=l"(policy));
+  return policy;
+}
+
+}  // namespace vortex
+
 namespace attention {
+
+// Decoding on an H200 is 10% faster with this than with kNormal. On an H100, kOnce loses 4%.
+constexpr vortex::Reuse kKeyReuse = DECODING || (Problem::kScattered && TILE_ROWS == 64)
+                                        ? vortex::kAnyReuse
+                                        : vortex::Reuse::kNormal;
 
 template <typename Element>
 vortex::RowLayout rows_of(const vortex::View<Element, 4>& view, int box_heads, int box_tokens) {

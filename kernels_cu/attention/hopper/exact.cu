@@ -53,7 +53,7 @@ struct MappedKeys : ExactBuffers {
     const auto load_own = [&](const auto& map, auto& to) {
       if (SPLIT && streamed)
         return map.template load<vortex::Reuse::kOnce>(to, TILE_KEYS, at, full);
-      map.template load<vortex::Reuse::kNormal>(to, TILE_KEYS, at, full);
+      map.template load<kKeyReuse>(to, TILE_KEYS, at, full);
     };
     if constexpr (IsKeys) {
       load_own(key_map, shared.blocks.keys[stage]);
@@ -83,6 +83,16 @@ struct ScatteredKeys : ExactBuffers {
     values.prefetch();
   }
 
+  // Memory would be idle while the work is planned, so all threads call this. It gains 1 to 3%.
+  template <typename Paged>
+  __device__ void prefetch_first_keys(const Paged& problem) const {
+    constexpr int kBytes = 192 * 1024, kKeys = kBytes / (2 * stored(HEAD_DIM + VALUE_DIM));
+    if (int3 run; problem.guess_first_run(kKeys, run)) {
+      keys.prefetch_run(run);
+      values.prefetch_run(run);
+    }
+  }
+
   template <bool IsKeys, typename KeyBlock>
   __device__ void copy(Buffers& to, int stage, const KeyBlock& found, int head,
                        vortex::Barrier& arrived) const {
@@ -102,7 +112,8 @@ struct ExactConsumer {
 
   // A Low tile has at most eight rows, so no thread needs its second. Decoding from a cache would
   // otherwise wait for the softmax of one warp.
-  static constexpr bool kMayBeLow = Problem::kScattered && TILE_ROWS == 64 && PACKED_HEADS <= 8;
+  static constexpr bool kMayBeLow =
+      Problem::kScattered && TILE_ROWS == 64 && PACKED_HEADS <= 8 && !kMayHaveFewRows;
 
   ConsumerGroup<ExactKeys> group;
 
@@ -113,6 +124,10 @@ struct ExactConsumer {
     if (!blocks.done()) {
       if constexpr (!OVERLAP) {
         attend_in_order(output, softmax, blocks, tile);
+      } else if (has_few_rows(tile)) {
+        if constexpr (kMayHaveFewRows) {
+          FewRows<ExactKeys>{group, output, softmax}.attend(blocks, tile);
+        }
       } else if (kMayBeLow && !vortex::warp_uniform(tile.has_row(8))) {
         attend_overlapped</*Low=*/kMayBeLow>(output, softmax, blocks, tile);
       } else {

@@ -25,7 +25,7 @@ class ConsumerGroup {
         warp_uniform(tile.has_row(first_tile_row()) ? min(ranges.touched.end, walk.end()) : 0);
     if (LEFT_BOUND) skip_until(min(warp_uniform(ranges.touched.begin), end), walk, tile);
     shared.query_ring.wait_full(query_at_);
-    if (walk.block() >= end) shared.query_ring.release(query_at_);
+    if (walk.block() >= end) release_queries();
     return {walk, end, uniform(ranges.inner)};
   }
 
@@ -45,10 +45,12 @@ class ConsumerGroup {
     return value_at_.stage;
   }
 
+  __device__ void release_queries() { shared.query_ring.release(query_at_); }
+  __device__ void release_keys() { shared.key_ring.release(key_at_); }
   // After the last block, this releases the queries too.
   __device__ void release_keys(const GroupWalk& rest) {
-    shared.key_ring.release(key_at_);
-    if (rest.done()) shared.query_ring.release(query_at_);
+    release_keys();
+    if (rest.done()) release_queries();
   }
   __device__ void release_values() { shared.value_ring.release(value_at_); }
 
@@ -108,7 +110,7 @@ class ConsumerGroup {
       wait_turn();
       pass_turn();
       wait_keys();
-      shared.key_ring.release(key_at_);
+      release_keys();
       wait_values();
       release_values();
     }

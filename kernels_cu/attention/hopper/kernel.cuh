@@ -3,7 +3,7 @@
 //
 // Roles. In warpgroup 0, one warp schedules tiles and loads Q, one loads K and one loads V. Each
 // further warpgroup is a Consumer of 64 rows of the tile: S = Q K^T, the softmax, O += P V. An
-// FP8 cache has more before those, as do some latent ones; see hopper/scattered.cuh.
+// FP8 cache has more before those, as do some latent ones; see hopper/scattered/.
 //
 // Layout. Q, K and V lie in shared memory as swizzled panels of columns, zero past the end of the
 // sequence. S, P and O stay in registers.
@@ -17,7 +17,7 @@
 #include "boxes.cuh"
 #include "group.cuh"
 #include "producer.cuh"
-#include "scattered.cuh"
+#include "scattered/loads.cuh"
 
 namespace attention {
 
@@ -58,6 +58,9 @@ __device__ void load_keys_or_values(const Parameters<Keys>& parameters, Shared<K
 // `memory` points to shared_memory.
 template <typename Keys, typename Consumer>
 __device__ void run_roles(const Parameters<Keys>& parameters, void* memory) {
+  if constexpr (Problem::kScattered && TILE_ROWS == 64 && !LATENT) {
+    parameters.keys.prefetch_first_keys(parameters.problem);
+  }
   auto& shared = *static_cast<Shared<Keys>*>(memory);
   const int warp = vortex::warp_uniform(threadIdx.x / 32);
   if (threadIdx.x == 0) shared.init_barriers();

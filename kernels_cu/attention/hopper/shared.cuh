@@ -3,6 +3,7 @@
 // `Keys` says how K and V reach shared memory. It has a `Buffers` type, `prefetch()`, a `prepare()`
 // that all threads call at the start, and a `load<IsKeys>()` that one thread calls for each block.
 // For a cache of pages it has a `copy<IsKeys>()` in place of that, which a whole warp calls.
+// Unless the cache is latent, it also has `prefetch_first_keys()`.
 #pragma once
 
 #include <vortex/barrier.cuh>

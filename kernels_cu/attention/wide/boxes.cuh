@@ -10,7 +10,7 @@ constexpr vortex::Reuse kBlockReuse =
     PAGED && TILE_ROWS == 64 && !LATENT ? vortex::Reuse::kOnce : vortex::Reuse::kNormal;
 
 // Keys in order take one box. In a cache, each run of a whole block has its own, and the other
-// blocks are copied by the lanes, as in hopper/scattered.cuh.
+// blocks are copied by the lanes, as in hopper/scattered/loads.cuh.
 template <typename Panel, int Width>
 class BlockPanels {
  public:

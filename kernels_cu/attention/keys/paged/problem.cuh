@@ -131,6 +131,17 @@ struct PagedProblem : BaseProblem {
             max(0, bottom.end - 1) / kPartKeys + 1};
   }
 
+  // Finds this thread's run, as (head, slot, page), among the first `keys` that its thread block
+  // gets if nothing is split. Returns whether it has one. It needs neither the plan nor its checks.
+  __device__ bool guess_first_run(int keys, int3& run) const {
+    const int kv_heads = heads / heads_per_kv_head, sequence = batch - 1 - blockIdx.x / kv_heads;
+    const int key = threadIdx.x * kRunKeys;
+    if (LEFT_BOUND || sequence < 0 || key >= min(keys, key_len)) return false;
+    const int page = PAGE_SIZE ? table(sequence, key / kPageSize) : sequence;
+    run = {int(blockIdx.x % kv_heads), int(key % kPageSize), page};
+    return key < lengths[sequence] && unsigned(page) < pages;
+  }
+
   __device__ Grid enter(unsigned index, Tile& tile) const {
     const int at =
         owner_of(index, totals->divisions, [&](int i) { return divisions[i].first_unit; });

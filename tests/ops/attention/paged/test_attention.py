@@ -46,6 +46,45 @@ def test_an_fp8_cache_gives_exact_attention_on_what_it_stores(device, counts):
     batch.check(counts, k_scale=each_head, v_scale=one)
 
 
+@pytest.mark.halved
+@pytest.mark.parametrize(
+    ("heads", "dims", "page"),
+    [(2, (64, 64), 16), (14, (80, 48), 7), (32, (256, 256), 64), (8, (192, 128), None)],
+)
+def test_fp8_decoding_of_up_to_16_rows_and_of_more(device, heads, dims, page):
+    batch = Batch(device, RAGGED, page, dims=dims, stored=FP8)
+    # So large that the running maximum moves, and differs between warps.
+    batch.check([1, 0, 2, 4, 1, 5, 3], heads, scale=1.0)
+
+
+def test_fp8_decoding_with_every_option_that_looks_at_a_keys_place(device):
+    batch, counts = Batch(device, RAGGED, stored=FP8), [1, 0, 4, 4, 3, 4, 2]
+    batch.check(
+        counts,
+        window=(300, 0),
+        softcap=2.0,
+        sinks=torch.randn(8, device=device),
+        alibi_slopes=torch.rand(8, device=device) / 20,
+        mask=torch.rand(len(counts), 4, 4, device=device) < 0.6,
+    )
+
+
+@pytest.mark.parametrize("size", [2.0**-60, 2.0**60])
+def test_fp8_decoding_takes_queries_beyond_the_range_of_fp16(device, size):
+    batch, counts = Batch(device, RAGGED, stored=FP8), [1] * len(RAGGED)
+    q = batch.queries(counts, 8) * size
+    q[:, 1] = 0
+    q[:, 2] /= 2**30
+    out, lse = vk.paged_attention(q, *batch.arguments, scale=0.1 / size, return_lse=True)
+    batch.assert_matches(out, lse, q, counts, scale=0.1 / size)
+
+
+@pytest.mark.gpu
+def test_each_thread_block_takes_many_tiles_of_fp8(force_tiles):
+    force_tiles(1, multiprocessors=3)
+    Batch("cuda", MIXED["lengths"] * 2, stored=FP8).check([*MIXED["counts"], 2, 1, 1, 1, 1, 1])
+
+
 @pytest.mark.parametrize(("dtype", "dim"), [(torch.bfloat16, 128), (torch.float16, 80)])
 def test_every_fp8_value_is_widened_exactly(device, dtype, dim):
     batch = Batch(device, [1] * 4, dims=(dim, dim), stored=FP8)

@@ -2,16 +2,17 @@
 //
 // TMA takes a box for each run of keys that lie together. It cannot gather fewer than eight rows,
 // or leave out those past a sequence's end, so there all the lanes of a loading warp copy with
-// cp.async. FP8 then goes to further warpgroups, which widen it. Latent rows that TMA
-// cannot bring are all copied by one such warpgroup.
+// cp.async. FP8 then goes to further warpgroups, which widen it unless the tile has few rows.
+// Latent rows that TMA cannot bring are all copied by one such warpgroup.
 #pragma once
 
 #include <vortex/async_copy.cuh>
 
-#include "../keys/rows.cuh"
-#include "boxes.cuh"
-#include "producer.cuh"
-#include "shared.cuh"
+#include "../../keys/rows.cuh"
+#include "../boxes.cuh"
+#include "../producer.cuh"
+#include "../shared.cuh"
+#include "few_rows.cuh"
 
 namespace attention {
 
@@ -29,13 +30,18 @@ class ScatteredColumns {
     if (kBoxed) map_.prefetch();
   }
 
+  // Asks L2 for the run of keys at (head, slot, page).
+  __device__ void prefetch_run(int3 at) const {
+    if (kBoxed) map_.prefetch_box(at);
+  }
+
   // A whole warp calls this, and gives `arrived` one arrival.
   template <typename KeyBlock>
   __device__ void copy(To& to, const KeyBlock& found, int head, vortex::Barrier& arrived) const {
     const bool boxed = kBoxed && vortex::warp_uniform(found.is_whole());
     if (boxed) {
       found.for_each_run([&](int row, int slot, int page) {
-        map_.template load_rows<vortex::Reuse::kNormal>(to, row, {head, slot, page}, arrived);
+        map_.template load_rows<kKeyReuse>(to, row, {head, slot, page}, arrived);
       });
     } else {
       found.template copy<32, First, End>(to, cache_, head, 0, End - First, vortex::lane_index());
@@ -46,8 +52,7 @@ class ScatteredColumns {
   }
 
  private:
-  // Prefill is 16% faster by TMA than by cp.async. Prefetching pages to L2 loses 2%, and letting L2
-  // forget them first loses 4% on an H100.
+  // Prefill is 16% faster by TMA than by cp.async. Prefetching every page to L2 loses 2%.
   static constexpr bool kBoxed = Problem::kRunKeys % 8 == 0 && !kGroupCopies;
   static constexpr int kStored = stored(End - First);
 
@@ -73,13 +78,15 @@ __device__ void copy_scattered(const Parameters<Keys>& parameters, Shared<Keys>&
 
 template <typename Keys>
 __device__ void widen_blocks(const Problem& problem, Shared<Keys>& shared, int group) {
-  const auto pass_on = [](auto& block, vortex::Barrier& full) {
-    widen<128, true>(block, threadIdx.x % 128);
-    vortex::publish_shared_writes();
-    __syncwarp();
-    if (vortex::elect_one()) full.arrive();
-  };
-  walk_blocks<false, STAGES>(problem, shared, [&](const Tile&, const BlockWalk&, auto at) {
+  walk_blocks<false, STAGES>(problem, shared, [&](const Tile& tile, const BlockWalk&, auto at) {
+    const auto pass_on = [&](auto& block, vortex::Barrier& full) {
+      if (!has_few_rows(tile)) {
+        widen<128, true>(block, threadIdx.x % 128);
+        vortex::publish_shared_writes();
+        __syncwarp();
+      }
+      if (vortex::elect_one()) full.arrive();
+    };
     if (group == 0) {
       shared.stored[2 * at.stage].wait(at.parity);
       pass_on(shared.blocks.keys[at.stage], shared.key_ring.full[at.stage]);
