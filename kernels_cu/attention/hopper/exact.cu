@@ -122,12 +122,10 @@ struct ExactConsumer {
     Accumulator output = {};
     Softmax softmax(group.problem);
     if (!blocks.done()) {
-      if constexpr (!OVERLAP) {
+      if (has_few_rows(tile)) {
+        attend_with_few_rows(group, output, softmax, blocks, tile);
+      } else if constexpr (!OVERLAP) {
         attend_in_order(output, softmax, blocks, tile);
-      } else if (has_few_rows(tile)) {
-        if constexpr (kMayHaveFewRows) {
-          FewRows<ExactKeys>{group, output, softmax}.attend(blocks, tile);
-        }
       } else if (kMayBeLow && !vortex::warp_uniform(tile.has_row(8))) {
         attend_overlapped</*Low=*/kMayBeLow>(output, softmax, blocks, tile);
       } else {

@@ -20,19 +20,18 @@ namespace attention {
 
 // A result here has other bits than in a taller tile, so BATCH_INVARIANT does without.
 constexpr bool kMayHaveFewRows =
-    FP8_CACHE && TILE_ROWS == 64 && PACKED_HEADS <= 16 && !BATCH_INVARIANT;
-static_assert(!kMayHaveFewRows || (!DROPOUT && !STATISTICS && TILE_KEYS % 64 == 0));
+    FP8_CACHE && TILE_ROWS == 64 && TILE_KEYS % 64 == 0 && PACKED_HEADS <= 16 && !BATCH_INVARIANT;
+static_assert(!kMayHaveFewRows || !(DROPOUT || STATISTICS));
 
 // A whole warp calls this.
 __device__ inline bool has_few_rows(const Tile& tile) {
   return kMayHaveFewRows && !vortex::warp_uniform(tile.has_row(16));
 }
 
-template <typename Keys>
+template <typename Keys, int OwnKeys>
 struct FewRows {
-  static constexpr int kOwnKeys = TILE_KEYS / 4;
   static constexpr float kWeightScale = 1024;  // The softmax keeps weights below 16.
-  using Scores = float[kOwnKeys / 2];
+  using Scores = float[OwnKeys / 2];
 
   struct Queries {
     uint32_t fragments[HEAD_DIM / 16][4];
@@ -56,7 +55,7 @@ struct FewRows {
     group.release_queries();
     do {
       Block block = blocks.take(group.problem, tile);
-      block.skipped = warp * kOwnKeys;
+      block.skipped = warp * OwnKeys;
       Scores scores = {};
       add_scores(scores, queries, group.shared.blocks.keys[group.wait_keys()]);
       group.release_keys();
@@ -99,9 +98,9 @@ struct FewRows {
 
   template <typename Stored>
   __device__ void add_scores(Scores& scores, const Queries& queries, const Stored& keys) const {
-    const auto fragments = vortex::fragments_of<vortex::Side::kB>(keys, warp * kOwnKeys);
+    const auto fragments = vortex::fragments_of<vortex::Side::kB>(keys, warp * OwnKeys);
 #pragma unroll
-    for (int key = 0; key < kOwnKeys; key += 16) {
+    for (int key = 0; key < OwnKeys; key += 16) {
       uint32_t fours[4], wide[4];
 #pragma unroll
       for (int column = 0; column < HEAD_DIM; column += 16) {
@@ -114,20 +113,19 @@ struct FewRows {
       }
     }
 #pragma unroll
-    for (int i = 0; i < kOwnKeys / 2; ++i) scores[i] *= queries.scales[half_of(i)];
+    for (int i = 0; i < OwnKeys / 2; ++i) scores[i] *= queries.scales[half_of(i)];
   }
 
   // Of each 16 columns, one product takes the even ones and another the odd.
   template <typename Stored>
   __device__ void add_values(Scores& weights, const Stored& values) {
-    const auto fragments =
-        vortex::fragments_of<vortex::Side::kBTransposed>(values, warp * kOwnKeys);
+    const auto fragments = vortex::fragments_of<vortex::Side::kBTransposed>(values, warp * OwnKeys);
 #pragma unroll
     for (float& weight : weights) weight *= kWeightScale;
-    uint32_t rounded[kOwnKeys / 16][4];
+    uint32_t rounded[OwnKeys / 16][4];
     round_weights<__half>(rounded, weights);
 #pragma unroll
-    for (int key = 0; key < kOwnKeys; key += 16) {
+    for (int key = 0; key < OwnKeys; key += 16) {
       uint32_t fours[4], wide[4];  // Each four has two columns of two keys.
 #pragma unroll
       for (int column = 0; column < VALUE_DIM; column += 16) {
@@ -179,5 +177,13 @@ struct FewRows {
     }
   }
 };
+
+// Only a template can leave this uncompiled, where the tiles do not suit it.
+template <typename Keys>
+__device__ void attend_with_few_rows(ConsumerGroup<Keys>& group, Accumulator& output,
+                                     Softmax& softmax, GroupWalk& blocks, const Tile& tile) {
+  if constexpr (kMayHaveFewRows)
+    FewRows<Keys, TILE_KEYS / 4>{group, output, softmax}.attend(blocks, tile);
+}
 
 }  // namespace attention
